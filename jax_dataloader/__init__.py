@@ -1,0 +1,60 @@
+"""One data loader for JAX training loops, on a JAX, PyTorch or TensorFlow backend."""
+
+from . import core, datasets, loaders, utils
+from .batch import Batch
+from .collate import Cast, Compose, FieldCollate, default_collate, on_batch, on_samples, on_tensors
+from .core import DataLoader, get_backend_compatibilities
+from .datasets import ArrayDataset, Dataset, JAXDataset
+from .diagnose import diagnose
+from .padding import PadCollate, Padded
+from .random import Config, Generator, get_config, get_rng, manual_seed
+from .samplers import BucketBatchSampler, PoissonBatchSampler, WeightedSampler
+from .subsets import ConcatDataset, Subset, random_split
+from .text import CausalLMCollate, PackedDataset, sequence_lengths
+from .utils import asnumpy
+
+__all__ = [
+    "ArrayDataset",
+    "Batch",
+    "BucketBatchSampler",
+    "Cast",
+    "CausalLMCollate",
+    "Compose",
+    "ConcatDataset",
+    "Config",
+    "DataLoader",
+    "Dataset",
+    "FieldCollate",
+    "Generator",
+    "JAXDataset",
+    "PackedDataset",
+    "PadCollate",
+    "Padded",
+    "PoissonBatchSampler",
+    "Subset",
+    "WeightedSampler",
+    "asnumpy",
+    "core",
+    "datasets",
+    "default_collate",
+    "diagnose",
+    "get_backend_compatibilities",
+    "get_config",
+    "get_rng",
+    "loaders",
+    "manual_seed",
+    "on_batch",
+    "on_samples",
+    "on_tensors",
+    "random_split",
+    "sequence_lengths",
+    "utils",
+]
+
+
+def __getattr__(name: str) -> str:
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version("jax-dataloader")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

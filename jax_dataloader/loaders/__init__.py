@@ -1,0 +1,8 @@
+"""The three backends. Each imports its library only when it is built."""
+
+from .base import BaseDataLoader
+from .jax import DataLoaderJAX
+from .tensorflow import DataLoaderTensorflow
+from .torch import DataLoaderPytorch
+
+__all__ = ["BaseDataLoader", "DataLoaderJAX", "DataLoaderPytorch", "DataLoaderTensorflow"]
