@@ -1,0 +1,61 @@
+import time
+
+import numpy as np
+import pytest
+import torch
+
+import jax_dataloader as jdl
+from tests.support import Items, Rows, rows_of
+
+
+def test_slow_reads(backend):
+    report = jdl.diagnose(jdl.DataLoader(Rows(42, lambda i: time.sleep(0.002) or i), backend, 4))
+    assert (
+        list(report.seconds) == ["plan", "read", "collate", "place"]
+        and report.seconds["read"] >= 42 * 0.002
+    )
+    assert 0 < report.samples_per_second <= 500 and report.padding is None
+    assert report.shapes == {(("", (4,)),): 10, (("", (2,)),): 1}
+    assert "num_workers" in str(report) and "pad_batches" in str(report)
+
+
+def test_padding():
+    documents = [[1], [1, 2, 3], [1, 2]]
+    for collate in (jdl.PadCollate(buckets=[4]), jdl.CausalLMCollate(buckets=[4])):
+        assert (
+            jdl.diagnose(jdl.DataLoader(documents, batch_size=3, collate_fn=collate)).padding == 0.5
+        )
+        assert (
+            jdl.diagnose(
+                jdl.DataLoader(documents, batch_size=6, collate_fn=collate, pad_batches=True)
+            ).padding
+            == 0.75
+        )
+    assert jdl.diagnose(jdl.DataLoader(jdl.PackedDataset(documents, 8))).padding == 0.25
+
+
+def test_a_good_loader_gets_no_advice():
+    assert (
+        jdl.diagnose(jdl.DataLoader(np.ones((64, 2)), batch_size=8, device="cpu"), steps=3).advice
+        == []
+    )
+
+
+def test_the_loader_does_not_move():
+    def make():
+        sampler = torch.utils.data.RandomSampler(
+            range(9), generator=torch.Generator().manual_seed(0)
+        )
+        return jdl.DataLoader(np.arange(9), batch_size=2, sampler=sampler)
+
+    loader = make()
+    jdl.diagnose(loader)
+    assert loader.state_dict() == make().state_dict() and rows_of(loader) == rows_of(make())
+
+
+def test_streams():
+    assert jdl.diagnose(jdl.DataLoader(Items(10**9), batch_size=2), steps=7).steps == 7
+    loader = jdl.DataLoader(iter([1, 2]))
+    with pytest.raises(ValueError, match="only once"):
+        jdl.diagnose(loader)
+    assert rows_of(loader) == [[1], [2]]
