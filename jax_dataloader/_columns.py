@@ -14,6 +14,7 @@ import numpy as np
 
 from ._checks import Array
 from jax_dataloader._tree import (
+    COMMON_LEAVES,
     Path,
     children,
     dotted,
@@ -96,8 +97,13 @@ def split(node: Any, path: Path = ()) -> tuple[Any, Mapping[Any, Any] | None]:
     "One level of a tree of columns: a node to `rebuild` from, and its fields (`None` for a leaf)."
     if not isinstance(node, Column):
         return node, children(node)
-    if node.as_list or not node.values or any(value is None for value in node.values):
+    kinds = set(map(type, node.values))
+    if node.as_list or type(None) in kinds or kinds <= COMMON_LEAVES:
         return node, None
+    if kinds == {tuple} and len(set(map(len, node.values))) == 1:
+        return node.values[0], {
+            i: Column(list(v), node.rows) for i, v in enumerate(zip(*node.values))
+        }
     each = [children(value) for value in node.values]
     first = each[0]
     keys = None if first is None else set(first)
@@ -138,14 +144,17 @@ def transpose(node: Any, path: Path = (), is_leaf: Callable[[Any], bool] = _is_w
 def is_numeric(values: list[Any]) -> bool:
     "Whether every value is a number, or an array or list of numbers."
     for kind in set(map(type, values)):
-        if not is_number_type(kind):
-            for value in values:
-                if type(value) is kind and not (
-                    is_numbers(value)
-                    if isinstance(value, list)
-                    else is_array_like(value) and to_numpy(value).dtype.kind not in "OSUT"
-                ):
-                    return False
+        if is_number_type(kind):
+            continue
+        alike = [value for value in values if type(value) is kind]
+        if issubclass(kind, list):
+            numeric = all(map(is_numbers, alike))
+        else:
+            numeric = is_array_like(alike[0]) and all(
+                to_numpy(v).dtype.kind not in "OSUT" for v in alike
+            )
+        if not numeric:
+            return False
     return True
 
 
@@ -180,7 +189,7 @@ def _stack_leaf(leaf: Any, path: Path) -> Any:
     if leaf.as_list or not leaf.values or not is_numeric(leaf.values):
         return list(leaf.values)
     values = [
-        v if isinstance(v, int | float | list | np.generic) else to_numpy(v) for v in leaf.values
+        v if isinstance(v, (int, float, list, np.generic)) else to_numpy(v) for v in leaf.values
     ]
     try:
         return exact_array(values, path)

@@ -16,7 +16,7 @@ import numpy as np
 from ._checks import Array
 
 # %% auto #0
-__all__ = ["hash_key", "unit_interval", "uniform", "permutation"]
+__all__ = ["hash_key", "unit_interval", "uniform", "table", "permutation"]
 
 # %% ../nbs/internals/permute.ipynb #2dd35a28
 Order: TypeAlias = Callable[[Array], Array]  # positions in an epoch -> rows
@@ -77,8 +77,13 @@ def _feistel(size: int, key: Array, positions: Array) -> Array:
     return rows.view(np.int64)
 
 
+def table(size: int, key: Array) -> Array:
+    "The whole of a permutation of up to `TABLE_LIMIT` rows."
+    return np.random.RandomState(key).permutation(size)
+
+
 def permutation(size: int, key: Array) -> Order:
     "A shuffled order of `range(size)`, in bounded memory at any size."
     if size <= TABLE_LIMIT:
-        return np.random.RandomState(key).permutation(size).take
+        return table(size, key).take
     return lambda positions: _feistel(size, key, positions)

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from ._checks import Array
-from ._permute import Order, hash_key, permutation
+from ._permute import TABLE_LIMIT, Order, hash_key, permutation, table
 from ._state import Mark, Position
 from .samplers import BatchSampler, Group, WeightedSampler
 from .sources.base import Source
@@ -132,8 +132,18 @@ class SlicePlan(Plan):
         )
 
     def _blocks(self, seed: int, epoch: int, start: int) -> Iterator[Array]:
-        order, size, whole = self._order(seed, epoch), self.batch_size, self.length // self.stride
+        size, whole = self.batch_size, self.length // self.stride
         offset, span = self.shard.number * size, max(1, _BLOCK // size)
+        if (
+            self.shuffle and self.length <= TABLE_LIMIT
+        ):  # the same order, with views in place of copies
+            rows = table(self.length, hash_key(seed, epoch, "shuffle"))
+            yield rows[: whole * self.stride].reshape(whole, self.stride)[
+                start:, offset : offset + size
+            ]
+            order, start = cast(Order, rows.take), max(start, whole)
+        else:
+            order = self._order(seed, epoch)
         for step in range(start, whole, span):
             firsts = np.arange(step, min(step + span, whole)) * self.stride + offset
             yield order((firsts[:, None] + np.arange(size)).ravel()).reshape(-1, size)

@@ -35,7 +35,7 @@ __all__ = [
 
 # %% ../nbs/internals/tree.ipynb #b4a1f80d
 Path: TypeAlias = tuple[Any, ...]
-_COMMON_LEAVES = frozenset({np.ndarray, int, float, bool, str, bytes, np.int64, type(None)})
+COMMON_LEAVES = frozenset({np.ndarray, int, float, bool, str, bytes, np.int64, type(None)})
 
 
 # %% ../nbs/internals/tree.ipynb #26138cc3
@@ -56,7 +56,7 @@ def is_numbers(value: list[Any]) -> bool:
 
 def children(node: Any) -> Mapping[Any, Any] | None:
     "The fields of a node in their own order, or `None` for a leaf."
-    if type(node) in _COMMON_LEAVES:
+    if type(node) in COMMON_LEAVES:
         return None
     if isinstance(node, tuple):
         return dict(zip(getattr(node, "_fields", range(len(node))), node))
@@ -131,7 +131,7 @@ def field_name(path: Path) -> str:
 def is_array(value: Any) -> bool:
     "Whether `value` is a NumPy, torch, JAX or TensorFlow array."
     return isinstance(value, np.ndarray) or (
-        type(value) not in _COMMON_LEAVES
+        type(value) not in COMMON_LEAVES
         and (
             is_a(value, "torch", "Tensor")
             or is_a(value, "jax", "Array")
@@ -169,18 +169,22 @@ def to_numpy(value: Any) -> Array:
 
 def snapshot(sample: Any, convert: bool = False) -> Any:
     "Copy what a dataset could overwrite later. With `convert`, tensors and images become NumPy."
-
-    def copy_leaf(leaf: Any, _: Path) -> Any:
-        if isinstance(leaf, np.ndarray):
-            return leaf.copy()
-        if isinstance(leaf, list):
-            return copy.deepcopy(leaf) if leaf and type(leaf[0]) is list else leaf.copy()
-        if type(leaf) in _COMMON_LEAVES or isinstance(leaf, np.generic):
-            return leaf
-        if convert and is_array_like(leaf):
-            return to_numpy(leaf).copy()
-        if is_a(leaf, "torch", "Tensor"):
-            return leaf.detach().clone().requires_grad_(leaf.requires_grad)
-        return leaf
-
-    return tree_map(copy_leaf, sample)
+    if isinstance(sample, np.ndarray):
+        return sample.copy()
+    if type(sample) in COMMON_LEAVES or isinstance(sample, np.generic):
+        return sample
+    if type(sample) is tuple:  # this runs for every sample
+        return tuple([snapshot(value, convert) for value in sample])
+    if (fields := children(sample)) is not None:
+        return rebuild(sample, {key: snapshot(value, convert) for key, value in fields.items()})
+    if isinstance(sample, list):
+        return (
+            [snapshot(row) for row in sample]
+            if sample and type(sample[0]) is list
+            else sample.copy()
+        )
+    if convert and is_array_like(sample):
+        return to_numpy(sample).copy()
+    if is_a(sample, "torch", "Tensor"):
+        return sample.detach().clone().requires_grad_(sample.requires_grad)
+    return sample

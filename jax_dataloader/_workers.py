@@ -79,6 +79,9 @@ class Runners:
         self.idle: list[Runner] = []
         self.all: weakref.WeakSet[Runner] = weakref.WeakSet()
 
+    def __reduce__(self) -> Any:
+        return Runners, ()  # a copy of a loader starts its own
+
     @contextmanager
     def lease(self, make: Callable[[], Runner]) -> Iterator[Runner]:
         try:
@@ -210,7 +213,13 @@ class ThreadPool(Pool):
 
 
 # %% ../nbs/internals/workers.ipynb #d3569532
-def run_ahead(items: Generator[T, None, None], depth: int) -> Generator[T, None, None]:
+def run_ahead(
+    items: Generator[T, None, None],
+    depth: int,
+    abandon: Callable[
+        [], None
+    ],  # Called if the consumer leaves while the thread is stuck in `items`
+) -> Generator[T, None, None]:
     "Advance `items` in a thread, at most `depth` ahead of the consumer."
     ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
     room, stopped, end = threading.Semaphore(depth), threading.Event(), object()
@@ -228,6 +237,8 @@ def run_ahead(items: Generator[T, None, None], depth: int) -> Generator[T, None,
         room.release()
         if thread is not threading.current_thread():
             thread.join(1)
+        if thread.is_alive():
+            abandon()
 
     thread = threading.Thread(target=produce, name="jdl-ahead", daemon=True)
     thread.start()

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -112,9 +113,11 @@ def pad(ragged: Ragged, value: Any, width: int | None = None, left: bool = False
     if isinstance(values, Ragged):
         values = pad(values, value, None, left)
     width = int(lengths.max(initial=0)) if width is None else width
-    starts = np.arange(len(lengths)) * width + (width - lengths if left else 0)
+    # Runs of real and of padded cells take turns. NumPy copies through such a mask run by run.
+    real, runs = np.zeros(2 * len(lengths), bool), np.empty(2 * len(lengths), np.int64)
+    real[left::2], runs[left::2], runs[1 - left :: 2] = True, lengths, width - lengths
     out = np.full((len(lengths) * width, *values.shape[1:]), value, values.dtype)
-    out[ranges(starts, lengths)] = values
+    out[real.repeat(runs)] = values
     return out.reshape(len(lengths), width, *values.shape[1:])
 
 
@@ -130,6 +133,7 @@ def _ones(ragged: Array | Ragged) -> Any:
     )
 
 
+@lru_cache(256)
 def _check_fits(value: Any, dtype: Any, path: Path) -> None:
     if dtype.kind in "biu":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -210,11 +214,11 @@ class PadCollate(Collate):
 
         def pad_leaf(leaf: Any, path: Path) -> Any:
             value = (
-                self.values.get(_lookup(self.values, path) or "", self.default)
-                if self.values
+                self.values[name]
+                if self.values and (name := _lookup(self.values, path))
                 else self.default
             )
-            ragged = as_ragged(leaf, path, np.asarray(value).dtype)
+            ragged = as_ragged(leaf, path, type(value))
             if ragged is None:
                 return stack(leaf, path)
             _check_fits(value, _innermost(ragged).dtype, path)

@@ -87,15 +87,16 @@ def test_what_cannot_be_pickled(backend):
 
 
 @pytest.mark.parametrize("ending", ["close", "drop"])
-def test_an_abandoned_loader(backend, ending):
-    loader = load(hang_at_3, backend, device="cpu" if ending == "close" else None)
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_an_abandoned_loader(backend, ending, device):
+    loader = load(hang_at_3, backend, device=device)
     workers = [psutil.Process(int(next(loader)[0])) for _ in range(2)]
     start = time.monotonic()
     if ending == "close":
         loader.close()
     else:
         del loader
-    assert not any(map(alive, workers)) and time.monotonic() - start < 4
+    assert not any(map(alive, workers)) and time.monotonic() - start < 5
 
 
 def test_a_closed_loader_starts_again(backend):

@@ -1,4 +1,5 @@
 import json
+import pickle
 import random
 
 import jax
@@ -160,3 +161,9 @@ print(len(set(rows // 10**11)), resource.getrusage(resource.RUSAGE_SELF).ru_maxr
 def test_a_trillion_rows(backend):
     rows = next(jdl.DataLoader(range(10**12), backend, 1000, shuffle=True))
     assert set(rows // 10**11) == set(range(10)) and len(set(rows)) == 1000
+
+
+def test_a_loader_can_be_pickled(backend):
+    loader = jdl.DataLoader(X, backend, 4, shuffle=True)
+    list(loader)
+    assert rows_of(pickle.loads(pickle.dumps(loader))) == rows_of(loader)

@@ -95,10 +95,9 @@ class BaseDataLoader:
             pipeline, make_runner, placement, given.prefetch_factor, with_info, keep_steps
         )
         # With every option off, a batch is one call of the reader.
-        bare = (
+        self._bare = (
             make_runner.func is Runner and pipeline.pure and not (collate or with_info or placement)
         )
-        self._bare_reader = pipeline.reader if bare else None
         self._move(Position(0))
 
     def _runner(self, pipeline: Pipeline, workers: Workers | None, **native: Any) -> partial[Any]:
@@ -120,8 +119,8 @@ class BaseDataLoader:
     def __iter__(self) -> Iterator[Any]:
         at, tasks, plan = self._next, self._opened, self._plan
         self._at, self._next, self._opened = at, Position(at.epoch + 1), None
-        if self._bare_reader and isinstance(plan, SlicePlan):
-            return _bare_epoch(map(self._bare_reader, plan.rows(self._seed, at.epoch, at.step)), at)
+        if self._bare and isinstance(plan, SlicePlan) and (read := self._epochs.pipeline.reader):
+            return _bare_epoch(map(read, plan.rows(self._seed, at.epoch, at.step)), at)
         return self._epochs.run(tasks or plan.tasks(self._seed, at.epoch, at.step), at)
 
     def __next__(self) -> Any:

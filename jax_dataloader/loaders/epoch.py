@@ -58,14 +58,19 @@ class Epochs:
 
     def run(self, tasks: Iterator[Task], at: Position) -> Generator[Any, None, None]:
         "The batches, moving `at` as each is handed over."
-        batches = self._batches(tasks)
-        with closing(run_ahead(batches, self.prefetch) if self.placement else batches) as ready:
-            for task, batch in ready:
-                at.step, at.mark = task.step + 1, task.mark
-                yield batch
+        with self.runners.lease(self.make_runner) as runner:
+            batches = self._batches(tasks, runner)
+            if self.placement:
+                batches = run_ahead(batches, self.prefetch, abandon=runner.close)
+            with closing(batches):
+                for task, batch in batches:
+                    at.step, at.mark = task.step + 1, task.mark
+                    yield batch
         at.finished = True
 
-    def _batches(self, tasks: Iterator[Task]) -> Generator[tuple[Task, Any], None, None]:
+    def _batches(
+        self, tasks: Iterator[Task], runner: Runner
+    ) -> Generator[tuple[Task, Any], None, None]:
         queued: deque[Task] = deque()
         failures = []
 
@@ -77,7 +82,7 @@ class Epochs:
             except Exception as error:  # raised below, after the batches that were read ahead of it
                 failures.append(error)
 
-        with self.runners.lease(self.make_runner) as runner, closing(runner.run(feed())) as results:
+        with closing(runner.run(feed())) as results:
             for result in results:
                 task = queued.popleft()
                 self.first = self.first or task
@@ -114,7 +119,7 @@ class Epochs:
             index = (
                 result.rows.copy()
                 if count == result.size
-                else np.pad(result.rows, (0, result.size - count), constant_values=-1)
+                else np.append(result.rows, [-1] * (result.size - count))
             )
             data, label = batch if type(batch) is tuple and len(batch) == 2 else (batch, None)
             batch = Batch(data, label, None if task.block else index, index >= 0, task.bucket_key)

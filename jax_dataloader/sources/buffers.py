@@ -35,7 +35,7 @@ class Pieces:
     "One-dimensional arrays of one dtype, indexed by (piece, position)."
 
     def __init__(self, arrays: list[Array]) -> None:
-        self.dtype = arrays[0].dtype
+        self.dtype, self.typestr = arrays[0].dtype, arrays[0].dtype.str
         size = self.dtype.itemsize
         self.arrays = [
             a.copy() if a.ctypes.data % size else a for a in arrays
@@ -48,22 +48,36 @@ class Pieces:
     def __reduce__(self) -> Any:
         return Pieces, (self.arrays,)  # addresses mean nothing in a copy
 
-    def gather(self, places: Array, width: int | None = None) -> Array:
-        "The items at `starts[piece] + position`, or runs of `width` items from there."
-        size = self.dtype.itemsize
-        shape = (self.span,) if width is None else (self.span - width + 1, width)
-        if not len(places) or width == 0:
-            return np.empty((len(places), *shape[1:]), self.dtype)
-        # The memory between the pieces is not ours, so this view is indexed at once and never kept.
+    def _whole(self, *shape: int) -> Array:
+        "The memory between the pieces is not ours, so this view is indexed at once and never kept."
+        strides = (self.dtype.itemsize,) * len(shape)
         view = {
             "version": 3,
-            "typestr": self.dtype.str,
+            "typestr": self.typestr,
             "data": (self.low, True),
             "shape": shape,
-            "strides": (size,) * len(shape),
+            "strides": strides,
         }
-        whole = np.asarray(SimpleNamespace(__array_interface__=view))
-        return whole.take(places) if width is None else whole[places]
+        return np.asarray(SimpleNamespace(__array_interface__=view))
+
+    def gather(self, places: Array, width: int | None = None) -> Array:
+        "The items at `starts[piece] + position`, or rows of `width` items from there."
+        if width is None:
+            return self._whole(self.span).take(places)
+        if not (len(places) and width):
+            return np.empty((len(places), width), self.dtype)
+        rows: Array = self._whole(self.span - width + 1, width)[places]
+        return rows
+
+    def runs(self, places: Array, lengths: Array) -> Array:
+        "Runs of items from those places, end to end."
+        if lengths.sum() <= 32 * len(lengths):  # an index for each item beats a slice for each run
+            return self.gather(ranges(places, lengths))
+        with self._whole(self.span).data as whole:
+            joined = bytearray().join(
+                [whole[a:b] for a, b in zip(places.tolist(), (places + lengths).tolist())]
+            )
+        return np.frombuffer(joined, self.dtype)
 
     def take(self, piece: Array, position: Array) -> Array:
         return self.gather(self.starts.take(piece) + position)
@@ -116,18 +130,17 @@ class Numbers(Reader):
         self.values, self.cast = Pieces([_buffer(c, dtype) for c in chunks]), cast
         self.starts = self.values.starts + [c.offset for c in chunks]
 
-    def _gather(self, places: Array, width: int | None = None) -> Array:
-        values = self.values.gather(places, width)
+    def _typed(self, values: Array) -> Array:
         return values.astype(self.cast) if self.cast else values
 
     def take(self, chunk: Array, position: Array) -> Array:
-        return self._gather(self.starts.take(chunk) + position)
+        return self._typed(self.values.gather(self.starts.take(chunk) + position))
 
     def runs(self, chunk: Array, start: Array, lengths: Array) -> Array:
-        return self._gather(ranges(self.starts.take(chunk) + start, lengths))
+        return self._typed(self.values.runs(self.starts.take(chunk) + start, lengths))
 
     def rows(self, chunk: Array, start: Array, width: int) -> Array:
-        return self._gather(self.starts.take(chunk) + start, width)
+        return self._typed(self.values.gather(self.starts.take(chunk) + start, width))
 
 
 class Bits(Reader):
@@ -147,9 +160,8 @@ class Lists(Reader):
 
     def bounds(self, chunk: Array, position: Array) -> tuple[Array, Array]:
         "Where each list starts, and its length."
-        places = self.offsets.starts.take(chunk) + position
-        start = self.offsets.gather(places).astype(np.int64)
-        return start, self.offsets.gather(places + 1) - start
+        pairs = self.offsets.gather(self.offsets.starts.take(chunk) + position, 2).astype(np.int64)
+        return pairs[:, 0], pairs[:, 1] - pairs[:, 0]
 
     def take(self, chunk: Array, position: Array) -> Any:
         if self.width is not None:

@@ -54,7 +54,7 @@ def _open_stream(dataset: Any) -> streams.Stream | None:
             isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined() for spec in specs
         )
         return streams.TensorBlocks(dataset) if fixed else streams.TensorItems(dataset)
-    if is_a(dataset, "datasets", "IterableDataset"):
+    if is_a(dataset, "datasets.iterable_dataset", "IterableDataset"):
         formatting = dataset._formatting
         blocks = dataset.features is not None and (
             not formatting or formatting.format_type in (None, "arrow")
@@ -93,7 +93,9 @@ class TorchSubset(RowSource):
 # %% ../../nbs/internals/sources/detect.ipynb #7a80f0be
 def open_source(dataset: Any) -> Source | streams.Stream:
     "What reads `dataset`."
-    if is_a(dataset, "datasets", "DatasetDict") or is_a(dataset, "datasets", "IterableDatasetDict"):
+    if is_a(dataset, "datasets.dataset_dict", "DatasetDict") or is_a(
+        dataset, "datasets.dataset_dict", "IterableDatasetDict"
+    ):
         raise TypeError(
             f"The dataset holds the splits {list(dataset)}. "
             f"Pass one, such as dataset[{next(iter(dataset), '')!r}]."
@@ -115,7 +117,7 @@ def open_source(dataset: Any) -> Source | streams.Stream:
         return ArraySource(tuple(dataset.tensors))
     if _reads_like(dataset, "torch.utils.data", "Subset") and not _uses_getitems(dataset.dataset):
         return TorchSubset(dataset)
-    if _reads_like(dataset, "datasets", "Dataset"):
+    if _reads_like(dataset, "datasets.arrow_dataset", "Dataset"):
         return (
             TransformSource(dataset)
             if dataset.format["format_kwargs"]

@@ -104,7 +104,7 @@ class Passes:
     def remember(self) -> Callable[[], Any]:
         "A function that puts the iterable's own state back to what it is now."
         if not self.stateful or is_a(
-            self.iterable, "datasets", "IterableDataset"
+            self.iterable, "datasets.iterable_dataset", "IterableDataset"
         ):  # only copies of those are read
             return lambda: None
         state = copy.deepcopy(self.iterable.state_dict())

@@ -1,0 +1,58 @@
+"""The share of time that a jitted step of 20 ms waits for images: device= beside jax.device_put. Needs a GPU."""
+
+import argparse
+from collections.abc import Iterable
+from itertools import chain, islice, repeat
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_dataloader as jdl
+
+
+@jax.jit
+def step(weights: jax.Array, images: jax.Array, repeats: int) -> jax.Array:
+    weights += images.sum(dtype=jnp.uint32) * 1e-20
+    return jax.lax.fori_loop(0, repeats, lambda _, w: jnp.tanh(w @ w), weights)
+
+
+def seconds_per_step(batches: Iterable[Any], repeats: int, steps: int) -> float:
+    weights, times = jnp.eye(1024), []
+    for images, _ in islice(batches, steps + 3):
+        weights = step(
+            weights, images, repeats
+        ).block_until_ready()  # as a loop that logs its loss does
+        times.append(perf_counter())
+    return (times[-1] - times[2]) / steps
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.device", description=__doc__)
+    parser.add_argument("--platform", default="gpu", help="cpu only shows that the script runs")
+    parser.add_argument("--steps", type=int, default=200)
+    args = parser.parse_args()
+    data = np.random.default_rng(0).integers(0, 256, (2048, 224, 224, 3), np.uint8), np.arange(2048)
+    placed = jdl.DataLoader(data, batch_size=256, shuffle=True, device=args.platform)
+    on_host, resident = jdl.DataLoader(data, batch_size=256, shuffle=True), next(iter(placed))
+    repeats = 10
+    for _ in range(4):
+        repeats = max(1, round(repeats * 0.02 / seconds_per_step(repeat(resident), repeats, 5)))
+    feeds = {
+        "already on the device": lambda: repeat(resident),
+        "device=": lambda: chain.from_iterable(repeat(placed)),
+        "jax.device_put": lambda: map(jax.device_put, chain.from_iterable(repeat(on_host))),
+    }
+    rounds = [
+        [seconds_per_step(feed(), repeats, args.steps) for feed in feeds.values()] for _ in range(3)
+    ]
+    times = list(map(median, zip(*rounds)))
+    for name, seconds in zip(feeds, times):
+        print(f"{name:22} {1e3 * seconds:6.2f} ms a step, {1 - times[0] / seconds:6.1%} waiting")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""Costs that must not grow with the dataset, the step or the number of shards. Rates are per second."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jax_dataloader as jdl
+from benchmarks import workloads
+from benchmarks.peers import Epoch
+from benchmarks.timing import Race
+from jax_dataloader import _processes, _state
+
+
+class Numbers(jdl.Dataset):
+    """Rows that cost nothing to read."""
+
+    batched = True
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return rows
+
+
+def imports(_: Path) -> Race:
+    compiled = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # as pip leaves both packages
+
+    def run(module: str) -> list[Any]:
+        return [
+            subprocess.run([sys.executable, "-c", f"import {module}"], env=compiled, check=True)
+        ]
+
+    return Race(1, {module: partial(run, module) for module in ("numpy", "jax_dataloader")})
+
+
+def mapped(folder: Path) -> Race:
+    import datasets
+
+    def epoch(size: int) -> Epoch:
+        workloads.float_table(size)[2].save_to_disk(folder / str(size))
+        return jdl.DataLoader(
+            datasets.load_from_disk(folder / str(size)), "jax", 128, True, True
+        ).__iter__
+
+    return Race(1, {"60,000 rows": epoch(60_000), "600,000 rows": epoch(600_000)})
+
+
+def packing(_: Path) -> Race:
+    dataset = workloads.token_table(1_000_000)
+    return Race(len(dataset), {"documents": lambda: [jdl.PackedDataset(dataset, 1024)]})
+
+
+def poisson(_: Path) -> Race:
+    def epoch(size: int) -> Epoch:
+        return jdl.DataLoader(
+            Numbers(size), batch_sampler=jdl.PoissonBatchSampler(size, 1000 / size, 1000)
+        ).__iter__
+
+    return Race(1, {"10**6 rows": epoch(10**6), "10**9 rows": epoch(10**9)})
+
+
+def restore(_: Path) -> Race:
+    loader = jdl.DataLoader(Numbers(10**12), batch_size=128, shuffle=True)
+
+    def first_batch(state: dict[str, Any]) -> Iterator[Any]:
+        loader.load_state_dict(state)
+        return islice(loader, 1)
+
+    plan = loader.state_dict()["plan"]
+    steps = {"step 1": 1, "step 10**9": 10**9}
+    return Race(
+        1,
+        {
+            name: partial(first_batch, _state.encode(0, _state.Position(0, n), plan))
+            for name, n in steps.items()
+        },
+    )
+
+
+def shards(_: Path) -> Race:
+    def epoch(count: int) -> Epoch:
+        loader = jdl.DataLoader(
+            Numbers(10**12), batch_size=128, shuffle=True, num_shards=count, shard_index=count - 1
+        )
+        return lambda: islice(loader, 2048)
+
+    return Race(1, {"1 shard": epoch(1), "1,024 shards": epoch(1024)})
+
+
+def transport(_: Path) -> Race:
+    """Batches of 32 images from two processes."""
+
+    def pipe_only(_: int) -> None:
+        sys.modules[_processes.__name__].INLINE = 2**62
+
+    images = np.ones((2048, 224, 224, 3), np.uint8)
+    load = partial(jdl.DataLoader, images, "jax", 32, True, num_workers=2, worker_type="process")
+    return Race(
+        32, {"shared memory": load().__iter__, "pipe": load(worker_init_fn=pipe_only).__iter__}
+    )
+
+
+ALL = {
+    suite.__name__: suite
+    for suite in (imports, mapped, packing, poisson, restore, shards, transport)
+}

@@ -1,0 +1,47 @@
+"""Contenders take turns, epoch by epoch."""
+
+import gc
+from collections.abc import Callable, Iterable
+from statistics import median
+from time import perf_counter
+from typing import Any, NamedTuple
+
+CUT_AFTER = 1.5  # seconds, after which a slow contender's epoch ends
+
+
+class Race(NamedTuple):
+    """Each contender is a function that starts an epoch of full batches."""
+
+    batch_size: int
+    contenders: dict[str, Callable[[], Iterable[Any]]]
+    cut_after: float = CUT_AFTER
+    lead_in: bool = False  # an untimed epoch first uses up what was prefetched between turns
+
+
+def epoch_rate(start: Callable[[], Iterable[Any]], cut_after: float) -> float:
+    """Batches per second. An epoch that is cut short is not charged for its start, such as filling a buffer."""
+    began = perf_counter()
+    batches = iter(start())
+    next(batches)
+    first, count = perf_counter(), 0
+    for count, _ in enumerate(batches, 1):
+        if not count % 16 and perf_counter() - first > cut_after:
+            return count / (perf_counter() - first)
+    return (count + 1) / (perf_counter() - began)
+
+
+def race(entry: Race, rounds: int) -> dict[str, float]:
+    """The median samples per second of each contender, after one round of warming up."""
+    rates: dict[str, list[float]] = {name: [] for name in entry.contenders}
+    for _ in range(rounds + 1):
+        for name, start in entry.contenders.items():
+            gc.collect()
+            if entry.lead_in:
+                epoch_rate(start, entry.cut_after)
+            spent, turn = perf_counter(), []
+            while (
+                not turn or perf_counter() - spent < 0.2
+            ):  # short epochs repeat, so none is timed on a cold cache alone
+                turn.append(entry.batch_size * epoch_rate(start, entry.cut_after))
+            rates[name].append(median(turn))
+    return {name: median(values[1:]) for name, values in rates.items()}

@@ -1,0 +1,40 @@
+project:
+  type: website
+  output-dir: _docs
+
+format:
+  html:
+    theme: cosmo
+    css: styles.css
+    toc: true
+    toc-depth: 2
+
+website:
+  title: jax_dataloader
+  search: true
+  sidebar:
+    style: docked
+    collapse-level: 1
+    contents:
+      - index.ipynb
+      - text: "---"
+      - core.ipynb
+      - datasets.ipynb
+      - collate.ipynb
+      - random.ipynb
+      - huggingface.ipynb
+      - ragged.ipynb
+      - shapes.ipynb
+      - privacy.ipynb
+      - workers.ipynb
+      - streams.ipynb
+      - resume.ipynb
+      - diagnose.ipynb
+      - text: "---"
+      - migrating.ipynb
+      - benchmarks.qmd
+      - section: API
+        href: api.qmd
+        contents: [samplers.ipynb, subsets.ipynb, padding.ipynb, text.ipynb, batch.ipynb]
+      - section: Internals
+        contents: internals/**
