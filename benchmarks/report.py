@@ -88,7 +88,9 @@ def tables(results: Results) -> str:
 def publish(results: Results) -> None:
     from matplotlib.figure import Figure
 
-    (MANUAL / "_figures.md").write_text(tables(results) + "\n")
+    page, marker = MANUAL / "benchmarks.md", "<!-- figures -->"
+    before, _, after = page.read_text("utf-8").split(marker)
+    page.write_text(f"{before}{marker}\n\n{tables(results)}\n\n{marker}{after}", "utf-8")
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
     for place, name in enumerate(WORKLOADS):

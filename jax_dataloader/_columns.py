@@ -146,7 +146,7 @@ def is_numeric(values: list[Any]) -> bool:
     for kind in set(map(type, values)):
         if is_number_type(kind):
             continue
-        alike = [value for value in values if type(value) is kind]
+        alike: list[Any] = [value for value in values if type(value) is kind]
         if issubclass(kind, list):
             numeric = all(map(is_numbers, alike))
         else:

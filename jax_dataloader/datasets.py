@@ -9,8 +9,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from ._checks import check_flag
 from ._columns import exact_array
 from ._tree import is_array_like, is_numbers, to_numpy

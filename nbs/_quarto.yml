@@ -32,7 +32,7 @@ website:
       - diagnose.ipynb
       - text: "---"
       - migrating.ipynb
-      - benchmarks.qmd
+      - benchmarks.md
       - section: API
         href: api.qmd
         contents: [samplers.ipynb, subsets.ipynb, padding.ipynb, text.ipynb, batch.ipynb]

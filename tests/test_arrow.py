@@ -5,7 +5,6 @@ import tracemalloc
 import datasets
 import numpy as np
 import pyarrow as pa
-import pytest
 from datasets import Dataset, Features, List, Value
 from hypothesis import given, settings
 from hypothesis import strategies as st

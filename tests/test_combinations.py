@@ -115,9 +115,17 @@ def choice(options):
 @example("stream", "pytorch", "shuffle", "causal", "process", True, (2, 3), 13, 2, 1)
 @example("samples", "tensorflow", "buckets", "samples", "process", True, (1, 2), 13, 2, 2)
 @given(
-    choice(DATASETS), choice(BACKENDS), choice(SAMPLERS), choice(COLLATES), choice([None, "thread"]),
-    choice([False, True, 2]), choice([(0, 1), (0, 2), (1, 2), (2, 3)]), st.integers(1, 14), st.integers(1, 4), st.integers(0, 3),
-)  # fmt: skip
+    choice(DATASETS),
+    choice(BACKENDS),
+    choice(SAMPLERS),
+    choice(COLLATES),
+    choice([None, "thread"]),
+    choice([False, True, 2]),
+    choice([(0, 1), (0, 2), (1, 2), (2, 3)]),
+    st.integers(1, 14),
+    st.integers(1, 4),
+    st.integers(0, 3),
+)
 def test_options_together(
     kind, backend, sampler, collate, workers, pad, shard, size, batch_size, stop
 ):

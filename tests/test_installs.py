@@ -3,7 +3,6 @@
 import json
 import shutil
 import subprocess
-import sys
 from configparser import ConfigParser
 
 import pytest

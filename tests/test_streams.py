@@ -128,7 +128,8 @@ from tests.support import BACKENDS, assert_same_tree
 ray.init(address="local", _node_ip_address="127.0.0.1", include_dashboard=False, num_cpus=2, object_store_memory=10**8)
 try:
     data = ray.data.range(10, override_num_blocks=3).map(lambda row: {**row, "x": np.full((2, 2), row["id"], np.int8)})
-    expected = [{"id": ids, "x": ids.astype(np.int8).repeat(4).reshape(-1, 2, 2)} for ids in np.split(np.arange(10), [4, 8])]
+    parts = np.split(np.arange(10), [4, 8])
+    expected = [{"id": ids, "x": ids.astype(np.int8).repeat(4).reshape(-1, 2, 2)} for ids in parts]
     for backend in BACKENDS:
         assert_same_tree(list(jdl.DataLoader(data, backend, 4)), expected)
     shuffled = jdl.DataLoader(data, batch_size=4, shuffle=True, num_workers=2)

@@ -93,7 +93,8 @@ class Squares:
     def __getitem__(self, i):
         return i * i
 
-loader = jdl.DataLoader(Squares(), "{backend}", 2, collate_fn=lambda s: Out(sum(s)), num_workers=2, worker_type="process")
+workers = dict(num_workers=2, worker_type="process")
+loader = jdl.DataLoader(Squares(), "{backend}", 2, collate_fn=lambda s: Out(sum(s)), **workers)
 batches = list(loader)
 scale = 10
 print([type(b) is Out and b.scaled() for b in batches])

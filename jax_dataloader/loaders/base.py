@@ -33,7 +33,8 @@ __all__ = ["BaseDataLoader"]
 
 # %% ../../nbs/internals/loaders/base.ipynb #6030d1c3
 def _bare_epoch(batches: Iterator[Any], at: Position) -> Iterator[Any]:
-    for at.step, batch in enumerate(batches, at.step + 1):  # noqa: B007
+    for batch in batches:
+        at.step += 1
         yield batch
 
 

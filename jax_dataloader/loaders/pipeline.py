@@ -19,7 +19,7 @@ from .._permute import hash_key
 from .._plan import Task
 from .._tree import is_array, leaves, snapshot
 from ..batch import blank, fill
-from ..collate import Collate, Form, Wrapped, convert
+from ..collate import Collate, Form, convert
 from ..random import Draws
 from ..sources.base import Source
 from ..sources.detect import open_indexed

@@ -61,7 +61,8 @@ class _Mapped(Runner):
         self.steps = _on_demand(lambda: tf.numpy_function(work, [], tf.int64))
 
     def run(self, tasks: Iterator[Task]) -> Generator[Any, None, None]:
-        for self.tray[:] in grouped(tasks, self.job):
+        for group in grouped(tasks, self.job):
+            self.tray[:] = group
             next(self.steps)
             results, self.tray[:] = self.tray[::-1], []
             while results:
