@@ -48,6 +48,8 @@ def docstring_records() -> Iterator[dict[str, str]]:
 def read_records(path: str) -> datasets.Dataset:
     try:
         records = datasets.Dataset.from_json(path)
+    except StopIteration:
+        sys.exit(f"{path} has no records.")
     except Exception as error:
         sys.exit(f"Cannot read {path} as UTF-8 JSON or JSON Lines: {error.__cause__ or error!r}")
     for number, record in enumerate(records, 1):

@@ -39,6 +39,7 @@ __all__ = [
     "is_numeric",
     "exact_array",
     "stack",
+    "nested_lists",
     "unstack",
     "as_columns",
     "find_field",
@@ -224,12 +225,22 @@ def stack(columns: Any, path: Path = ()) -> Any:
     return rebuild(template, {key: stack(field, (*path, key)) for key, field in fields.items()})
 
 
+def nested_lists(row: Any) -> list[Any]:
+    """A row that is ragged inside, as nested lists of NumPy scalars: a list of arrays would be
+    structure."""
+    return [nested_lists(item) if isinstance(item, list | np.ndarray) else item for item in row]
+
+
 def unstack(columns: Any) -> list[Any]:
     "Columns, or a batch, as a list of samples."
     if isinstance(columns, Column):
         return columns.values
     if isinstance(columns, Ragged):
-        return columns.tolist()
+        return (
+            nested_lists(columns.tolist())
+            if isinstance(columns.values, Ragged)
+            else columns.tolist()
+        )
     fields = None if is_list(columns) else children(columns)
     if fields is None:
         return list(columns)

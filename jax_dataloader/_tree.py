@@ -77,7 +77,7 @@ def rebuild(node: Any, fields: dict[Any, Any]) -> Any:
     if isinstance(node, tuple | list):
         return getattr(kind, "_make", kind)(fields.values())
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
-        return kind(fields)
+        return fields if is_a(node, "numpy", "lib.npyio.NpzFile") else kind(fields)
     clone = copy.copy(node)
     for key, value in fields.items():
         if isinstance(node, Mapping):

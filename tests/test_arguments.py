@@ -64,6 +64,7 @@ def test_bad_datasets(backend):
         ({"x": X, "y": 3}, "'y'"),
         (datasets.DatasetDict(train=split, test=split), re.escape("['train', 'test']")),
         ("data.npy", "Load the file"),
+        (([1, 2, 3], [4, 5, 6]), "ArrayDataset"),
         (3, "__getitem__"),
         (np.ma.masked_equal(X, 3), "mask"),
     ]:

@@ -220,3 +220,16 @@ def test_instruction_data_targets(tokenizer):
     assert lengths.sum() == 29_925 and len({batch.shape[1] for batch in inputs}) == 5
     assert 1 - lengths.sum() / sum(batch.size for batch in inputs) <= 0.11
     assert len(jdl.PackedDataset(dataset, 256)) <= 118
+
+
+def test_rows_that_are_ragged_inside(backend):
+    import tensorflow as tf
+
+    rows = [[[1], [2, 3]], [[4]]]
+    table = pa.table({"x": pa.array(rows, pa.list_(pa.list_(pa.int32())))})
+    for dataset in (
+        jdl.ConcatDataset([table]),
+        tf.data.Dataset.from_tensor_slices({"x": tf.ragged.constant(rows)}),
+    ):
+        batch = whole(dataset, backend, collate_fn=jdl.PadCollate())
+        assert_same_tree(batch, {"x": np.int32([[[1, 0], [2, 3]], [[4, 0], [0, 0]]])})

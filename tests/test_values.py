@@ -220,3 +220,10 @@ def test_the_dataset_is_not_copied(backend, layout):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8e6
+
+
+def test_npz_files(backend, tmp_path):
+    np.savez(tmp_path / "data.npz", x=np.arange(2))
+    with np.load(tmp_path / "data.npz") as file:
+        assert_same_tree(whole(file, backend), {"x": np.arange(2)})
+        assert_same_tree(whole([file], backend), {"x": np.arange(2)[None]})

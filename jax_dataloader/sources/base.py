@@ -7,6 +7,7 @@ Docs: https://example.org/jax_dataloader/internals/sources/base.html.md"""
 # %% ../../nbs/internals/sources/base.ipynb #768e5d53
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -83,4 +84,4 @@ class View(Dataset):
         return self.source.size
 
     def __getitem__(self, index: Any) -> Any:
-        return self.source.row(range(self.source.size)[index], exact=True)
+        return self.source.row(range(self.source.size)[operator.index(index)], exact=True)

@@ -72,6 +72,11 @@ def _open_stream(dataset: Any) -> streams.Stream | None:
 
 def _holds_columns(dataset: tuple[Any, ...]) -> bool:
     "A tuple of arrays, as opposed to a tuple of samples."
+    if len(dataset) > 1 and all(is_list(part) and len(part) == len(dataset[0]) for part in dataset):
+        raise TypeError(
+            "A tuple of lists could hold columns or samples. "
+            "Pass jdl.ArrayDataset(*dataset) for columns, or list(dataset) for samples."
+        )
     parts = [leaf for leaf, _ in leaves(dataset, is_leaf=is_list)]
     return all(map(is_column, parts)) and not all(map(is_list, parts))
 

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from .._checks import Array, is_a
-from .._columns import Column, Ragged
+from .._columns import Column, Ragged, nested_lists
 from .._permute import hash_key
-from .._tree import is_array_like, leaves, snapshot, to_numpy, tree_map
+from .._tree import Path, is_array_like, leaves, snapshot, to_numpy, tree_map
 from .arrays import ArraySource
 from .arrow import ArrowSource
 from .base import Source
@@ -203,7 +203,18 @@ class TensorItems(Stream):
     columnar = True
 
     def blocks(self, epoch: int, size: int, state: Any) -> tuple[Iterator[Any], Any]:
-        return chunked(self.passes.iterable.as_numpy_iterator(), size), None
+        def unnest(leaf: Any, _: Path) -> Any:  # a RaggedTensor arrives as an array of arrays
+            nested = (
+                isinstance(leaf, np.ndarray)
+                and leaf.dtype == object
+                and leaf.size
+                and isinstance(leaf.flat[0], np.ndarray)
+            )
+            return nested_lists(leaf) if nested else leaf
+
+        return chunked(
+            (tree_map(unnest, item) for item in self.passes.iterable.as_numpy_iterator()), size
+        ), None
 
 
 class TensorBlocks(Stream):
