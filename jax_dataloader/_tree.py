@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -54,9 +55,17 @@ def is_numbers(value: list[Any]) -> bool:
     return all(map(is_number_type, kinds))
 
 
+@lru_cache(256)
+def _may_have_fields(kind: Any) -> bool:
+    return issubclass(kind, tuple | list | Mapping) or dataclasses.is_dataclass(kind)
+
+
 def children(node: Any) -> Mapping[Any, Any] | None:
     "The fields of a node in their own order, or `None` for a leaf."
-    if type(node) in COMMON_LEAVES:
+    kind: Any = type(node)
+    if kind is dict:
+        return dict(node)
+    if not _may_have_fields(kind):
         return None
     if isinstance(node, tuple):
         return dict(zip(getattr(node, "_fields", range(len(node))), node))
@@ -64,9 +73,7 @@ def children(node: Any) -> Mapping[Any, Any] | None:
         return node
     if isinstance(node, list):
         return None if is_numbers(node) else dict(enumerate(node))
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    return None
+    return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
 
 
 def rebuild(node: Any, fields: dict[Any, Any]) -> Any:

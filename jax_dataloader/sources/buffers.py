@@ -84,6 +84,7 @@ class Pieces:
 
 
 # %% ../../nbs/internals/sources/buffers.ipynb #73f29497
+_THIS_AND_NEXT = np.array([[0], [1]])
 Masks: TypeAlias = "Sequence[Array | None]"  # for each chunk, the entries in use; None for all
 
 
@@ -160,8 +161,8 @@ class Lists(Reader):
 
     def bounds(self, chunk: Array, position: Array) -> tuple[Array, Array]:
         "Where each list starts, and its length."
-        pairs = self.offsets.gather(self.offsets.starts.take(chunk) + position, 2).astype(np.int64)
-        return pairs[:, 0], pairs[:, 1] - pairs[:, 0]
+        start, end = self.offsets.take(chunk, position + _THIS_AND_NEXT).astype(np.int64)
+        return start, end - start
 
     def take(self, chunk: Array, position: Array) -> Any:
         if self.width is not None:
