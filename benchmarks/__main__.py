@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,18 @@ from benchmarks.peers import install_previous_package
 from benchmarks.timing import race
 
 SUITES = workloads.ALL | scaling.ALL
+
+
+def run_apart(name: str, rounds: int) -> dict[str, float]:
+    """A workload's rates, from a process of its own, so that none inherits another's heap."""
+    print(f"Running {name}", file=sys.stderr)
+    with tempfile.NamedTemporaryFile() as file:
+        options = [f"--rounds={rounds}", f"--into={file.name}"]
+        command = [sys.executable, "-m", "benchmarks", name, *options]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stderr)
+        return json.load(file)
 
 
 def main() -> None:
@@ -36,31 +47,7 @@ def main() -> None:
         return
 
     install_previous_package()
-    results = {}
-    for name in args.names or SUITES:
-        print(f"Running {name}", file=sys.stderr)
-        with (
-            tempfile.NamedTemporaryFile() as file
-        ):  # a process each, so that no workload inherits another's heap
-            command = [
-                sys.executable,
-                "-m",
-                "benchmarks",
-                name,
-                "--rounds",
-                str(args.rounds),
-                "--into",
-                file.name,
-            ]
-            done = subprocess.run(
-                command,
-                env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "2"},
-                capture_output=True,
-                text=True,
-            )
-            if done.returncode:
-                sys.exit(done.stderr)
-            results[name] = json.load(file)
+    results = {name: run_apart(name, args.rounds) for name in args.names or SUITES}
     print(report.tables(results))
     if args.publish:
         report.publish(results)

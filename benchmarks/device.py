@@ -23,9 +23,8 @@ def step(weights: jax.Array, images: jax.Array, repeats: int) -> jax.Array:
 def seconds_per_step(batches: Iterable[Any], repeats: int, steps: int) -> float:
     weights, times = jnp.eye(1024), []
     for images, _ in islice(batches, steps + 3):
-        weights = step(
-            weights, images, repeats
-        ).block_until_ready()  # as a loop that logs its loss does
+        weights = step(weights, images, repeats)
+        weights.block_until_ready()  # as a loop that logs its loss does
         times.append(perf_counter())
     return (times[-1] - times[2]) / steps
 

@@ -39,9 +39,8 @@ def race(entry: Race, rounds: int) -> dict[str, float]:
             if entry.lead_in:
                 epoch_rate(start, entry.cut_after)
             spent, turn = perf_counter(), []
-            while (
-                not turn or perf_counter() - spent < 0.2
-            ):  # short epochs repeat, so none is timed on a cold cache alone
+            # Short epochs repeat, so that none is timed on a cold cache alone.
+            while not turn or perf_counter() - spent < 0.2:
                 turn.append(entry.batch_size * epoch_rate(start, entry.cut_after))
             rates[name].append(median(turn))
     return {name: median(values[1:]) for name, values in rates.items()}

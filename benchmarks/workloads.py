@@ -64,16 +64,10 @@ def float_table(size: int) -> tuple[np.ndarray, np.ndarray, Any]:
 def token_table(size: int) -> Any:
     import pyarrow as pa
 
-    offsets = np.cumsum([0, *rng.lognormal(np.log(90), 0.7, size).clip(1, 512).astype(int)]).astype(
-        np.int32
-    )
-    return chunked(
-        {
-            "input_ids": pa.ListArray.from_arrays(
-                offsets, rng.integers(0, 50257, offsets[-1], np.int32)
-            )
-        }
-    )
+    lengths = rng.lognormal(np.log(90), 0.7, size).clip(1, 512).astype(int)
+    offsets = np.cumsum([0, *lengths]).astype(np.int32)
+    tokens = rng.integers(0, 50257, offsets[-1], np.int32)
+    return chunked({"input_ids": pa.ListArray.from_arrays(offsets, tokens)})
 
 
 def hf_table(_: Path) -> Race:

@@ -57,17 +57,8 @@ class Shard(NamedTuple):
         start = self.number * width if limit else self.number * len(rows) // self.total
         stop = start + width if limit else (self.number + 1) * len(rows) // self.total
         probe = int(rows[0]) if len(rows) else 0
-        return Task(
-            seed,
-            epoch,
-            step,
-            rows[start:stop],
-            step * _STEP_SPAN + start,
-            min(width, len(rows)),
-            limit,
-            probe,
-            key,
-        )
+        position, widest = step * _STEP_SPAN + start, min(width, len(rows))
+        return Task(seed, epoch, step, rows[start:stop], position, widest, limit, probe, key)
 
 
 class Plan:
@@ -114,33 +105,25 @@ class SlicePlan(Plan):
         shard: Shard,
     ) -> None:
         self.length = size if sampler is None else len(sampler)
-        self.batch_size, self.limits, self.stride = (
-            batch_size,
-            [batch_size],
-            batch_size * shard.total,
-        )
+        self.batch_size, self.limits = batch_size, [batch_size]
+        self.stride = batch_size * shard.total
         self.shuffle, self.drop_last, self.sampler, self.shard = shuffle, drop_last, sampler, shard
         self.steps = count_steps(self.length, self.stride, drop_last) or 0
 
     def _order(self, seed: int, epoch: int) -> Order:
         if self.sampler is not None:
             return self.sampler.order(seed, epoch)
-        return (
-            permutation(self.length, hash_key(seed, epoch, "shuffle"))
-            if self.shuffle
-            else np.asarray
-        )
+        if self.shuffle:
+            return permutation(self.length, hash_key(seed, epoch, "shuffle"))
+        return np.asarray
 
     def _blocks(self, seed: int, epoch: int, start: int) -> Iterator[Array]:
         size, whole = self.batch_size, self.length // self.stride
         offset, span = self.shard.number * size, max(1, _BLOCK // size)
-        if (
-            self.shuffle and self.length <= TABLE_LIMIT
-        ):  # the same order, with views in place of copies
+        if self.shuffle and self.length <= TABLE_LIMIT:  # the same order, without copies
             rows = table(self.length, hash_key(seed, epoch, "shuffle"))
-            yield rows[: whole * self.stride].reshape(whole, self.stride)[
-                start:, offset : offset + size
-            ]
+            steps = rows[: whole * self.stride].reshape(whole, self.stride)
+            yield steps[start:, offset : offset + size]
             order, start = cast(Order, rows.take), max(start, whole)
         else:
             order = self._order(seed, epoch)
@@ -176,9 +159,8 @@ class GroupPlan(Plan):
         self.steps, self.limits = sampler.count(shard.total), sampler.limits()
 
     def tasks(self, seed: int, epoch: int, start: int = 0) -> Iterator[Task]:
-        for step, group in enumerate(
-            self.sampler.groups(seed, epoch, start, self.shard.total), start
-        ):
+        groups = self.sampler.groups(seed, epoch, start, self.shard.total)
+        for step, group in enumerate(groups, start):
             yield self.shard.task(seed, epoch, step, group)
 
     def describe(self) -> dict[str, Any]:

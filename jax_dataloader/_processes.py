@@ -143,9 +143,7 @@ class Link:
         def read(parts: list[bytearray]) -> Any:
             entropy = self.job.entropy(task := loads(parts))
             for i, seed in enumerate(self.seeders):
-                seed(
-                    entropy ^ i
-                )  # all three are Mersenne Twisters, so one seed would give equal draws
+                seed(entropy ^ i)  # all are Mersenne Twisters, so one seed would give equal draws
             return self.job.read(task)
 
         if request[0] != self.setup.flag:

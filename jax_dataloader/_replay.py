@@ -83,9 +83,7 @@ class ReplayPlan(Plan):
 
     def _seek(self, seed: int, at: Position, mark: Mark) -> Iterator[Task] | None:
         "Load the state from before the last batch, and see whether that batch comes again."
-        with suppress(
-            Exception
-        ):  # whatever is wrong with its own state, a replay may still be exact
+        with suppress(Exception):  # whatever is wrong with its own state, a replay may be exact
             tasks = self.tasks(seed, at.epoch, at.step - 1, mark)
             if _checksum(next(tasks, None)) == mark.latest:
                 return tasks
@@ -140,10 +138,8 @@ class SamplerPlan(ReplayPlan):
     ) -> None:
         self.passes = Passes(sampler, "sampler" if batch_size else "batch_sampler")
         self.size, self.batch_size, self.drop_last, self.shard = size, batch_size, drop_last, shard
-        self.limits, self.stride = (
-            [batch_size] if batch_size else [],
-            (batch_size or 0) * shard.total,
-        )
+        self.limits = [batch_size] if batch_size else []
+        self.stride = (batch_size or 0) * shard.total
 
     @property
     def steps(self) -> int | None:  # type: ignore[override]
@@ -153,11 +149,8 @@ class SamplerPlan(ReplayPlan):
         items, holder = self.passes.start(epoch, state)
         if not self.stride:
             return items, holder
-        return (
-            rows
-            for rows in chunked(items, self.stride)
-            if len(rows) == self.stride or not self.drop_last
-        ), holder
+        batches = chunked(items, self.stride)
+        return (rows for rows in batches if len(rows) == self.stride or not self.drop_last), holder
 
     def _task(self, seed: int, epoch: int, step: int, batch: Any, crc: int) -> tuple[Task, int]:
         if not np.iterable(batch):
@@ -190,18 +183,9 @@ class StreamPlan(ReplayPlan):
     def __init__(
         self, stream: Stream, batch_size: int, buffer: int | None, drop_last: bool, shard: Shard
     ) -> None:
-        self.stream, self.passes, self.buffer, self.drop_last, self.shard = (
-            stream,
-            stream.passes,
-            buffer,
-            drop_last,
-            shard,
-        )
-        self.batch_size, self.limits, self.stride = (
-            batch_size,
-            [batch_size],
-            batch_size * shard.total,
-        )
+        self.stream, self.passes, self.buffer = stream, stream.passes, buffer
+        self.batch_size, self.drop_last, self.shard = batch_size, drop_last, shard
+        self.limits, self.stride = [batch_size], batch_size * shard.total
         self.steps = count_steps(stream.size, self.stride, drop_last)
 
     def _open(self, seed: int, epoch: int, state: Any) -> tuple[Iterator[Any], Any]:

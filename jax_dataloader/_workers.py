@@ -216,9 +216,7 @@ class ThreadPool(Pool):
 def run_ahead(
     items: Generator[T, None, None],
     depth: int,
-    abandon: Callable[
-        [], None
-    ],  # Called if the consumer leaves while the thread is stuck in `items`
+    abandon: Callable[[], None],  # Called if the consumer leaves while `items` is stuck
 ) -> Generator[T, None, None]:
     "Advance `items` in a thread, at most `depth` ahead of the consumer."
     ready: queue.SimpleQueue[Any] = queue.SimpleQueue()

@@ -157,9 +157,7 @@ def blank(two: Any, three: Any, size: int, path: Path = ()) -> Any:
             )
     elif type(two) in (list, tuple) and (len(two), len(three)) == (2, 3):
         return type(two)(tree_map(_blank_row, two[0]) for _ in range(size))
-    elif (fields := _fields(two)) is not None and fields.keys() == (
-        others := _fields(three)
-    ).keys():
+    elif (fields := _fields(two)) is not None and set(fields) == set(others := _fields(three)):
         return rebuild(
             two,
             {key: blank(value, others[key], size, (*path, key)) for key, value in fields.items()},

@@ -133,9 +133,7 @@ class FieldCollate(Collate):
 
     def __init__(
         self,
-        rules: Mapping[
-            str | int, Any
-        ],  # By dotted path or position. A plain function gets the list of the field's values
+        rules: Mapping[str | int, Any],  # By dotted path or position. A plain function gets a list
     ) -> None:
         if not isinstance(rules, Mapping):
             raise TypeError(
@@ -157,7 +155,6 @@ class FieldCollate(Collate):
             )
 
     def apply(self, data: Any) -> Any:
-
         def collate(node: Any, path: Path) -> Any:
             name = dotted(path)
             if rule := self.rules.get(name):

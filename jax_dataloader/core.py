@@ -47,23 +47,18 @@ class DataLoader:
         shuffle: bool = False,  # A new order in each epoch
         drop_last: bool = False,  # Drop the last batch if it is short
         generator: Any = None,  # The seed: an int, a JAX key or a generator; by default the global seed
-        collate_fn: Callable[[Any], Any]
-        | None = None,  # Makes the batch; by default rows are stacked
+        collate_fn: Callable[[Any], Any] | None = None,  # Makes the batch; `None` stacks the rows
         *,
         sampler: Iterable[int] | None = None,  # The rows to draw, in order
         batch_sampler: Iterable[Any] | None = None,  # The rows of each batch
-        shuffle_buffer: int
-        | None = None,  # Rows that a stream is shuffled through; 10,000 by default
-        pad_batches: bool
-        | int = False,  # Fill batches to `batch_size`, or to a multiple of an int; yields `Batch`
+        shuffle_buffer: int | None = None,  # Rows that a stream is shuffled in; 10,000 by default
+        pad_batches: bool | int = False,  # Yield a `Batch` filled to `batch_size`, or to a multiple
         with_info: bool = False,  # Yield `Batch`, with row numbers
         device: Any = None,  # A `jax.Device`, a `Sharding` or a platform name to place batches on
         num_workers: int = 0,  # Workers that read and collate
-        worker_type: str
-        | None = None,  # `"thread"` or `"process"`; processes are the default on pytorch only
+        worker_type: str | None = None,  # `"thread"`, or `"process"` (the default on pytorch only)
         prefetch_factor: int = 2,  # Batches ahead for each worker, and on the device
-        worker_init_fn: Callable[[int], Any]
-        | None = None,  # Called once in each worker, with its number
+        worker_init_fn: Callable[[int], Any] | None = None,  # Each worker calls it with its number
         timeout: float = 0,  # Seconds to wait for a worker's batch; 0 for no limit
         on_error: str = "raise",  # Or `"skip"` the rows that can't be read
         num_shards: int | None = None,  # The number of hosts that share each epoch

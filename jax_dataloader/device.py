@@ -57,9 +57,8 @@ class Placement:
         self._by_rank: dict[int, Any] = {}
         # Which pieces of the row axis each process holds. Processes with the same pieces are one shard.
         held: dict[int, set[int]] = {}
-        for dev, (rows,) in (
-            self._for_rank(1).devices_indices_map((self.sharding.num_devices,)).items()
-        ):
+        layout = self._for_rank(1).devices_indices_map((self.sharding.num_devices,))
+        for dev, (rows,) in layout.items():
             held.setdefault(dev.process_index, set()).add(rows.start or 0)
         shards = sorted({tuple(sorted(pieces)) for pieces in held.values()})
         mine = tuple(sorted(held[jax.process_index()]))

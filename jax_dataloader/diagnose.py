@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import islice
 from textwrap import fill
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -26,22 +26,20 @@ from .core import DataLoader
 from .loaders import BaseDataLoader
 
 # %% auto #0
-__all__ = ["Report", "diagnose"]
-
+__all__ = ["Shapes", "Report", "diagnose"]
 
 # %% ../nbs/diagnose.ipynb #f05066cb
+Shapes: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
+
+
 @dataclass(repr=False)
 class Report:
     "What `diagnose` found."
 
     steps: int
     samples_per_second: float  # Real rows, not counting the start-up before the first batch
-    seconds: dict[
-        str, float
-    ]  # In plan, read, collate and place, over all the steps; a stream is read in plan
-    shapes: dict[
-        tuple[tuple[str, tuple[int, ...]], ...], int
-    ]  # Each distinct set of (field, shape), with its count
+    seconds: dict[str, float]  # Totals in plan, read, collate and place; a stream is read in plan
+    shapes: dict[Shapes, int]  # Each distinct set of (field, shape), with its count
     padding: float | None  # The share of cells that are padding or filler, where known
     advice: list[str]
 
@@ -95,7 +93,7 @@ def _copy(loader: BaseDataLoader) -> BaseDataLoader:
     return twin
 
 
-def _shapes(batch: Any) -> tuple[tuple[str, tuple[int, ...]], ...]:
+def _shapes(batch: Any) -> Shapes:
     if isinstance(batch, Batch):
         batch = {"data": batch.data, "label": batch.label}
     return tuple(
@@ -110,11 +108,8 @@ def _padding(loader: BaseDataLoader, read: Any, result: Any) -> tuple[float, flo
         real, total = collate.real_cells(read.data)
     if total:
         return real, total * result.size / count
-    if (
-        count
-        and isinstance(result.data, dict)
-        and isinstance(ids := result.data.get("segment_ids"), np.ndarray)
-    ):
+    ids = result.data.get("segment_ids") if isinstance(result.data, dict) else None
+    if count and isinstance(ids, np.ndarray):
         return int(np.count_nonzero(ids[:count])), ids.size
     return (count, result.size) if loader._arguments.get("pad_batches") else (0, 0)
 
@@ -179,17 +174,11 @@ def _advice(loader: BaseDataLoader, report: Report) -> list[str]:
             f"Batches have {len(trailing)} widths, and jit compiles for each. "
             f"Pad with {fix} in the collate."
         )
-    size, plan = loader._size, loader._plan
-    short_last = (
-        size
-        and given.get("batch_sampler") is None
-        and not given["drop_last"]
-        and size % loader.batch_size
-    )
+    size, plan = loader._size or 0, loader._plan
+    keeps_rest = given.get("batch_sampler") is None and not given["drop_last"]
+    short_last = keeps_rest and size > loader.batch_size and size % loader.batch_size
     uneven = len({shapes[0][1][:1] for shapes in report.shapes if shapes}) > 1
-    if (uneven or (short_last and size and size > loader.batch_size)) and not given.get(
-        "pad_batches"
-    ):
+    if (uneven or short_last) and not given.get("pad_batches"):
         fix = (
             "pad_batches=True or drop_last=True"
             if plan.limits
@@ -217,11 +206,7 @@ def _advice(loader: BaseDataLoader, report: Report) -> list[str]:
                 "Reading and collating take over a millisecond a batch. Try num_workers=2 or more, "
                 "with worker_type='process' if that work is pure Python."
             )
-        elif (
-            report.samples_per_second
-            and given.get("worker_type") != "process"
-            and loader.default_worker_type == "thread"
-        ):
+        elif (given.get("worker_type") or loader.default_worker_type) == "thread":
             advice.append(
                 "If more threads don't help, the work holds the GIL: try worker_type='process'."
             )

@@ -186,10 +186,8 @@ class BucketBatchSampler(BatchSampler):
             )
         self.batch_size = check_optional_int("batch_size", batch_size)
         self.max_tokens = check_optional_int("max_tokens", max_tokens, widest)
-        self.shuffle, self.drop_last = (
-            check_flag("shuffle", shuffle),
-            check_flag("drop_last", drop_last),
-        )
+        self.shuffle = check_flag("shuffle", shuffle)
+        self.drop_last = check_flag("drop_last", drop_last)
         self.size = len(lengths)
         self._bucket = np.searchsorted(self.boundaries, lengths).astype(
             np.min_scalar_type(len(self.boundaries))

@@ -77,22 +77,16 @@ class Subset(View):
 
 def random_split(
     dataset: Any,
-    lengths: Sequence[
-        float
-    ],  # Row counts that add up to the dataset's, or fractions that add up to 1
+    lengths: Sequence[float],  # Row counts that add up to the dataset's, or fractions of 1
     generator: Any = None,  # The seed, as for `DataLoader`
 ) -> list[Subset]:
     "Deal every row into one of several subsets."
     size, lengths = open_indexed(dataset, "random_split").size, list(lengths)
     counts = [int(length) for length in lengths]
-    if not all(isinstance(length, int | np.integer) for length in lengths) and math.isclose(
-        sum(lengths), 1, rel_tol=1e-6
-    ):
-        counts = (
-            np.diff(np.round(np.cumsum(lengths) / sum(lengths) * size), prepend=0)
-            .astype(int)
-            .tolist()
-        )
+    whole = all(isinstance(length, int | np.integer) for length in lengths)
+    if not whole and math.isclose(sum(lengths), 1, rel_tol=1e-6):
+        ends = np.round(np.cumsum(lengths) / sum(lengths) * size).astype(int)
+        counts = np.diff(ends, prepend=0).tolist()
     elif counts != lengths or sum(counts) != size:
         raise ValueError(
             f"lengths must add up to the dataset's {size} rows, or to 1, but got {lengths}."

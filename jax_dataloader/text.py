@@ -200,16 +200,11 @@ def _best_fit(lengths: Array, capacity: int) -> tuple[Array, Array]:
 class _Packed(Source):
     def __init__(self, packed: PackedDataset) -> None:
         self.inner = open_indexed(packed.dataset, "PackedDataset")
-        self.documents, self.starts, self.size = (
-            packed.documents,
-            packed.starts,
-            len(packed.starts) - 1,
-        )
+        self.documents, self.starts = packed.documents, packed.starts
+        self.size = len(packed.starts) - 1
         self.lengths_kept, self.width = packed.lengths, packed.length
-        self.specials, self.mask_prompt = (
-            (packed.pad_token_id, packed.ignore_index),
-            packed.mask_prompt,
-        )
+        self.specials = packed.pad_token_id, packed.ignore_index
+        self.mask_prompt = packed.mask_prompt
 
     def columns(self, rows: Array, exact: tuple[str, ...] = ()) -> dict[str, Array]:
         counts = self.starts[rows + 1] - self.starts[rows]
@@ -224,13 +219,11 @@ class _Packed(Source):
                 "Pack the dataset again."
             )
         filled = np.add.reduceat(lengths, counts.cumsum() - counts)
+        segments = ranges(np.ones_like(counts), counts).repeat(lengths)
         fields = {
             "inputs": (inputs.values, self.specials[0]),
             "targets": (targets.values, self.specials[1]),
-            "segment_ids": (
-                ranges(np.ones_like(counts), counts).repeat(lengths).astype(np.int32),
-                0,
-            ),
+            "segment_ids": (segments.astype(np.int32), 0),
             "positions": (ranges(np.zeros_like(lengths), lengths).astype(np.int32), 0),
         }
         return {

@@ -18,7 +18,7 @@ from .._plan import SlicePlan, Task
 from .._processes import ProcessPool
 from .._state import Position
 from .._workers import Runner, ThreadPool, Workers
-from ..collate import Collate, Traced, Wrapped
+from ..collate import Collate, Form, Traced, Wrapped
 from ..device import Placement, spec_of
 from .epoch import Epochs
 from .options import Options
@@ -71,13 +71,8 @@ class BaseDataLoader:
         self._seed = given.seed(many=shard.total > 1 or bool(placement and placement.is_global))
 
         plain = collate_fn is not None and not isinstance(collate_fn, Collate)
-        collate = (
-            Wrapped(
-                given.collate_fn, "batch" if source.columnar and self.stacks_columns else "samples"
-            )
-            if plain
-            else given.collate_fn
-        )
+        native_form: Form = "batch" if source.columnar and self.stacks_columns else "samples"
+        collate = Wrapped(given.collate_fn, native_form) if plain else given.collate_fn
         indexed = source if isinstance(source, Source) else None
         pipeline = Pipeline(
             dataset if indexed else None,

@@ -52,12 +52,8 @@ class Result(NamedTuple):
 def _annotate(error: Exception, note: str) -> Exception:
     "The error to raise: the user's own, unless a loop would take it for the end of the epoch."
     if isinstance(error, StopIteration):
-        cause, error = (
-            error,
-            RuntimeError(
-                "The dataset or collate_fn raised StopIteration, which would cut the epoch short."
-            ),
-        )
+        message = "The dataset or collate_fn raised StopIteration, which would cut the epoch short."
+        cause, error = error, RuntimeError(message)
         error.__cause__ = cause
     error.add_note(note)
     return error
@@ -96,12 +92,8 @@ class Pipeline:
         shard: int,
     ) -> None:
         self.dataset, self.collate_fn, self.plain = dataset, collate, plain
-        self.batch_size, self.pad_batches, self.skip, self.shard = (
-            batch_size,
-            pad_batches,
-            skip,
-            shard,
-        )
+        self.batch_size, self.pad_batches = batch_size, pad_batches
+        self.skip, self.shard = skip, shard
         self.form: Form = collate.form if collate else "batch"
         self.exact = collate.exact if collate else ()
         self.builtin = collate is None or collate.builtin
@@ -198,9 +190,8 @@ class Pipeline:
                         " It got the list of samples; for the stacked batch, pass jdl.on_batch(fn)."
                     )
                 raise _annotate(error, note)  # noqa: B904
-        return result, self.plain and task.step < 2 and _took_fields_for_rows(
-            data, result, len(read.rows)
-        )
+        watched = self.plain and task.step < 2
+        return result, watched and _took_fields_for_rows(data, result, len(read.rows))
 
     def collate(self, read: Read) -> Result:
         task, count = read.task, len(read.rows)
@@ -212,12 +203,10 @@ class Pipeline:
         if not count:
             return Result(blank(*self._probe(task), size), read.rows, size, read.skipped)
         data, suspect = self._apply(read)
-        if size > count or (
-            self.pad_batches and not self.builtin
-        ):  # so that a misfit shows in the first batch
-            data = fill(
-                data, count, size, partial(self._probe, task._replace(probe=int(read.rows[0])))
-            )
+        # A user's full batches are walked too, so that a misfit shows in the first one.
+        if size > count or (self.pad_batches and not self.builtin):
+            probe = partial(self._probe, task._replace(probe=int(read.rows[0])))
+            data = fill(data, count, size, probe)
         return Result(data, read.rows, size, read.skipped, suspect)
 
     def _probe(self, task: Task) -> tuple[Any, Any]:
@@ -238,9 +227,8 @@ class Pipeline:
         def collated(count: int) -> Any:
             rows = one.rows.repeat(count)
             if type(one.data) is Column:  # the same sample, even if reading it is random
-                return self._apply(
-                    Read(probe, Column([snapshot(one.data.values[0]) for _ in rows]), rows)
-                )[0]
+                copies = Column([snapshot(one.data.values[0]) for _ in rows])
+                return self._apply(Read(probe, copies, rows))[0]
             return self._apply(self.read(probe._replace(rows=rows)))[0]
 
         self.probes[task.bucket_key] = collated(2), collated(3)

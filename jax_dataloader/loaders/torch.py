@@ -220,10 +220,8 @@ class DataLoaderPytorch(BaseDataLoader):
     def _runner(self, pipeline: Pipeline, workers: Workers | None, **native: Any) -> partial[Any]:
         import torch
 
-        context, persistent = (
-            native.get("multiprocessing_context"),
-            native.get("persistent_workers"),
-        )
+        context = native.get("multiprocessing_context")
+        persistent = native.get("persistent_workers")
         make: partial[Any]
         if workers and workers.kind == "process":
             keep = persistent is None or check_flag("persistent_workers", persistent)

@@ -47,12 +47,8 @@ class ArrowSource(Source):
 
     def __reduce__(self) -> Any:
         rows = np.arange(self.size) if self.indices is None else self.indices
-        return ArrowSource, (
-            self.table.take(rows),
-            None,
-            self.features,
-            self.stream,
-        )  # a slice would drag its parent along
+        table = self.table.take(rows)  # a slice would drag its parent along
+        return ArrowSource, (table, None, self.features, self.stream)
 
     @cached_property
     def _layout(self) -> tuple[Array, dict[str, Reader]]:
@@ -174,9 +170,7 @@ class TransformSource(Source):
         self.dataset, self.size = dataset, len(dataset)
 
     def columns(self, rows: Array, exact: tuple[str, ...] = ()) -> Any:
-        if (
-            self.dataset.format["type"] != "custom"
-        ):  # the formatters treat a row and a batch differently
+        if self.dataset.format["type"] != "custom":  # formatters treat a row and a batch apart
             return transpose(Column([snapshot(self.dataset[i]) for i in rows.tolist()], rows))
         batch = self.dataset[rows.tolist()]
         if not isinstance(batch, Mapping):

@@ -37,9 +37,8 @@ class Pieces:
     def __init__(self, arrays: list[Array]) -> None:
         self.dtype, self.typestr = arrays[0].dtype, arrays[0].dtype.str
         size = self.dtype.itemsize
-        self.arrays = [
-            a.copy() if a.ctypes.data % size else a for a in arrays
-        ]  # keeps the memory alive
+        # Holding the arrays keeps their memory alive.
+        self.arrays = [a.copy() if a.ctypes.data % size else a for a in arrays]
         addresses = np.array([a.ctypes.data for a in self.arrays], np.int64)
         self.low = int(addresses.min())
         self.starts = (addresses - self.low) // size
@@ -173,11 +172,8 @@ class Lists(Reader):
 
 class FixedLists(Reader):
     def __init__(self, chunks: list[Any], items: Reader) -> None:
-        self.offsets, self.items, self.width = (
-            np.array([c.offset for c in chunks]),
-            items,
-            chunks[0].type.list_size,
-        )
+        self.offsets = np.array([c.offset for c in chunks])
+        self.items, self.width = items, chunks[0].type.list_size
 
     def take(self, chunk: Array, position: Array) -> Any:
         return self.items.rows(

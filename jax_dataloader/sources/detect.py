@@ -85,11 +85,8 @@ class TorchSubset(RowSource):
     "torch's `Subset`, whose `__getitems__` would hide the samples' own reads."
 
     def __init__(self, subset: Any) -> None:
-        self.inner, self.indices, self.size = (
-            open_indexed(subset.dataset, "Subset"),
-            subset.indices,
-            len(subset),
-        )
+        self.inner = open_indexed(subset.dataset, "Subset")
+        self.indices, self.size = subset.indices, len(subset)
 
     def row(self, index: int, exact: bool) -> Any:
         return self.inner.row(range(self.inner.size)[self.indices[index]], exact)
@@ -98,9 +95,7 @@ class TorchSubset(RowSource):
 # %% ../../nbs/internals/sources/detect.ipynb #7a80f0be
 def open_source(dataset: Any) -> Source | streams.Stream:
     "What reads `dataset`."
-    if is_a(dataset, "datasets.dataset_dict", "DatasetDict") or is_a(
-        dataset, "datasets.dataset_dict", "IterableDatasetDict"
-    ):
+    if any(is_a(dataset, "datasets", name) for name in ("DatasetDict", "IterableDatasetDict")):
         raise TypeError(
             f"The dataset holds the splits {list(dataset)}. "
             f"Pass one, such as dataset[{next(iter(dataset), '')!r}]."

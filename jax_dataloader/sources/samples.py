@@ -95,17 +95,13 @@ class BatchedSource(Source):
 
     def _read(self, rows: Array, convert: bool) -> Any:
         def walk(node: Any, path: Path) -> Any:
-            if (
-                not (is_list(node) and self._is_column(node, rows, path))
-                and (fields := children(node)) is not None
-            ):
+            fields = None if is_list(node) and self._is_column(node, rows, path) else children(node)
+            if fields is not None:
                 return rebuild(
                     node, {key: walk(value, (*path, key)) for key, value in fields.items()}
                 )
-            if (len(node) if is_list(node) else getattr(node, "shape", ())[:1]) not in (
-                len(rows),
-                rows.shape,
-            ):
+            shape = (len(node),) if is_list(node) else getattr(node, "shape", ())
+            if tuple(shape[:1]) != rows.shape:
                 raise ValueError(
                     f"With batched = True, __getitem__ must return {len(rows)} rows for "
                     f"{len(rows)} indices, "

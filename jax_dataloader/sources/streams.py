@@ -103,9 +103,8 @@ class Passes:
 
     def remember(self) -> Callable[[], Any]:
         "A function that puts the iterable's own state back to what it is now."
-        if not self.stateful or is_a(
-            self.iterable, "datasets.iterable_dataset", "IterableDataset"
-        ):  # only copies of those are read
+        read_as_copy = is_a(self.iterable, "datasets.iterable_dataset", "IterableDataset")
+        if read_as_copy or not self.stateful:
             return lambda: None
         state = copy.deepcopy(self.iterable.state_dict())
         return lambda: self.iterable.load_state_dict(copy.deepcopy(state))
@@ -117,9 +116,8 @@ class Passes:
             raise self._spent()
         self.gave_items |= bool(first)
         yield from first
-        if (
-            first
-        ):  # by `next` alone: `yield from` would call `__iter__` again, and close a file on `break`
+        if first:
+            # `yield from iterator` would call `__iter__` again, and close a file on `break`.
             yield from map(next, repeat(iterator))
 
 
@@ -133,11 +131,7 @@ class Stream:
         self.passes = Passes(dataset, "dataset")
         try:
             self.size: int | None = len(dataset)
-        except (
-            TypeError,
-            AttributeError,
-            NotImplementedError,
-        ):  # how torch, tf.data and Ray say "unknown"
+        except (TypeError, AttributeError, NotImplementedError):  # torch, tf.data or Ray can't tell
             self.size = None
 
     def blocks(self, epoch: int, size: int, state: Any) -> tuple[Iterator[Any], Any]:
@@ -212,9 +206,8 @@ class TensorItems(Stream):
             )
             return nested_lists(leaf) if nested else leaf
 
-        return chunked(
-            (tree_map(unnest, item) for item in self.passes.iterable.as_numpy_iterator()), size
-        ), None
+        items = self.passes.iterable.as_numpy_iterator()
+        return chunked((tree_map(unnest, item) for item in items), size), None
 
 
 class TensorBlocks(Stream):
@@ -267,9 +260,7 @@ class RayStream(ArrowBlocks):
 
     def blocks(self, epoch: int, size: int, state: Any) -> tuple[Iterator[Any], Any]:
         dataset = self.passes.iterable
-        ordered = type(dataset).copy(
-            dataset, _deep_copy=True
-        )  # the option must not reach the user's dataset
+        ordered = type(dataset).copy(dataset, _deep_copy=True)  # the user's keeps its own options
         ordered.context.execution_options.preserve_order = True
         return iter(ordered.iter_batches(batch_size=size, batch_format="pyarrow")), None
 
