@@ -90,9 +90,10 @@ class BaseDataLoader:
         self._epochs = Epochs(
             pipeline, make_runner, placement, given.prefetch_factor, with_info, keep_steps
         )
-        # With every option off, a batch is one call of the reader.
+        # With every option off, a batch is one call of the reader, and one of a built-in collate.
+        simple = collate is None or (pipeline.builtin and shard.total == 1)  # a shard can run empty
         self._bare = (
-            make_runner.func is Runner and pipeline.pure and not (collate or with_info or placement)
+            make_runner.func is Runner and pipeline.pure and simple and not (with_info or placement)
         )
         self._move(Position(0))
 
@@ -115,8 +116,10 @@ class BaseDataLoader:
     def __iter__(self) -> Iterator[Any]:
         at, tasks, plan = self._next, self._opened, self._plan
         self._at, self._next, self._opened = at, Position(at.epoch + 1), None
-        if self._bare and isinstance(plan, SlicePlan) and (read := self._epochs.pipeline.reader):
-            return _bare_epoch(map(read, plan.rows(self._seed, at.epoch, at.step)), at)
+        read, collate = self._epochs.pipeline.reader, self._epochs.pipeline.collate_fn
+        if self._bare and isinstance(plan, SlicePlan) and read:
+            batches = map(read, plan.rows(self._seed, at.epoch, at.step))
+            return _bare_epoch(map(collate.apply, batches) if collate else batches, at)
         return self._epochs.run(tasks or plan.tasks(self._seed, at.epoch, at.step), at)
 
     def __next__(self) -> Any:
