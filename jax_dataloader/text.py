@@ -31,7 +31,7 @@ from .sources.base import Source, View
 from .sources.detect import open_indexed
 
 # %% auto #0
-__all__ = ["shift", "CausalLMCollate", "sequence_lengths", "PackedDataset"]
+__all__ = ["CausalLMCollate", "sequence_lengths", "PackedDataset"]
 
 
 # %% ../nbs/text.ipynb #653bc08a
@@ -63,7 +63,7 @@ def _tokens(columns: Any) -> tuple[Array, Array]:
     return ragged.values, ragged.lengths
 
 
-# %% ../nbs/text.ipynb #01aa6c74
+# %% ../nbs/text.ipynb #5b1f0c7e
 def shift(
     columns: Any, pad_token_id: int, ignore_index: int, mask_prompt: bool, limit: int | None
 ) -> tuple[Ragged, Ragged]:
@@ -89,6 +89,7 @@ def shift(
     return truncate(Ragged(inputs, lengths), limit), truncate(Ragged(targets, lengths), limit)
 
 
+# %% ../nbs/text.ipynb #01aa6c74
 class CausalLMCollate(Collate):
     """Gives `(inputs, targets)`. Their dtype is the tokens' own, widened if the special values need
     it."""

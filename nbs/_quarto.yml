@@ -8,6 +8,11 @@ format:
     css: styles.css
     toc: true
     toc-depth: 2
+    code-overflow: wrap
+    tbl-colwidths: false
+    grid:
+      body-width: 1000px
+      margin-width: 200px
 
 website:
   title: jax_dataloader

@@ -126,6 +126,8 @@ class Reader:
 
 
 class Numbers(Reader):
+    "Values of a fixed width: numbers, and times stored as numbers."
+
     def __init__(self, chunks: list[Any], dtype: Any, cast: Any = None) -> None:
         self.values, self.cast = Pieces([_buffer(c, dtype) for c in chunks]), cast
         self.starts = self.values.starts + [c.offset for c in chunks]
@@ -144,6 +146,8 @@ class Numbers(Reader):
 
 
 class Bits(Reader):
+    "Booleans, which Arrow packs eight to a byte."
+
     def __init__(self, chunks: list[Any]) -> None:
         self.bytes = Pieces([_buffer(c, np.uint8) for c in chunks])
         self.offsets = np.array([c.offset for c in chunks])
@@ -155,6 +159,8 @@ class Bits(Reader):
 
 
 class Lists(Reader):
+    "Lists found through offsets. They are `Ragged`, unless all have one `width`."
+
     def __init__(self, offsets: Pieces, items: Reader, width: int | None) -> None:
         self.offsets, self.items, self.width = offsets, items, width
 
@@ -171,6 +177,8 @@ class Lists(Reader):
 
 
 class FixedLists(Reader):
+    "Lists whose length is part of their type."
+
     def __init__(self, chunks: list[Any], items: Reader) -> None:
         self.offsets = np.array([c.offset for c in chunks])
         self.items, self.width = items, chunks[0].type.list_size
@@ -182,6 +190,8 @@ class FixedLists(Reader):
 
 
 class Structs(Reader):
+    "A dict, with a reader for each field."
+
     def __init__(self, fields: dict[str, Reader]) -> None:
         self.fields = fields
 
@@ -190,6 +200,8 @@ class Structs(Reader):
 
 
 class Mapped(Reader):
+    "Another reader's values, passed through `fn`."
+
     def __init__(self, inner: Reader, fn: Callable[[Any], Any]) -> None:
         self.inner, self.fn = inner, fn
 
