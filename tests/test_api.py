@@ -1,0 +1,45 @@
+"""Every released name stays in its module, and takes the arguments that it took."""
+
+import inspect
+import json
+import re
+from importlib import import_module
+from operator import attrgetter
+
+import pytest
+
+import jax_dataloader as jdl
+from tests.support import ROOT
+
+# module:name, then each parameter's name, kind and default. Entries are only ever added.
+RELEASED = json.loads((ROOT / "tests/fixtures/signatures.json").read_text())
+
+
+def parameters(value):
+    found = inspect.signature(value).parameters.values()
+    return [
+        f"{p.name} {p.kind.name} {'' if p.default is p.empty else repr(p.default)}" for p in found
+    ]
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_released_name(name):
+    module, path = name.split(":")
+    value = attrgetter(path)(import_module(f"jax_dataloader.{module}"))
+    if RELEASED[name] is not None:
+        # A later release may add keyword-only arguments with defaults, and nothing else.
+        kept = [
+            p
+            for p in parameters(value)
+            if p in RELEASED[name] or not re.search("KEYWORD_ONLY .", p)
+        ]
+        assert kept == RELEASED[name]
+    if not module.startswith("loaders"):
+        assert attrgetter(path)(jdl) is value
+
+
+def test_the_api_page_lists_every_public_name():
+    listed = set(re.findall(r"`([\w.]+)`", (ROOT / "nbs/api.qmd").read_text())) - {"jax_dataloader"}
+    public = {name for name in jdl.__all__ if not inspect.ismodule(getattr(jdl, name))}
+    assert listed == public | {f"loaders.{name}" for name in jdl.loaders.__all__}
+    assert {name.split(".")[-1] for name in listed} <= {name.split(":")[1] for name in RELEASED}
