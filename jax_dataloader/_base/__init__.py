@@ -1,0 +1,1 @@
+"""What every layer uses: checks, trees, columns, permutations, draws and threads."""

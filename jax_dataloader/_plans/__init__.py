@@ -1,0 +1,1 @@
+"""Which rows each step reads, and where a loader stands."""

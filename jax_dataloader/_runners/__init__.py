@@ -1,0 +1,1 @@
+"""What runs the stages: a loop, threads, processes, torch or tf.data."""

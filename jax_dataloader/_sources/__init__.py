@@ -1,0 +1,1 @@
+"""How each kind of indexed data is read."""

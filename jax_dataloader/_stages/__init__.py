@@ -1,0 +1,1 @@
+"""What is done to every batch: read, collate, fill and place."""

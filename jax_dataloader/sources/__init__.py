@@ -1,1 +1,0 @@
-"""Reading rows from each kind of dataset."""
