@@ -2,16 +2,20 @@
 
 from . import core, datasets, loaders, utils
 from .batch import Batch
+from .chains import as_dataset
 from .collate import Cast, Compose, FieldCollate, default_collate, on_batch, on_samples, on_tensors
 from .core import DataLoader, get_backend_compatibilities
 from .datasets import ArrayDataset, Dataset, JAXDataset
 from .diagnose import diagnose
+from .files import FileDataset
+from .mixing import MixedDataset
 from .padding import PadCollate, Padded
 from .random import Config, Generator, get_config, get_rng, manual_seed
 from .samplers import BucketBatchSampler, PoissonBatchSampler, WeightedSampler
 from .subsets import ConcatDataset, Subset, random_split
 from .text import CausalLMCollate, PackedDataset, sequence_lengths
 from .utils import asnumpy
+from .windows import WindowDataset
 
 __all__ = [
     "ArrayDataset",
@@ -25,14 +29,18 @@ __all__ = [
     "DataLoader",
     "Dataset",
     "FieldCollate",
+    "FileDataset",
     "Generator",
     "JAXDataset",
+    "MixedDataset",
     "PackedDataset",
     "PadCollate",
     "Padded",
     "PoissonBatchSampler",
     "Subset",
     "WeightedSampler",
+    "WindowDataset",
+    "as_dataset",
     "asnumpy",
     "core",
     "datasets",

@@ -20,6 +20,29 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    """Row counts go into a cache of the tests' own. Models stay in the user's."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    os.environ.setdefault("HF_HOME", f"{cache}/huggingface")
+    os.environ.setdefault("PIP_CACHE_DIR", f"{cache}/pip")
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained("openai-community/gpt2")
+
+
+def pytest_collection_modifyitems(items):
+    """Starting worker processes is slow too."""
+    for item in items:
+        if "process" in item.name:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     return request.param

@@ -1,7 +1,11 @@
 """Shared by the tests. It imports nothing heavy, since worker processes import it too."""
 
 import dataclasses
+import itertools
+import json
 import os
+import re
+import socket
 import subprocess
 import sys
 import time
@@ -42,6 +46,40 @@ def whole(dataset, backend="jax", **options):
 
 def rows_of(batches):
     return [batch.tolist() for batch in batches]
+
+
+def first(loader, count):
+    return list(itertools.islice(loader, count))
+
+
+def saved(loader):
+    return json.loads(json.dumps(loader.state_dict()))
+
+
+def peak_memory():
+    """This process's own peak, in bytes. `ru_maxrss` would start at its parent's."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def reset_peak_memory():
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_memory()
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def count_calls(fn):
+    """How many Python functions `fn()` calls in this thread: a measure of work that has no noise."""
+    calls = itertools.count()
+    sys.setprofile(lambda frame, event, _: event in ("call", "c_call") and next(calls))
+    try:
+        fn()
+    finally:
+        sys.setprofile(None)
+    return next(calls)
 
 
 def notes(caught):

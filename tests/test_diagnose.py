@@ -1,5 +1,6 @@
 import time
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -59,3 +60,25 @@ def test_streams():
     with pytest.raises(ValueError, match="only once"):
         jdl.diagnose(loader)
     assert rows_of(loader) == [[1], [2]]
+
+
+def test_a_samplers_own_length_decides_whether_rows_vary(backend):
+    sampler = jdl.WeightedSampler(np.ones(41), 20)
+    assert jdl.diagnose(jdl.DataLoader(np.arange(41), backend, 5, sampler=sampler)).advice == []
+    last = jdl.DataLoader(np.arange(1010), backend, 10, num_shards=2, shard_index=1)
+    assert "number of rows varies" in str(jdl.diagnose(last, steps=3))  # its last batch is empty
+
+
+def test_advice_on_feeding_the_device():
+    small = np.ones((4000, 2), np.float32)
+    assert "device=" in str(jdl.diagnose(jdl.DataLoader(small, batch_size=2)))
+    (advice,) = jdl.diagnose(jdl.DataLoader(small, batch_size=2, device="cpu")).advice
+    assert "microbatches=64" in advice
+    assert "gather them there" in str(jdl.diagnose(jdl.DataLoader(jnp.ones(8), batch_size=2)))
+
+
+def test_a_chain_in_processes():
+    chain = jdl.as_dataset(Rows(50, lambda i: [1, 2, 3])).filter(len).pack(4).repeat()
+    with jdl.DataLoader(chain, batch_size=2, num_workers=1, worker_type="process") as loader:
+        report = jdl.diagnose(loader, steps=5)
+        assert (report.steps, report.padding, loader.step) == (5, 0.25, 0)

@@ -1,6 +1,5 @@
 """Two real processes under jax.distributed. This file is also the program that each one runs."""
 
-import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,12 +9,12 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jax_dataloader as jdl
-from tests.support import Rows, python
+from tests.support import Rows, first, free_address, python
 
 
+@pytest.mark.slow
 def test_global_arrays():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = free_address()
     with ThreadPoolExecutor() as pool:
         outputs = list(
             pool.map(lambda i: python("-m", "tests.test_hosts", address, i, timeout=120), range(2))
@@ -60,6 +59,25 @@ def host(address, number):
     assert np.asarray(
         next(jdl.DataLoader(dataset, batch_size=4, drop_last=True, device=replicated))
     ).tolist() == [0, 1, 2, 3]
+
+    parts = next(
+        jdl.DataLoader(dataset, batch_size=4, pad_batches=True, microbatches=2, device=rows)
+    )
+    assert parts.data.sharding.spec == PartitionSpec(None, "data")
+    assert np.asarray(gather(parts).data).tolist() == [[0, 1, 4, 5], [2, 3, 6, 7]]
+
+    with pytest.raises(ValueError, match="'total' would have to be equal on every host"):
+        total = jdl.on_batch(lambda x: {"x": x, "total": x.sum()})
+        next(jdl.DataLoader(dataset, batch_size=4, drop_last=True, collate_fn=total, device=rows))
+
+    chain = jdl.MixedDataset([jdl.as_dataset(range(999)).filter(lambda n: n % 3), [-1]], [3, 1])
+    both = jdl.DataLoader(chain, batch_size=4, shuffle=True, device=rows)
+    first(both, 5)
+    (alone := jdl.DataLoader(chain, batch_size=8, shuffle=True)).load_state_dict(
+        both.state_dict(all_shards=True)
+    )
+    for batch in first(alone, 5):
+        assert np.asarray(gather(next(both))).tolist() == batch.tolist()
 
     for options, message in [
         ({"batch_size": 4}, "pad_batches"),

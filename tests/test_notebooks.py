@@ -1,20 +1,25 @@
 """The examples in the notebooks are tests, and tests.ipynb is the conformance suite."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import ROOT
 
 
+@pytest.mark.slow
 def test_notebooks():
     command = [Path(sys.executable).with_name("nbdev-test"), ".", "--n-workers", "0", "--do-print"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     output = done.stdout + done.stderr
     assert done.returncode == 0, output
-    for notebook in [ROOT / "tests.ipynb", *ROOT.glob("nbs/**/*.ipynb")]:
-        assert notebook.name in output  # nbdev-test succeeds even if it finds nothing
+    # nbdev-test succeeds even if it finds nothing.
+    ran = {(ROOT / path).resolve() for path in re.findall(r"Completed (\S+\.ipynb)", output)}
+    assert ran == {ROOT / "tests.ipynb", *ROOT.glob("nbs/**/*.ipynb")}
 
 
 def test_title_cells_hold_no_text_that_the_manual_would_drop():

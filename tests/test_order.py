@@ -150,9 +150,10 @@ def test_a_trillion_rows_under_a_memory_cap():
 import resource
 resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
 import jax_dataloader as jdl
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+from tests.support import peak_memory
+before = peak_memory()
 rows = next(jdl.DataLoader(range(10**12), batch_size=1000, shuffle=True))
-print(len(set(rows // 10**11)), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+print(len(set(rows // 10**11)), (peak_memory() - before) // 1024)
 """
     deciles, kilobytes = map(int, python("-c", script).split())
     assert deciles == 10 and kilobytes < 50_000

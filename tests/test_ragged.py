@@ -124,13 +124,6 @@ def test_unsigned_tokens_get_signed_targets(backend):
     )
 
 
-@pytest.fixture(scope="module")
-def tokenizer():
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained("openai-community/gpt2", pad_token="<|endoftext|>")
-
-
 def test_a_transformers_collator(backend, tokenizer):
     from transformers import DataCollatorWithPadding
 

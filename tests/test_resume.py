@@ -1,5 +1,6 @@
 import json
 import random
+from contextlib import nullcontext
 from itertools import islice
 
 import datasets
@@ -11,13 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_dataloader as jdl
-from tests.support import ROOT, Items, Rows, assert_same_tree, noisy, rows_of
+from tests.saved_loaders import STREAMS, Counting, numbers
+from tests.support import ROOT, Items, Rows, assert_same_tree, noisy, rows_of, saved
 
 X = np.arange(20)
-
-
-def saved(loader):
-    return json.loads(json.dumps(loader.state_dict()))
 
 
 def check_resume(make, epochs, steps, make_other=None):
@@ -119,23 +117,20 @@ def test_states_of_format_1_still_open(name):
     assert [rows_of(batch) for batch in loader] == fixture["rest"]
 
 
-class Counting:
-    """A stream with an exact state of its own."""
-
-    def __init__(self):
-        self.at = self.reads = 0
-
-    def __iter__(self):
-        while self.at < 18:
-            self.at, self.reads = self.at + 1, self.reads + 1
-            yield self.at - 1
-        self.at = 0
-
-    def state_dict(self):
-        return {"at": self.at}
-
-    def load_state_dict(self, state):
-        self.at = state["at"]
+@pytest.mark.parametrize("name", STREAMS)
+def test_stream_states_of_format_1_still_open(name):
+    fixture = json.loads((ROOT / "tests/fixtures/state_format_1_streams.json").read_text())[name]
+    loader, cut = STREAMS[name](), name == "table, skipped"
+    with pytest.warns(UserWarning, match="skip or take") if cut else nullcontext():
+        loader.load_state_dict(fixture["state"])
+        head = numbers(islice(loader, 1))
+        other = STREAMS[name]()  # saved again within that epoch, now in the present format
+        other.load_state_dict(saved(loader))
+    assert head + (numbers(other) if other.epoch == 1 else []) == fixture["rest"]
+    if not cut:
+        loader = STREAMS[name]()
+        loader.load_state_dict(fixture["ended"])
+        assert numbers(loader) == numbers(other) == fixture["next"]
 
 
 def hugging_face():

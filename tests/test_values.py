@@ -1,7 +1,6 @@
 """What a batch holds, for datasets and functions that trip other loaders."""
 
 import dataclasses
-import tracemalloc
 from collections import OrderedDict, namedtuple
 
 import jax.numpy as jnp
@@ -13,7 +12,16 @@ import torch
 from PIL import Image
 
 import jax_dataloader as jdl
-from tests.support import Items, Rows, assert_same_tree, notes, rows_of, whole
+from tests.support import (
+    Items,
+    Rows,
+    assert_same_tree,
+    notes,
+    peak_memory,
+    reset_peak_memory,
+    rows_of,
+    whole,
+)
 
 Point = namedtuple("Point", "b a")
 
@@ -213,13 +221,11 @@ def test_large_batches_are_never_overwritten(backend):
     "layout", [lambda x: x, np.asfortranarray, lambda x: x[::2], torch.from_numpy]
 )
 def test_the_dataset_is_not_copied(backend, layout):
-    data = layout(np.zeros((20_000, 1000), np.float32))
+    data = layout(np.ones((40_000, 1000), np.float32))
     next(jdl.DataLoader([0], backend))  # imports
-    tracemalloc.start()
+    before = reset_peak_memory()
     next(jdl.DataLoader(jdl.ArrayDataset(data), backend, 32, shuffle=True))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 8e6
+    assert peak_memory() - before < 20e6
 
 
 def test_npz_files(backend, tmp_path):

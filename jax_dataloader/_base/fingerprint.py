@@ -51,7 +51,7 @@ def _names(code: CodeType) -> list[str]:
     return [*code.co_names, *inner]
 
 
-# %% ../../nbs/internals/base/fingerprint.ipynb #667cfa32
+# %% ../../nbs/internals/base/fingerprint.ipynb #376e1baa
 class Opaque:
     "A fingerprint doesn't look inside an instance of this."
 
@@ -90,6 +90,8 @@ class Fingerprint:
         elif is_a(value, "torch", "Tensor"):
             with suppress(Exception):  # NumPy can't view every tensor
                 self._array(to_numpy(value) if value.is_cpu else np.zeros(0))
+        elif is_a(value, "pandas", "DataFrame") or is_a(value, "pandas", "Series"):
+            return self._frame(value.items() if value.ndim == 2 else [(None, value)])
         elif isinstance(value, list | tuple | dict | set | deque):
             return self._entries(value)
         elif isinstance(value, FunctionType):
@@ -122,6 +124,16 @@ class Fingerprint:
         self.seen[id(entries)] = entries
         self.marks.append(hash(tuple(map(id, entries))))
         return entries[:: len(entries) // 8]
+
+    def _frame(self, columns: Iterable[tuple[Any, Any]]) -> list[Any]:
+        others = []
+        for name, series in columns:
+            self.marks.append(name)
+            if isinstance(series.dtype, np.dtype):
+                self._array(series.to_numpy())
+            else:
+                others.append(series.array)
+        return others
 
     def _array(self, array: Array) -> None:
         self.marks.append((array.ctypes.data if array.size else 0, array.shape, array.dtype))

@@ -16,7 +16,7 @@ import numpy as np
 from .checks import Array
 
 # %% auto #0
-__all__ = ["hash_key", "unit_interval", "uniform", "permutation"]
+__all__ = ["hash_key", "unit_interval", "uniform", "permutation", "permute_each"]
 
 # %% ../../nbs/internals/base/permute.ipynb #1b46c34e
 Lookup: TypeAlias = Callable[[Array], Array]  # positions in an epoch -> rows
@@ -82,3 +82,27 @@ def permutation(size: int, key: Array) -> Lookup:
     if size <= TABLE_LIMIT:
         return np.random.RandomState(key).permutation(size).take
     return lambda positions: _feistel(size, key, positions)
+
+
+# %% ../../nbs/internals/base/permute.ipynb #c2ff2bb6
+def permute_each(places: Array, sizes: Array, key: Array, *names: Array) -> Array:
+    """For each place, its row in a shuffled order of `range(size)`. Places with equal `names` and
+    sizes share an order, so one call serves any number of sources and passes."""
+    keys = np.full(len(places), key.view("<u8")[0])
+    for name in names:
+        keys = _scramble(keys + name.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+    one, bits = np.uint64(1), np.maximum(np.frexp(sizes - 1)[1], 5).astype(np.uint64)
+    rows, todo = np.empty(len(places), np.int64), np.arange(len(places))
+    # A Feistel network on a few bits misses some orders, and a keyed rotation adds those.
+    x = (places.astype(np.uint64) + keys % sizes.astype(np.uint64)) % sizes.astype(np.uint64)
+    while len(todo):
+        low_bits = bits >> one
+        high, low = x >> low_bits, x & ((one << low_bits) - one)
+        high_shift, low_shift = np.uint64(64) - bits + low_bits, np.uint64(64) - low_bits
+        for turn in range(0, 6, 2):
+            high ^= _scramble((low ^ keys) + np.uint64(turn + 1 << 56)) >> high_shift
+            low ^= _scramble((high ^ keys) + np.uint64(turn + 2 << 56)) >> low_shift
+        rows[todo] = x = high << low_bits | low
+        outside = np.flatnonzero(x.view(np.int64) >= sizes)
+        todo, x, keys, bits, sizes = (each.take(outside) for each in (todo, x, keys, bits, sizes))
+    return rows

@@ -77,7 +77,7 @@ class _Indexing:
         return data[0] if single else data
 
 
-# %% ../../nbs/internals/plans/sampling.ipynb #7ffd0761
+# %% ../../nbs/internals/plans/sampling.ipynb #6a2ffa9a
 @dataclass(eq=False)
 class Sampling:
     "`DataLoader` documents these."
@@ -136,7 +136,7 @@ class Sampling:
             adapter = Adapter(sampler)
             adapter.name = "sampler"
             items = Replayed(opener.passes_over(adapter, dataset))
-            step = opener.step(_Indexing(dataset, source), False, "indexing", 0)
+            step = opener.step(_Indexing(dataset, source), False, "indexing")
             plan = StreamPlan(items.apply(step), 1, self.drop_last, shard, None)
             plan.replayed = items
             return plan

@@ -31,7 +31,7 @@ __all__ = [
 _OWN_SETTINGS = "platform|device|backend|cache|dump|distributed|mock|cuda|rocm|gpu|tpu|cpu|log|xla"
 
 
-# %% ../../nbs/internals/runners/settings.ipynb #581ead6a
+# %% ../../nbs/internals/runners/settings.ipynb #7f17e6ce
 def jax_settings() -> dict[str, Any]:
     "JAX's settings as this thread sees them, if it has been imported."
     values = sys.modules["jax"].config.values if "jax" in sys.modules else {}
@@ -59,8 +59,8 @@ def keeping_precision() -> Callable[[Callable[[Any], Any], Any], Any]:
     def call(fn: Callable[[Any], Any], value: Any) -> Any:
         if jax.config.jax_enable_x64 == wanted:
             return fn(value)
-        enable = getattr(jax, "enable_x64", None) or import_module("jax.experimental").enable_x64
-        with enable(wanted):
+        home = jax if hasattr(jax, "enable_x64") else import_module("jax.experimental")
+        with home.enable_x64(wanted):
             return fn(value)
 
     return call

@@ -55,7 +55,7 @@ from ..datasets import ArrayDataset, Dataset, common_length, count_rows
 __all__ = ["tree_reader", "ArraySource", "open_arrays"]
 
 
-# %% ../../nbs/internals/sources/arrays.ipynb #2cbe5eb0
+# %% ../../nbs/internals/sources/arrays.ipynb #d49b8163
 def _is_plain(leaf: Any) -> bool:
     return type(leaf) is np.ndarray and leaf.dtype.kind not in "OSUT"
 
@@ -68,7 +68,9 @@ def _is_column(value: Any) -> bool:
 
 
 def _is_part(node: Any) -> bool:
-    return is_list(node) or is_a(node, "xarray", "Dataset")
+    "Some columns and tables are mappings or dataclasses too, and must not be walked as such."
+    groups = (("xarray", "Dataset"), ("xarray", "DataTree"), ("zarr", "Group"), ("zarr", "Array"))
+    return is_list(node) or any(is_a(node, *group) for group in groups)
 
 
 def _open_leaf(leaf: Any, path: Path) -> Any:

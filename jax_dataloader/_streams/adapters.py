@@ -52,7 +52,7 @@ def _digest(value: Any, crc: int, depth: int = 3) -> int:
     return crc
 
 
-# %% ../../nbs/internals/streams/adapters.ipynb #68f8405f
+# %% ../../nbs/internals/streams/adapters.ipynb #dcca327a
 Reading: TypeAlias = "tuple[Iterator[Source], Any]"  # with the object whose own state follows them
 
 
@@ -79,7 +79,7 @@ class Adapter:
     name = "dataset"
     columnar = False
     whole_batches = False
-    in_workers = False  # the worker processes read it
+    workers = 0  # how many worker processes read it, if it isn't read by the loader's own
     counts_passes = False  # a pass may depend on how many were begun before it
     on_a_copy = False  # reading leaves the iterable as it was, and the adapter sets the epoch
 

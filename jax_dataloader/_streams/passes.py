@@ -39,7 +39,7 @@ def _generators(value: Any) -> list[Any]:
     return [generator for generator in found if is_a(generator, "torch", "Generator")]
 
 
-# %% ../../nbs/internals/streams/passes.ipynb #90099495
+# %% ../../nbs/internals/streams/passes.ipynb #a11fefe7
 @dataclass
 class Pass:
     "One pass. It keeps no iterator, so it may be kept."
@@ -192,7 +192,7 @@ class Passes:
     def twin(self) -> Passes:
         "Passes over a copy of the iterable, or over the iterable itself if it can't be copied."
         twin = copy.copy(self)
-        if self.unchanging or self.adapter.in_workers:  # a look gets workers of its own
+        if self.unchanging or self.adapter.workers:  # a look gets workers of its own
             return twin
         if not self.one_shot:
             with suppress(Exception):

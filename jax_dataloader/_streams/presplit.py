@@ -44,14 +44,14 @@ class _NextBatch(Shared):
         return next(self.sources, None)
 
 
-# %% ../../nbs/internals/streams/presplit.ipynb #ecdd6c81
+# %% ../../nbs/internals/streams/presplit.ipynb #2ca6464b
 class WorkerSplit(Adapter):
     "A stream that looks at torch's `get_worker_info()` to give each worker other rows."
 
-    whole_batches = in_workers = True
+    whole_batches = True
 
     def __init__(self, inner: Adapter, count: int) -> None:
-        self.inner, self.iterable, self.count = inner, inner.iterable, count
+        self.inner, self.iterable, self.workers = inner, inner.iterable, count
         self.columnar, self.on_a_copy = inner.columnar, inner.on_a_copy
         self.job = Job([_NextBatch(inner)], pinned=True)
 
@@ -64,7 +64,7 @@ class WorkerSplit(Adapter):
     def read(self, iterable: Any, run: Run, size: int, state: Any) -> Reading:
         epochs = [int(n) for n in epochs_of(iterable).values() if type(n) is Epoch]
         request = os.urandom(8), size, epochs[0] if epochs and not self.on_a_copy else None
-        active = list(range(self.count))
+        active = list(range(self.workers))
 
         def tasks() -> Iterator[Task]:
             for turn in itertools.takewhile(lambda _: active, itertools.count()):

@@ -47,7 +47,7 @@ class _Token:
         return token
 
 
-# %% ../../nbs/internals/streams/replay.ipynb #2210d18d
+# %% ../../nbs/internals/streams/replay.ipynb #f733bc5a
 class Replayed(Stream):
     "A user's iterable, through a shuffle buffer if there is one."
 
@@ -67,7 +67,8 @@ class Replayed(Stream):
     def describe(self) -> str:
         if self.adapter.name != "dataset":
             return f"a {self.adapter.name}"
-        return f"a stream, shuffle_buffer={self.buffer}"
+        split = f", split by {self.adapter.workers} workers" * bool(self.adapter.workers)
+        return f"a stream, shuffle_buffer={self.buffer}{split}"
 
     def _read(
         self, passes: Passes, run: Run, token: dict[str, Any], own: dict[str, Any] | None = None
@@ -192,7 +193,7 @@ class Replayed(Stream):
             return passes, run
         goes_on = context.purpose == "exact" and context.upcoming and passes.peeked is not None
         can_keep = not (passes.unchanging or state or run.lane.passes or context.lanes_here > 1)
-        peeks = (context.purpose == "peek" or goes_on) and can_keep and not self.adapter.in_workers
+        peeks = (context.purpose == "peek" or goes_on) and can_keep and not self.adapter.workers
         purpose: Any = "peek" if peeks else context.purpose.replace("peek", "copy")
         run = run._replace(context=dataclasses.replace(context, purpose=purpose))
         return passes if peeks else passes.twin(), run

@@ -44,7 +44,7 @@ def _collate_for(
     return Unbatched(collate) if unbatched else cast("Collate | None", collate)
 
 
-# %% ../../nbs/internals/loaders/base.ipynb #bba76665
+# %% ../../nbs/internals/loaders/base.ipynb #2e80e2cb
 class Fallback:
     "A computed attribute that gives way to one that the user sets."
 
@@ -125,6 +125,13 @@ class BaseDataLoader(Opaque):
         )
         running = dict.fromkeys(("_pipeline", "_runners", "_opened", "_iterator"))
         return {**vars(self), **running, "_progress": progress}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        device = self._parts.options.device
+        memo[id(device)] = device  # JAX's devices can't be copied
+        other = memo[id(self)] = object.__new__(type(self))
+        vars(other).update(copy.deepcopy(self.__getstate__(), memo))
+        return other
 
     def _current(self, thorough: bool = False) -> Pipeline:
         "The pipeline for the dataset as it is now."

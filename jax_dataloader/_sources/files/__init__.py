@@ -1,0 +1,1 @@
+"""Folders of files as indexed data: finding, counting and decoding them."""

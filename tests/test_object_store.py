@@ -1,0 +1,106 @@
+"""Files in a real S3 server."""
+
+import gzip
+from contextlib import closing
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import s3fs
+
+import jax_dataloader as jdl
+from tests.object_store import Proxy, options_for, s3_server
+from tests.support import assert_same_tree, first, saved, whole
+from tests.test_files import FORMATS, numbers, write
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The data has only")]
+
+
+@pytest.fixture(scope="module")
+def port(tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture(scope="module")
+def store(port):
+    return s3fs.S3FileSystem(**options_for(port))
+
+
+@pytest.fixture
+def proxy(port):
+    with closing(Proxy(port)) as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="module")
+def tables(store, tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("tables"), np.random.default_rng(0)
+    for i in range(256):
+        noise = pa.FixedSizeListArray.from_arrays(rng.random(40 * 256), 256)
+        pq.write_table(
+            pa.table({"n": np.arange(40) + 40 * i, "x": noise}), folder / f"{i:03}.parquet"
+        )
+    store.put(f"{folder}/", "data/tables/", recursive=True)
+    return folder
+
+
+def remote(path, port, **options):
+    return jdl.FileDataset(f"s3://data/{path}", storage_options=options_for(port), **options)
+
+
+def shuffled(dataset, backend="jax", **options):
+    return jdl.DataLoader(dataset, backend, 64, shuffle=True, shuffle_buffer=1000, **options)
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_every_format(port, store, suffix, tmp_path):
+    write(tmp_path, suffix, [300, 0, 77], 100)
+    store.put(f"{tmp_path}/", f"data/{suffix}/", recursive=True)
+    assert numbers(shuffled(remote(suffix, port))) == numbers(shuffled(jdl.FileDataset(tmp_path)))
+
+
+def test_a_state_moves_from_a_folder_to_the_store(backend, port, tables):
+    first(batches := iter(local := shuffled(jdl.FileDataset(tables))), 150)
+    loader = shuffled(remote("tables/*.parquet", port, index="s3://data/index.json"), backend)
+    loader.load_state_dict(saved(local))
+    assert_same_tree(list(loader), list(batches))
+
+
+def test_a_host_fetches_only_its_part(proxy, tables):
+    dataset = remote("tables", proxy.port)
+    proxy.sent = 0
+    assert len(numbers(shuffled(dataset, num_shards=4, shard_index=2))) == 2560
+    assert proxy.sent < 0.35 * sum(file.stat().st_size for file in tables.iterdir())
+
+
+def test_dropped_connections(proxy, tables):
+    proxy.drop_every, proxy.delay = 5_000_000, 0.002
+    assert numbers(shuffled(remote("tables", proxy.port))) == numbers(
+        shuffled(jdl.FileDataset(tables))
+    )
+    assert proxy.sent > 4 * proxy.drop_every
+
+
+def test_a_store_that_is_gone(proxy, tables, monkeypatch):
+    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    dataset, seen = remote("tables", proxy.port), []
+    seen += first(batches := iter(loader := shuffled(dataset)), 3)
+    proxy.gone = True
+    with pytest.raises((OSError, ValueError), match=r"Cannot read s3://data/tables/\d+.parquet"):
+        seen.extend(batches)
+    proxy.gone = False
+    loader.load_state_dict(saved(loader))
+    assert numbers([*seen, *loader]) == numbers(shuffled(jdl.FileDataset(tables)))
+
+
+def test_an_object_that_is_rewritten(port, store):
+    store.pipe_file("data/one.jsonl.gz", gzip.compress(b"1\n2\n"))
+    dataset = remote("one.jsonl.gz", port)
+    store.pipe_file("data/one.jsonl.gz", gzip.compress(b"3\n4\n"))
+    with pytest.raises(ValueError, match="one.jsonl.gz: it has changed"):
+        whole(dataset)
+    assert whole(remote("one.jsonl.gz", port)).tolist() == [3, 4]
+    assert whole(remote("one.jsonl.gz", port, read=lambda url: [url])) == ["s3://data/one.jsonl.gz"]
