@@ -2,25 +2,33 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import report, scaling, workloads
-from benchmarks.peers import install_previous_package
+from benchmarks import files, report, scaling, workloads
 from benchmarks.timing import race
 
-SUITES = workloads.ALL | scaling.ALL
+SUITES = workloads.ALL | files.ALL | scaling.ALL
+
+HF_HOME = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 
 
-def run_apart(name: str, rounds: int) -> dict[str, float]:
+def run_apart(name: str, rounds: int) -> dict[str, list[float]]:
     """A workload's rates, from a process of its own, so that none inherits another's heap."""
     print(f"Running {name}", file=sys.stderr)
-    with tempfile.NamedTemporaryFile() as file:
+    with tempfile.NamedTemporaryFile() as file, tempfile.TemporaryDirectory() as folder:
         options = [f"--rounds={rounds}", f"--into={file.name}"]
         command = [sys.executable, "-m", "benchmarks", name, *options]
-        done = subprocess.run(command, capture_output=True, text=True)
+        cache = {
+            "XDG_CACHE_HOME": folder,
+            "HF_HOME": HF_HOME,
+        }  # row counts of files that won't last
+        # Only with oneDNN's allocator does tf.data reuse large buffers. It is on by default on few CPUs.
+        env = {**os.environ, **cache, "TF_ENABLE_ONEDNN_OPTS": "1"}
+        done = subprocess.run(command, capture_output=True, text=True, env=env)
         if done.returncode:
             sys.exit(done.stderr)
         return json.load(file)
@@ -31,26 +39,26 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(SUITES)}")
     parser.add_argument("--rounds", type=int, default=9, help="turns for each contender")
     parser.add_argument(
-        "--publish", action="store_true", help="rewrite the manual's figures and the chart"
+        "--publish", action="store_true", help="renew these workloads' figures in the manual"
     )
     parser.add_argument("--into", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.names) - set(SUITES):
         parser.error(f"no such workload: {sorted(unknown)}")
-    if args.publish and args.names:
-        parser.error("--publish needs a run of all workloads")
+
     if args.into:
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             args.into.write_text(
                 json.dumps(race(SUITES[args.names[0]](Path(scratch)), args.rounds))
             )
         return
 
-    install_previous_package()
-    results = {name: run_apart(name, args.rounds) for name in args.names or SUITES}
+    results = {}
+    for name in args.names or SUITES:
+        results[name] = run_apart(name, args.rounds)
+        if args.publish:
+            report.publish(name, results[name], list(SUITES))
     print(report.tables(results))
-    if args.publish:
-        report.publish(results)
 
 
 if __name__ == "__main__":

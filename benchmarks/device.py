@@ -1,7 +1,7 @@
-"""The share of time that a jitted step of 20 ms waits for images: device= beside jax.device_put. Needs a GPU."""
+"""On a GPU: how long a jitted step of 20 ms waits for images, and how fast they reach the device beside torch."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain, islice, repeat
 from statistics import median
 from time import perf_counter
@@ -29,6 +29,36 @@ def seconds_per_step(batches: Iterable[Any], repeats: int, steps: int) -> float:
     return (times[-1] - times[2]) / steps
 
 
+def images_per_second(batches: Iterable[Any], wait: Callable[[Any], Any], steps: int) -> float:
+    times = [(wait(images), perf_counter())[1] for images, _ in islice(batches, steps + 17)]
+    return 256 * steps / (times[-1] - times[16])
+
+
+def transfer_rates(data: Any, placed: Any, platform: str, steps: int) -> None:
+    import torch
+
+    target = "cpu" if platform == "cpu" else "cuda"
+    dataset = torch.utils.data.TensorDataset(*map(torch.from_numpy, data))
+    sampler = torch.utils.data.RandomSampler(dataset, num_samples=256 * (steps + 17))
+    options = {"num_workers": 8, "pin_memory": target == "cuda", "multiprocessing_context": "spawn"}
+    theirs = torch.utils.data.DataLoader(
+        dataset, 256, sampler=sampler, persistent_workers=True, **options
+    )
+
+    def arrive(images: Any) -> None:
+        images.to(target, non_blocking=True)
+        if target == "cuda":
+            torch.cuda.synchronize()
+
+    feeds = {
+        "device=": (chain.from_iterable(repeat(placed)), jax.block_until_ready),
+        "torch, 8 workers": (theirs, arrive),
+    }
+    rounds = [[images_per_second(*feed, steps) for feed in feeds.values()] for _ in range(3)]
+    for name, rate in zip(feeds, map(median, zip(*rounds))):
+        print(f"{name:22} {rate:9,.0f} images a second")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.device", description=__doc__)
     parser.add_argument("--platform", default="gpu", help="cpu only shows that the script runs")
@@ -51,6 +81,7 @@ def main() -> None:
     times = list(map(median, zip(*rounds)))
     for name, seconds in zip(feeds, times):
         print(f"{name:22} {1e3 * seconds:6.2f} ms a step, {1 - times[0] / seconds:6.1%} waiting")
+    transfer_rates(data, placed, args.platform, args.steps)
 
 
 if __name__ == "__main__":

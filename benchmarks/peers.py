@@ -11,8 +11,40 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.timing import Timed
+
 Epoch = Callable[[], Iterable[Any]]
-PREVIOUS = Path(__file__).parent.parent / ".peers"
+ROOT = Path(__file__).parent.parent
+PREVIOUS, CONVERTED = ROOT / ".peers/previous", ROOT / ".peers/converted"
+
+
+def converting(name: str, files: Path, batch_size: int, workers: int) -> Timed:
+    """A peer of `benchmarks.converted`, in a process that waits for its turns."""
+    python = CONVERTED / "bin/python"
+    if not (CONVERTED / "ready").exists():
+        packages = [
+            "torch==2.14.1",
+            "torchvision==0.29.1",
+            "litdata==0.2.78",
+            "mosaicml-streaming==0.13.0",
+            "pyarrow",
+        ]
+        subprocess.run([sys.executable, "-m", "venv", CONVERTED], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+        (CONVERTED / "ready").touch()
+    arguments = [name, files, files / f"_{name}-{workers}", str(batch_size), str(workers)]
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    peer: Any = subprocess.Popen(
+        [python, "-m", "benchmarks.converted", *arguments], cwd=ROOT, **pipes
+    )
+    if peer.stdout.readline() != "ready\n":
+        raise RuntimeError(f"{name} did not start.")
+
+    def rate() -> float:
+        print(file=peer.stdin, flush=True)
+        return float(peer.stdout.readline())
+
+    return Timed(rate)
 
 
 def install_previous_package() -> None:
@@ -32,6 +64,7 @@ def previous_package(dataset: Any, batch_size: int) -> Epoch:
             if name.split(".")[0] == "jax_dataloader"
         }
 
+    install_previous_package()
     ours = unload()
     sys.path.insert(0, str(PREVIOUS))
     try:

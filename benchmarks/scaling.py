@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,7 +14,7 @@ import jax_dataloader as jdl
 from benchmarks import workloads
 from benchmarks.peers import Epoch
 from benchmarks.timing import Race
-from jax_dataloader import _processes, _state
+from jax_dataloader._runners import link
 
 
 class Numbers(jdl.Dataset):
@@ -70,22 +69,26 @@ def poisson(_: Path) -> Race:
     return Race(1, {"10**6 rows": epoch(10**6), "10**9 rows": epoch(10**9)})
 
 
-def restore(_: Path) -> Race:
-    loader = jdl.DataLoader(Numbers(10**12), batch_size=128, shuffle=True)
+def restoring(dataset: Any) -> Race:
+    def first_batch(step: int) -> Epoch:
+        loader = jdl.DataLoader(dataset, batch_size=128, shuffle=True)
+        loader.set_step(step)
+        state = loader.state_dict()
+        return lambda: loader.load_state_dict(state) or islice(loader, 1)
 
-    def first_batch(state: dict[str, Any]) -> Iterator[Any]:
-        loader.load_state_dict(state)
-        return islice(loader, 1)
+    return Race(1, {"step 1": first_batch(1), "step 10**9": first_batch(10**9)})
 
-    plan = loader.state_dict()["plan"]
-    steps = {"step 1": 1, "step 10**9": 10**9}
-    return Race(
-        1,
-        {
-            name: partial(first_batch, _state.encode(0, _state.Position(0, n), plan))
-            for name, n in steps.items()
-        },
-    )
+
+def mixture_of(count: int) -> jdl.MixedDataset:
+    sources = [np.ones((60_000 // count, 1024), np.uint16) for _ in range(count)]
+    return jdl.MixedDataset(sources, workloads.rng.random(count))
+
+
+def sources(_: Path) -> Race:
+    def epoch(count: int) -> Epoch:
+        return partial(islice, jdl.DataLoader(mixture_of(count), batch_size=64, shuffle=True), 1024)
+
+    return Race(1, {"3 sources": epoch(3), "1,000 sources": epoch(1000)})
 
 
 def shards(_: Path) -> Race:
@@ -102,7 +105,7 @@ def transport(_: Path) -> Race:
     """Batches of 32 images from two processes."""
 
     def pipe_only(_: int) -> None:
-        sys.modules[_processes.__name__].INLINE = 2**62
+        sys.modules[link.__name__].INLINE = 2**62
 
     images = np.ones((2048, 224, 224, 3), np.uint8)
     load = partial(jdl.DataLoader, images, "jax", 32, True, num_workers=2, worker_type="process")
@@ -112,6 +115,10 @@ def transport(_: Path) -> Race:
 
 
 ALL = {
-    suite.__name__: suite
-    for suite in (imports, mapped, packing, poisson, restore, shards, transport)
+    **{
+        suite.__name__: suite
+        for suite in (imports, mapped, packing, poisson, shards, sources, transport)
+    },
+    "restore": lambda _: restoring(Numbers(10**12)),
+    "restore-mixture": lambda _: restoring(mixture_of(3)),
 }

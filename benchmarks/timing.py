@@ -10,16 +10,24 @@ CUT_AFTER = 1.5  # seconds, after which a slow contender's epoch ends
 
 
 class Race(NamedTuple):
-    """Each contender is a function that starts an epoch of full batches."""
+    """Each contender is a function that starts an epoch of full batches, or is `Timed`."""
 
     batch_size: int
-    contenders: dict[str, Callable[[], Iterable[Any]]]
+    contenders: dict[str, Any]
     cut_after: float = CUT_AFTER
     lead_in: bool = False  # an untimed epoch first uses up what was prefetched between turns
 
 
-def epoch_rate(start: Callable[[], Iterable[Any]], cut_after: float) -> float:
+class Timed(NamedTuple):
+    """A contender that runs an epoch in its own way, and returns its batches per second."""
+
+    rate: Callable[[], float]
+
+
+def epoch_rate(start: Callable[[], Iterable[Any]] | Timed, cut_after: float) -> float:
     """Batches per second. An epoch that is cut short is not charged for its start, such as filling a buffer."""
+    if isinstance(start, Timed):
+        return start.rate()
     began = perf_counter()
     batches = iter(start())
     next(batches)
@@ -30,8 +38,8 @@ def epoch_rate(start: Callable[[], Iterable[Any]], cut_after: float) -> float:
     return (count + 1) / (perf_counter() - began)
 
 
-def race(entry: Race, rounds: int) -> dict[str, float]:
-    """The median samples per second of each contender, after one round of warming up."""
+def race(entry: Race, rounds: int) -> dict[str, list[float]]:
+    """Each contender's samples per second in each round, after one round of warming up."""
     rates: dict[str, list[float]] = {name: [] for name in entry.contenders}
     for _ in range(rounds + 1):
         for name, start in entry.contenders.items():
@@ -42,5 +50,5 @@ def race(entry: Race, rounds: int) -> dict[str, float]:
             # Short epochs repeat, so that none is timed on a cold cache alone.
             while not turn or perf_counter() - spent < 0.2:
                 turn.append(entry.batch_size * epoch_rate(start, entry.cut_after))
-            rates[name].append(median(turn))
-    return {name: median(values[1:]) for name, values in rates.items()}
+            rates[name].append(float(f"{median(turn):.4g}"))
+    return {name: values[1:] for name, values in rates.items()}

@@ -1,15 +1,18 @@
 """The data of each workload, and who reads it. Values are random, as they don't affect the speed."""
 
 import io
+from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 import jax_dataloader as jdl
 from benchmarks import peers
-from benchmarks.timing import Race
+from benchmarks.timing import Race, Timed
 
 rng = np.random.default_rng(0)
 
@@ -30,6 +33,13 @@ def arrays(shape: tuple[int, ...], dtype: str, batch_size: int, _: Path) -> Race
         **ours(data, batch_size),
         "jdl jax, pad_batches": jdl.DataLoader(
             data, "jax", batch_size, True, True, pad_batches=True
+        ).__iter__,
+        "jdl jax, batched map": jdl.DataLoader(
+            jdl.as_dataset(data).map(lambda batch: batch, batched=True),
+            "jax",
+            batch_size,
+            True,
+            True,
         ).__iter__,
         "jax-dataloader 0.1.4": peers.previous_package(data, batch_size),
         "torch": peers.torch_loader(data, batch_size),
@@ -181,6 +191,80 @@ def with_workers(make: Any, batch_size: int, kind: str, _: Path) -> Race:
     return Race(batch_size, contenders, cut_after=10, lead_in=True)
 
 
+def mixture(_: Path) -> Race:
+    import grain
+
+    sources = [rng.integers(0, 50257, (size, 1024), np.uint16) for size in (60_000, 20_000, 300)]
+    weights, steps = [0.7, 0.2, 0.1], 1250
+
+    def floor() -> Iterator[np.ndarray]:
+        rows = [
+            rng.integers(0, len(source), (steps, count))
+            for source, count in zip(sources, (45, 13, 6))
+        ]
+        for picks in zip(*rows):
+            yield np.concatenate([source.take(each, 0) for source, each in zip(sources, picks)])
+
+    parts = [
+        grain.MapDataset.source(source).shuffle(i).repeat() for i, source in enumerate(sources)
+    ]
+    theirs = grain.MapDataset.mix(parts, weights).batch(64).to_iter_dataset(grain.ReadOptions(0, 0))
+    endless = {
+        name: start() for name, start in ours(jdl.MixedDataset(sources, weights), 64).items()
+    }
+    contenders = {
+        "floor": floor,
+        **{name: partial(islice, batches, steps) for name, batches in endless.items()},
+        "jdl jax, ConcatDataset": jdl.DataLoader(
+            jdl.ConcatDataset(sources), "jax", 64, True, True
+        ).__iter__,
+        "Grain": partial(islice, iter(theirs), steps),
+    }
+    return Race(64, contenders)
+
+
+def small_steps(_: Path) -> Race:
+    """Steps per second of a jitted linear model."""
+    import jax
+
+    data = rng.random((204_800, 32), np.float32), rng.integers(0, 10, 204_800, np.int32)
+
+    def update(weights: Any, batch: Any) -> tuple[Any, None]:
+        x, y = batch
+        return weights + 0.01 * x.T @ (jax.nn.one_hot(y, 10) - jax.nn.softmax(x @ weights)), None
+
+    one = jax.jit(lambda weights, batch: update(weights, batch)[0])
+    many = jax.jit(lambda weights, batches: jax.lax.scan(update, weights, batches)[0])
+
+    def training(step: Any, batches: Any) -> Timed:
+        def rate() -> float:
+            start, weights = (
+                perf_counter(),
+                jax.device_put(np.zeros((32, 10), np.float32), jax.devices()[0]),
+            )
+            for batch in batches:
+                weights = step(weights, batch)
+            weights.block_until_ready()
+            return 1600 / (perf_counter() - start)
+
+        return Timed(rate)
+
+    load = partial(jdl.DataLoader, shuffle=True, drop_last=True)
+    resident = jax.device_put(data, jax.devices()[0])
+    contenders = {
+        "floor": training(
+            many, [jax.tree.map(lambda a: a.reshape(1600, 128, *a.shape[1:]), resident)]
+        ),
+        "NumPy batches": training(one, load(data, batch_size=128)),
+        "jdl jax, device=": training(one, load(data, batch_size=128, device="cpu")),
+        "jdl jax, resident": training(one, load(resident, batch_size=128, device="cpu")),
+        "jdl jax, microbatches": training(
+            many, load(data, batch_size=64 * 128, microbatches=64, device="cpu")
+        ),
+    }
+    return Race(1, contenders)
+
+
 ALL = {
     "mnist": partial(arrays, (60_000, 28, 28), "uint8", 128),
     "tabular": partial(arrays, (1_000_000, 32), "float32", 256),
@@ -190,4 +274,6 @@ ALL = {
     "hf-stream": hf_stream,
     "jpeg": partial(with_workers, Photographs, 32, "thread"),
     "python": partial(with_workers, PurePython, 64, "process"),
+    "mixture": mixture,
+    "small-steps": small_steps,
 }

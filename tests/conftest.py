@@ -33,7 +33,7 @@ def own_cache(tmp_path_factory):
 def tokenizer():
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained("openai-community/gpt2")
+    return AutoTokenizer.from_pretrained("openai-community/gpt2", pad_token="<|endoftext|>")
 
 
 def pytest_collection_modifyitems(items):

@@ -1,9 +1,13 @@
-"""Run by test_installs.py, in an environment that has the package and no extras."""
+"""Run by test_installs.py, in an environment that has the package and only the files extra."""
 
 import importlib.util
+import os
 
+import fsspec
 import jax
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 import jax_dataloader as jdl
 
@@ -33,6 +37,17 @@ with jdl.DataLoader(
         weights = step(weights, batch).block_until_ready()
     loader.load_state_dict(loader.state_dict())
 np.testing.assert_allclose(weights, [1, 2, 3], atol=0.01)
+
+os.mkdir("tables")
+for part in range(3):
+    pq.write_table(pa.table({"n": np.arange(100) + 100 * part}), f"tables/{part}.parquet", 10)
+tables = jdl.DataLoader(jdl.FileDataset("tables"), batch_size=4, shuffle=True, device="cpu")
+assert sorted(n for batch in tables for n in batch["n"].tolist()) == list(range(300))
+with fsspec.open("lines.jsonl.zst", "wt", compression="infer") as file:
+    file.write("1\n2\n")
+assert list(jdl.FileDataset("lines.jsonl.zst")) == [1, 2]
+for data in (np.arange(200), jax.device_put(np.arange(200))):
+    assert [int(batch[0]) for batch in jdl.DataLoader(data, device="cpu")] == list(range(200))
 
 packed = jdl.PackedDataset([[1, 2], [3]], 4, pad_token_id=9)
 assert next(jdl.DataLoader(packed))["targets"].tolist() == [[2, 9, 9, -100]]

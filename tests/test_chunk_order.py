@@ -103,6 +103,30 @@ def test_each_stored_chunk_is_read_once(tmp_path, monkeypatch):
     assert sorted(reads) == [slice(start, start + 30) for start in range(0, 3000, 30)]
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"shuffle": True}, {"fletcher32": True}, {"dtype": ">f8"}, {"chunks": (7, 2)}]
+)
+@pytest.mark.parametrize("unwritten", [3, 30])
+def test_hdf5_filters(options, unwritten, tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        options = {
+            "dtype": "f4",
+            "chunks": (7, 3),
+            "compression": "gzip",
+            "fillvalue": 5,
+            **options,
+        }
+        file.create_dataset("x", (500, 3), **options)[unwritten:] = (
+            N[:1500].reshape(-1, 3)[unwritten:] / 7
+        )
+    data = h5py.File(tmp_path / "x.h5")["x"]
+    for batch in (
+        *chunked(data, with_info=True),
+        *jdl.DataLoader(data, batch_size=3, with_info=True),
+    ):
+        assert batch.data.tolist() == data[:][batch.index].tolist() and batch.data.flags.writeable
+
+
 def test_too_few_chunks_are_warned_about(tmp_path):
     with pytest.warns(UserWarning, match="only 2 chunks"):
         chunked(jdl.FileDataset(write(tmp_path, "jsonl.gz", [900, 900], 0)))

@@ -13,7 +13,9 @@ from PIL import Image
 
 import jax_dataloader as jdl
 from examples import instruction_tuning, private_training, quickstart
-from tests.support import BACKENDS, ROOT, python
+from tests.support import BACKENDS, ROOT, free_address, python
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -37,9 +39,17 @@ def test_quickstart(run):
         run(quickstart, "--epochs", 0)
 
 
-def test_the_readmes_code():
+def test_the_readmes_code(tmp_path):
+    (tmp_path / "data/web").mkdir(parents=True), (tmp_path / "data/code").mkdir()
+    Dataset.from_dict({"text": ["Some prose. " * 99] * 9}).to_parquet(
+        tmp_path / "data/web/a.parquet"
+    )
+    Dataset.from_dict({"text": ["x = 1\n" * 99] * 9}).to_json(
+        tmp_path / "data/code/a.jsonl.gz", compression="gzip"
+    )
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    assert python("-c", "\n".join(blocks)) == "(128, 784) float32\n"
+    script = "\n".join([f"import os; os.chdir({str(tmp_path)!r})", *blocks])
+    assert python("-c", script) == "(128, 28, 28)\n(8, 1024)\n"
 
 
 @pytest.mark.parametrize(
@@ -137,3 +147,26 @@ def test_multi_host_survives_a_kill(tmp_path):
     output = python(*command[1:])
     assert int(re.search(r"Resumed after step (\d+)", output)[1]) % 15  # within an epoch
     assert output.splitlines()[-1] == unbroken and unbroken.startswith("Finished 45 steps")
+
+
+def test_pretraining_is_killed_on_two_hosts_and_resumed_on_one(tmp_path):
+    def sums(output):
+        return dict(re.findall(r"Saved step (\d+)\. Loss: code .*prose .*tokens: (\d+)", output))
+
+    options = ["--steps", "20", "--save-every", "4", "--anneal-from", "10"]
+    unbroken = sums(
+        python("examples/pretrain.py", "--checkpoints", tmp_path / "unbroken", *options)
+    )
+    command = ["examples/pretrain.py", "--checkpoints", tmp_path / "killed", *options]
+    cluster = ["--coordinator", free_address(), "--hosts", "2", "--host"]
+    pipes = {"cwd": ROOT, "stdout": subprocess.PIPE, "text": True}
+    hosts = [subprocess.Popen([sys.executable, *command, *cluster, host], **pipes) for host in "01"]
+    try:
+        before = sums(next(line for line in hosts[0].stdout if line.startswith("Saved step")))
+    finally:
+        for host in hosts:
+            host.kill()
+            host.communicate()
+    after = sums(python(*command))
+    assert list(before) == ["4"] and "4" not in after and len(after) >= 3
+    assert {**before, **after}.items() <= unbroken.items() and "20" in after

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import ROOT, python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
@@ -20,19 +22,17 @@ def dist(tmp_path_factory):
 def lowest_versions():
     settings = ConfigParser()
     settings.read(ROOT / "settings.ini")
-    return settings["DEFAULT"]["requirements"].replace(">=", "==").split()
+    needed = f"{settings['DEFAULT']['requirements']} {settings['extras']['files']}"
+    return needed.replace(">=", "==").split()
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist, lowest versions", "git"])
 def test_a_clean_install(kind, dist, tmp_path):
     if kind == "git":
-        packages = [f"git+{ROOT.as_uri()}"]
+        packages = [f"jax-dataloader[files] @ git+{ROOT.as_uri()}"]
     else:
-        packages = (
-            [*dist.glob("*.whl")]
-            if kind == "wheel"
-            else [*dist.glob("*.tar.gz"), *lowest_versions()]
-        )
+        (file,) = dist.glob("*.whl" if kind == "wheel" else "*.tar.gz")
+        packages = [f"{file}[files]", *([] if kind == "wheel" else lowest_versions())]
     python("-m", "venv", "--without-pip", tmp_path / "env")
     fresh = tmp_path / "env/bin/python"
     python(

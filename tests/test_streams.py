@@ -119,6 +119,7 @@ def test_a_hugging_face_stream_is_told_the_epoch(backend):
     assert orders[0] != orders[1] == [row["i"] for row in stream]
 
 
+@pytest.mark.slow
 def test_ray():
     script = """
 import os

@@ -93,7 +93,7 @@ def _unowned(address: int, typestr: str, shape: tuple[int, ...], strides: tuple[
     return SimpleNamespace(__array_interface__={"version": 3, **view})
 
 
-# %% ../../nbs/internals/base/gather.ipynb #f795da28
+# %% ../../nbs/internals/base/gather.ipynb #e48e6775
 class Pieces:
     "One-dimensional arrays of one dtype, indexed by (piece, position)."
 
@@ -127,10 +127,14 @@ class Pieces:
         "Runs of items from those places, end to end."
         if lengths.sum() <= 32 * len(lengths):  # an index for each item beats a slice for each run
             return self.gather(ranges(places, lengths))
+        joined, starts, stops = bytearray(), places.tolist(), (places + lengths).tolist()
         with self._whole(self.span).data as whole:
-            joined = bytearray().join(
-                [whole[a:b] for a, b in zip(places.tolist(), (places + lengths).tolist())]
-            )
+            for i in range(
+                0, len(starts), 256
+            ):  # more views at once would set off the garbage collector
+                joined += b"".join(
+                    [whole[a:b] for a, b in zip(starts[i : i + 256], stops[i : i + 256])]
+                )
         return np.frombuffer(joined, self.dtype)
 
     def take(self, piece: Array, position: Array) -> Array:

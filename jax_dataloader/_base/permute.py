@@ -16,7 +16,7 @@ import numpy as np
 from .checks import Array
 
 # %% auto #0
-__all__ = ["hash_key", "unit_interval", "uniform", "permutation", "permute_each"]
+__all__ = ["hash_key", "unit_interval", "uniform", "Listed", "permutation", "permute_each"]
 
 # %% ../../nbs/internals/base/permute.ipynb #1b46c34e
 Lookup: TypeAlias = Callable[[Array], Array]  # positions in an epoch -> rows
@@ -54,7 +54,7 @@ def uniform(key: Array, positions: Array) -> Array:
     return unit_interval(_scramble(_scramble(counter) ^ second))
 
 
-# %% ../../nbs/internals/base/permute.ipynb #255d3eaf
+# %% ../../nbs/internals/base/permute.ipynb #8479a79e
 def _feistel(size: int, key: Array, positions: Array) -> Array:
     "A keyed bijection of the next power of two, applied again to whatever lands beyond `size`."
     bits = (size - 1).bit_length()
@@ -77,10 +77,20 @@ def _feistel(size: int, key: Array, positions: Array) -> Array:
     return rows.view(np.int64)
 
 
+class Listed:
+    "A lookup in a list of all the rows, from which a run of positions needs no copy."
+
+    def __init__(self, rows: Array) -> None:
+        self.rows = rows
+
+    def __call__(self, positions: Array) -> Array:
+        return self.rows.take(positions)
+
+
 def permutation(size: int, key: Array) -> Lookup:
     "A shuffled order of `range(size)`, in bounded memory at any size."
     if size <= TABLE_LIMIT:
-        return np.random.RandomState(key).permutation(size).take
+        return Listed(np.random.RandomState(key).permutation(size))
     return lambda positions: _feistel(size, key, positions)
 
 

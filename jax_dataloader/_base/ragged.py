@@ -28,7 +28,7 @@ from .tree import Path, field_name, is_list, to_numpy
 __all__ = ["as_ragged", "select", "truncate", "pad"]
 
 
-# %% ../../nbs/internals/base/ragged.ipynb #cd3e5869
+# %% ../../nbs/internals/base/ragged.ipynb #0dc146bc
 def _from_values(values: list[Any], path: Path, empty: Any) -> Array | Ragged:
     "Numbers, arrays or nested lists, as nested `Ragged`."
     values = [v if is_list(v) or np.isscalar(v) else to_numpy(v) for v in values]
@@ -52,9 +52,26 @@ def _from_values(values: list[Any], path: Path, empty: Any) -> Array | Ragged:
     )
 
 
+def _from_integers(rows: list[Any]) -> Ragged | None:
+    "Lists of Python integers, such as tokens, which `array` converts several times as fast."
+    from array import array
+
+    if type(next((row[0] for row in rows if type(row) is list and row), None)) is not int:
+        return None
+    values = array("q")
+    try:
+        for row in rows:
+            values.fromlist(row)
+    except (TypeError, OverflowError):
+        return None
+    return Ragged(np.frombuffer(values, np.int64), np.fromiter(map(len, rows), np.int64, len(rows)))
+
+
 def as_ragged(leaf: Any, path: Path, empty: Any = np.int64) -> Ragged | None:
     "A leaf of columns as `Ragged`, or `None` if its rows are not sequences of numbers."
     if isinstance(leaf, Column):
+        if not leaf.as_list and (tokens := _from_integers(leaf.values)) is not None:
+            return tokens
         if leaf.as_list or not is_numeric(leaf.values):
             return None
         leaf = _from_values(leaf.values, path, empty)

@@ -42,7 +42,7 @@ Path: TypeAlias = tuple[Any, ...]
 COMMON_LEAVES = frozenset({np.ndarray, int, float, bool, str, bytes, np.int64, type(None)})
 
 
-# %% ../../nbs/internals/base/tree.ipynb #6625ae58
+# %% ../../nbs/internals/base/tree.ipynb #d55b1140
 def is_number_type(kind: type) -> bool:
     "Whether values of this type are scalars that NumPy can stack."
     return issubclass(kind, int | float | complex | np.generic) and not issubclass(
@@ -52,6 +52,12 @@ def is_number_type(kind: type) -> bool:
 
 def is_numbers(value: list[Any]) -> bool:
     "Whether a list holds only numbers, or nested lists of numbers: it is then one array."
+    if len(value) > 16 and type(value[0]) is int:
+        with suppress(
+            Exception
+        ):  # for a list of tokens, a sum is thrice as quick as looking at types
+            if type(sum(value)) is int:
+                return True
     kinds = set(map(type, value))
     if kinds == {list}:
         return all(map(is_numbers, value))

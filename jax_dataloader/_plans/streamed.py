@@ -28,7 +28,7 @@ from ..samplers import Group
 __all__ = ["StreamPlan", "SamplerPlan"]
 
 
-# %% ../../nbs/internals/plans/streamed.ipynb #6d0ff47b
+# %% ../../nbs/internals/plans/streamed.ipynb #ff14cd3e
 class StreamPlan(SteadyPlan):
     "Tasks that bring their rows as a block."
 
@@ -83,17 +83,18 @@ class StreamPlan(SteadyPlan):
 
     def _task(self, context: Context, step: int, row: int, block: Block, mark: Any) -> Task:
         shard, size = self.shard, self.batch_size
+        widest, probe = block.size, block
         if not self.lanes:
-            extent = Extent(shard.widest(block.size, size), size, None, block.take(slice(1)))
-            block = block.take(shard.cut(block.size, size))
-        elif self.counted and not self.endless:
-            run = Run(context, context.seed, context.epoch)
-            probe = block if block.size else Cursor(self.stream, run, 1).take(1)
-            extent = self.extent((self.stream.size or 0) - row, probe)
-        else:
-            extent = Extent(block.size, size, None, block)
-        if block.size:  # its own rows serve, and are sent to a worker only once
-            extent = Extent(extent.widest, size, None, block)
+            widest, block = shard.widest(block.size, size), block.take(shard.cut(block.size, size))
+            probe = block if block.size else probe.take(slice(1))
+        elif self.counted and not self.endless and block.size < size:
+            widest = self.extent((self.stream.size or 0) - row).widest
+            probe = (
+                block
+                if block.size
+                else Cursor(self.stream, Run(context, context.seed, context.epoch), 1).take(1)
+            )
+        extent = Extent(widest, size, None, probe)
         return Task(context.seed, context.epoch, step, shard.number, block, 0, extent, mark)
 
     def labels(self, rows: Any) -> tuple[Array, Array | None]:

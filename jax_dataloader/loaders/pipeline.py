@@ -42,7 +42,7 @@ from ..samplers import PoissonBatchSampler
 # %% auto #0
 __all__ = ["Batches", "Meter", "Parts", "Pipeline", "EpochIterator"]
 
-# %% ../../nbs/internals/loaders/pipeline.ipynb #51267ce9
+# %% ../../nbs/internals/loaders/pipeline.ipynb #e2b0bcc7
 Batches: TypeAlias = (
     "Iterator[tuple[int, Any, Any]]"  # the step and mark after a batch, and the batch
 )
@@ -104,6 +104,10 @@ class Pipeline:
         self.batch_bytes = (
             source.row_bytes * self.read.want.batch_size if source and self.quiet else 0
         )
+        small = (
+            self.quiet and self.batch_bytes <= SMALL and not (self.target and self.target.is_global)
+        )
+        self.blocks = self.place if small else None
         self.job = Job(
             self.remote, min(32, (1 << 20) // max(self.batch_bytes, 1)) or 1 if self.quiet else 1
         )
@@ -181,14 +185,14 @@ class Pipeline:
         options, plan = self.options, self.plan
         if runner is not Runner or not (isinstance(plan, SlicePlan) and self.builtin):
             return None
-        if (
-            self.local
-            or self.read.skip
-            or options.microbatches
-            or (plan.shard.total > 1 and not plan.endless)
-        ):
+        if self.read.skip or options.microbatches or (plan.shard.total > 1 and not plan.endless):
             return None
         rows: Any = plan.rows(seed, at := copy.copy(at))
+        if self.local:
+            if self.local != [self.blocks] or self.collate:
+                return None
+            placed = cast(Place, self.blocks).read_blocks(self.read.reader, rows, self.batch_bytes)
+            return zip(itertools.count(at.step + 1), repeat(None), placed)
         visits: Any = repeat(None)
         if not self.read.pure:
             rows, again = itertools.tee(rows)
@@ -228,13 +232,14 @@ class Pipeline:
         results, training = lease.map(job, tasks), context.purpose == "train"
         if not self.place or self.place not in local:
             yield from self._finish(results, local, training)
-        elif self.quiet and self.batch_bytes <= SMALL and not self.place.target.is_global:
+        elif self.blocks:
             with closing(self._finish(results, local[:-1], training)) as batches:
                 yield from self.place.in_blocks(batches, self.batch_bytes)
         else:
-            yield from run_ahead(
-                self._finish(results, local, training), self.options.prefetch_factor, lease
-            )
+            # Only a collate may change threads: a dataset may hold something that belongs to one.
+            movable = self.read.pure and not self.parts.workers
+            batches = self._finish(results, local, training)
+            yield from run_ahead(batches, self.options.prefetch_factor, lease, movable)
 
 
 # %% ../../nbs/internals/loaders/pipeline.ipynb #f73b3814

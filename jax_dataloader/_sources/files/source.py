@@ -30,9 +30,9 @@ from ..views import Selected
 # %% auto #0
 __all__ = ["FileSource"]
 
-# %% ../../../nbs/internals/sources/files/source.ipynb #cf6c699d
+# %% ../../../nbs/internals/sources/files/source.ipynb #9ece2ffc
 _OPEN_CHUNKS = 16  # that reads by number keep their place in
-_RECHECK = 5.0  # seconds for which a remote file is trusted to be unchanged
+_TRUSTED = {True: 0.05, False: 5.0}  # seconds after a look at a local or remote file until the next
 
 
 class _Place:
@@ -51,7 +51,7 @@ class _Place:
             rows = rows[count:]
 
 
-# %% ../../../nbs/internals/sources/files/source.ipynb #91e0fd57
+# %% ../../../nbs/internals/sources/files/source.ipynb #ac3cbc89
 class FileSource(Source):
     def __init__(self, files: list[File], names: list[str], reader: Format, index: Index) -> None:
         self.listed, self.format, self.index = files, reader, index
@@ -76,9 +76,11 @@ class FileSource(Source):
     def chunks(self) -> Chunks:
         return Chunks(self.bounds, self._scan, None, self.threads)
 
-    def _check_unchanged(self, number: int) -> None:
+    def _check_unchanged(self, number: int, opening: bool) -> None:
         file, now = self.listed[number], time.monotonic()
-        if file.local or now - self.checked.get(number, -math.inf) > _RECHECK:
+        if (opening and file.local) or now - self.checked.get(number, -math.inf) > _TRUSTED[
+            file.local
+        ]:
             if file.has_changed():
                 raise ValueError(
                     "it has changed since its rows were counted. Build the FileDataset again."
@@ -89,7 +91,7 @@ class FileSource(Source):
         number, within, left = self.table[chunk].tolist()
         file, left = self.listed[number], left - skip
         try:
-            self._check_unchanged(number)
+            self._check_unchanged(number, True)
             sources = self.format.scan(file, self.entries[number], within, skip, size)
             for source in sources:
                 # A chunk's last rows are handed over only once it is known to end there.
@@ -97,7 +99,7 @@ class FileSource(Source):
                     left == 0 and next(sources, None) is not None
                 ):
                     break
-                self._check_unchanged(number)
+                self._check_unchanged(number, False)
                 yield whole(source)
             else:
                 if left == 0:
