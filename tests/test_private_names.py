@@ -2,9 +2,11 @@
 
 import queue
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from configparser import ConfigParser
 
 import datasets
+import h5py
 import pytest
 import torch
 from datasets import iterable_dataset
@@ -38,6 +40,15 @@ def test_torchs_processes_wake_us_and_take_tasks_by_number():
     with pytest.raises(queue.Empty):  # without `_timeout`, this would give the result
         lease.runner.submit(job, Task(0, 0, 0, 0, 5))()
     lease.release()
+
+
+def test_h5py_reads_under_the_lock_that_we_take(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file, ThreadPoolExecutor(1) as pool:
+        data = file.create_dataset("x", data=[1, 2])
+        with h5py._objects.phil:
+            reading = pool.submit(data.__getitem__, 1)
+            assert not wait([reading], 0.2).done
+        assert reading.result() == 2
 
 
 def test_hugging_face_names():

@@ -35,7 +35,7 @@ __all__ = [
 ]
 
 
-# %% ../../nbs/internals/sources/foreign.ipynb #61bbf47a
+# %% ../../nbs/internals/sources/foreign.ipynb #5736be72
 def array_column(values: Array, rows: Array | None = None) -> Any:
     "A NumPy array as a leaf of columns: itself, unless it holds strings or objects."
     if values.dtype.kind not in "OSUT":
@@ -117,14 +117,16 @@ class _Hdf5(Stored):
         ].h5t.py_create(data.dtype)
         plain = data.compression == "gzip" and filters == 1 + data.shuffle and whole_rows and exact
         # Asking h5py for a chunk that was never written corrupts its memory.
-        return bool(plain and data.id.get_num_chunks() == -(-len(data) // data.chunks[0]))
+        with sys.modules["h5py"]._objects.phil:
+            return bool(plain and data.id.get_num_chunks() == -(-len(data) // data.chunks[0]))
 
     def read(self, rows: Array | slice) -> Array:
         data = self.values
         if isinstance(rows, slice) and data.file.mode == "r" and self._plain_gzip:
             first = rows.start - rows.start % data.chunks[0]
-            with suppress(zlib.error):  # h5py has the better message
+            with sys.modules["h5py"]._objects.phil:  # the lock that h5py's other calls take
                 skipped, packed = data.id.read_direct_chunk((first, *[0] * (data.ndim - 1)))
+            with suppress(zlib.error):  # h5py has the better message
                 if rows.stop <= first + data.chunks[0] and not skipped:
                     raw = np.frombuffer(
                         zlib.decompress(

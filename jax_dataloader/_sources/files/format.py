@@ -63,7 +63,7 @@ def _code_digest(value: Any, depth: int = 3) -> str:
     return f"{named.__module__}.{named.__qualname__} {[_code_digest(p, depth - 1) for p in parts]}"
 
 
-# %% ../../../nbs/internals/sources/files/format.ipynb #dbdec160
+# %% ../../../nbs/internals/sources/files/format.ipynb #3bc9c441
 Entry: TypeAlias = dict[str, Any]
 
 
@@ -87,7 +87,10 @@ class Format:
     def explain(self, file: File, error: Exception) -> Exception:
         "The error to raise for one that reading a file has met."
         kind = OSError if isinstance(error, OSError) else ValueError
-        explained = kind(f"Cannot read {file.url}: {error or type(error).__name__}")
+        cause = str(error) or type(error).__name__
+        explained = kind(
+            cause if cause.startswith("Cannot read") else f"Cannot read {file.url}: {cause}"
+        )
         explained.__cause__ = error
         return explained
 
