@@ -60,8 +60,10 @@ def mosaic_loader(files: list[Path], folder: str, **options: Any) -> Any:
 
 def main() -> None:
     name, source, target, batch_size, workers = sys.argv[1:]
+    count, _, kind = workers.partition(" ")
     replies, sys.stdout = sys.stdout, sys.stderr
-    options = {"batch_size": int(batch_size), "num_workers": int(workers), "collate_fn": stack}
+    options = {"batch_size": int(batch_size), "num_workers": int(count or 0), "collate_fn": stack}
+    options |= {"backend": "thread"} if kind == "threads" else {}
     make = {"litdata": litdata_loader, "MosaicML": mosaic_loader}[name]
     loader = make(sorted(Path(source).glob("*.parquet")), target, **options)
     print("ready", file=replies, flush=True)

@@ -24,6 +24,8 @@ from benchmarks.timing import Race, Timed
 from benchmarks.workloads import Photographs, ours, pad, rng, token_table
 
 BUFFER = 20_000
+CONVERTING = ["litdata", "litdata, 2 processes", "litdata, 2 threads"]
+CONVERTING += ["MosaicML", "MosaicML, 2 processes"]
 
 
 def write_parquet(folder: Path, column: Any) -> list[str]:
@@ -70,13 +72,7 @@ def parquet(column: Any, batch_size: int, padded: bool, folder: Path) -> Race:
         "Grain": rows.batch(
             batch_size, batch_fn=lambda some: stack([row["x"] for row in some])
         ).__iter__,
-        **{
-            f"{name}{', 2 workers' * bool(workers)}": peers.converting(
-                name, folder, batch_size, workers
-            )
-            for name in ("litdata", "MosaicML")
-            for workers in (0, 2)
-        },
+        **{name: peers.converting(folder, batch_size, *name.split(", ")) for name in CONVERTING},
     }
     return Race(batch_size, contenders)
 

@@ -18,7 +18,7 @@ ROOT = Path(__file__).parent.parent
 PREVIOUS, CONVERTED = ROOT / ".peers/previous", ROOT / ".peers/converted"
 
 
-def converting(name: str, files: Path, batch_size: int, workers: int) -> Timed:
+def converting(files: Path, batch_size: int, name: str, workers: str = "") -> Timed:
     """A peer of `benchmarks.converted`, in a process that waits for its turns."""
     python = CONVERTED / "bin/python"
     if not (CONVERTED / "ready").exists():
@@ -32,7 +32,7 @@ def converting(name: str, files: Path, batch_size: int, workers: int) -> Timed:
         subprocess.run([sys.executable, "-m", "venv", CONVERTED], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
         (CONVERTED / "ready").touch()
-    arguments = [name, files, files / f"_{name}-{workers}", str(batch_size), str(workers)]
+    arguments = [name, files, files / f"_{name}-{workers}", str(batch_size), workers]
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     peer: Any = subprocess.Popen(
         [python, "-m", "benchmarks.converted", *arguments], cwd=ROOT, **pipes

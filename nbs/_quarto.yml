@@ -2,6 +2,8 @@ project:
   type: website
   output-dir: _docs
 
+filters: [source-links.lua]
+
 format:
   html:
     theme: cosmo
@@ -25,21 +27,26 @@ website:
       - text: "---"
       - core.ipynb
       - datasets.ipynb
-      - collate.ipynb
-      - random.ipynb
+      - files.ipynb
       - huggingface.ipynb
-      - ragged.ipynb
-      - shapes.ipynb
-      - privacy.ipynb
-      - workers.ipynb
       - streams.ipynb
+      - text: "---"
+      - chains.ipynb
+      - mixing.ipynb
+      - collate.ipynb
+      - ragged.ipynb
+      - random.ipynb
+      - text: "---"
+      - shapes.ipynb
+      - workers.ipynb
       - resume.ipynb
+      - privacy.ipynb
       - diagnose.ipynb
       - text: "---"
       - migrating.ipynb
       - benchmarks.md
       - section: API
         href: api.qmd
-        contents: [samplers.ipynb, subsets.ipynb, padding.ipynb, text.ipynb, batch.ipynb]
+        contents: [samplers.ipynb, subsets.ipynb, windows.ipynb, padding.ipynb, text.ipynb, batch.ipynb]
       - section: Internals
         contents: internals/**

@@ -3,10 +3,10 @@ project:
 
 website:
   title: "jax-dataloader"
-  site-url: "https://example.org/jax_dataloader"
+  site-url: ""
   description: ""
   repo-branch: main
-  repo-url: "https://example.org/jax_dataloader/jax_dataloader"
+  repo-url: ""
 
 format-links:
   - html

@@ -5,6 +5,7 @@ import tracemalloc
 import datasets
 import numpy as np
 import pyarrow as pa
+import pytest
 from datasets import Dataset, Features, List, Value
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -70,6 +71,7 @@ def layout(batch):
     return (batch.dtype, batch.shape[1:]) if isinstance(batch, np.ndarray) else list
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.data(), TYPES, st.booleans(), st.sampled_from([(0, 3), (2, 2), (0, 0)]))
 def test_batches_hold_what_indexing_gives(data, kind, nulls, sizes):

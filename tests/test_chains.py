@@ -416,6 +416,7 @@ def test_masks_that_are_wrong_or_unused():
         assert len(seen) == 1
 
 
+@pytest.mark.slow
 def test_the_mask_of_a_chat_template(backend, tokenizer):
     template = (
         "{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' %}"

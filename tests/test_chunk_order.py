@@ -69,6 +69,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("kind", STORED)
 def test_views_keep_the_chunks(backend, kind, view, tmp_path, recwarn):
@@ -132,6 +133,7 @@ def test_too_few_chunks_are_warned_about(tmp_path):
         chunked(jdl.FileDataset(write(tmp_path, "jsonl.gz", [900, 900], 0)))
 
 
+@pytest.mark.slow
 def test_mixed_files_keep_their_passes_and_types(backend, tmp_path):
     pq.write_table(pa.table({"n": np.int8([1, 2, 3])}), tmp_path / "small.parquet")
     small, large = (
@@ -156,6 +158,7 @@ def test_mixed_files_keep_their_passes_and_types(backend, tmp_path):
         }
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(
     st.sampled_from(["parquet", "jsonl", "stream.arrow", "tar"]),
@@ -261,6 +264,7 @@ print(peak_memory() // 10**6)
     assert max(few, many) < 700
 
 
+@pytest.mark.slow
 def test_sorted_labels_train_as_well_as_a_full_shuffle(tmp_path):
     digits, rng = load_digits(), np.random.default_rng(0)
     rows = rng.integers(0, 1400, 80_000)

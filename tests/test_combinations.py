@@ -110,6 +110,7 @@ def choice(options):
     return st.sampled_from(list(options))
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @example("table", "jax", "poisson", "fields", "process", 2, (1, 2), 9, 2, 1)
 @example("stream", "pytorch", "shuffle", "causal", "process", True, (2, 3), 13, 2, 1)

@@ -69,6 +69,7 @@ def test_an_error_in_a_block_comes_at_its_batch(backend):
     assert rows_of(batches) == [[i] for i in range(42, 100)]
 
 
+@pytest.mark.slow
 def test_a_ragged_epoch_compiles_a_bounded_number_of_times():
     import pyarrow as pa
 
@@ -93,6 +94,7 @@ def test_the_users_code_runs_no_further_ahead(backend):
     assert len(seen) <= 102
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -15,6 +15,8 @@ import pytest
 import jax_dataloader as jdl
 from tests.support import ROOT, Rows, eventually, notes, pid
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.parametrize("backend", ["jax", "pytorch"])  # tensorflow shares jax's pools
 
 

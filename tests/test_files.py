@@ -381,6 +381,7 @@ print(sorted(rows) == list(range(20_000)), len(batch["n"]))
     assert python("-c", script) == "True 999\n"
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(
     st.sampled_from(FORMATS),

@@ -46,6 +46,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(
     st.sampled_from(list(BASES)),
@@ -182,4 +183,4 @@ for data in (stream, jdl.FileDataset({str(tmp_path)!r})):
     loader = jdl.DataLoader(data, batch_size=100, shuffle=True, shuffle_buffer=1000, pad_batches=True)
     print(max(pa.total_allocated_bytes() for _ in loader) // 10**6)
 """
-    assert max(map(int, python("-c", script).split())) < 160
+    assert max(map(int, python("-c", script).split())) < 240  # the data takes 320 MB

@@ -91,6 +91,7 @@ def test_torchs_seed_worker_recipe_in_processes(backend):
 
 
 def test_reseeding_from_threads_is_warned_about():
+    random.random(), np.random.random()  # an earlier test may have left them at that very seed
     with pytest.warns(UserWarning, match="seeded the global generator of random and NumPy"):
         list(jdl.DataLoader(Rows(2), num_workers=1, worker_init_fn=make_seed_worker()))
 
@@ -147,6 +148,7 @@ def test_processes_share_large_data(kind, tmp_path):
     assert private < 30e6 and (kind == "tensor" or sent < 1e6)
 
 
+@pytest.mark.slow
 def test_never_two_readers_of_one_handle(backend):
     reading, overlaps = threading.Lock(), []
 

@@ -29,7 +29,7 @@ def lowest_versions():
 @pytest.mark.parametrize("kind", ["wheel", "sdist, lowest versions", "git"])
 def test_a_clean_install(kind, dist, tmp_path):
     if kind == "git":
-        packages = [f"jax-dataloader[files] @ git+{ROOT.as_uri()}"]
+        packages = [f"jax-dataloader[files] @ git+file://localhost{ROOT}"]
     else:
         (file,) = dist.glob("*.whl" if kind == "wheel" else "*.tar.gz")
         packages = [f"{file}[files]", *([] if kind == "wheel" else lowest_versions())]

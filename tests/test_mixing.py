@@ -243,6 +243,7 @@ def numbers(batches):
     return [n for batch in batches for n in batch["n"].tolist()]
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @example(
     [("table", 90, ["filter"]), ("stream", 9, ["map"])],
@@ -275,6 +276,7 @@ def test_chains_match_a_plain_loop(parts, top, endless, backend, workers, size, 
     assert head + (numbers(first(other, 20)) if other.epoch == 0 else []) == expected
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(
     sources,

@@ -20,6 +20,8 @@ from tests.support import (
     rows_of,
 )
 
+pytestmark = pytest.mark.slow
+
 POOLS = [("jax", "thread"), ("pytorch", "thread"), ("tensorflow", "thread")]
 PROCESS_POOLS = [("jax", "process"), ("pytorch", "process"), ("tensorflow", "process")]
 each_pool = pytest.mark.parametrize(("backend", "kind"), POOLS + PROCESS_POOLS)
