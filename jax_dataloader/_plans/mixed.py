@@ -28,7 +28,7 @@ from .._streams.repeat import Repeated
 __all__ = ["Mixed", "mix"]
 
 
-# %% ../../nbs/internals/plans/mixed.ipynb #71b96f7c
+# %% ../../nbs/internals/plans/mixed.ipynb #bed9087e
 class Mixed(Order):
     "Endless passes over several orders, dealt by a schedule. One order alone is just repeated."
 
@@ -64,7 +64,7 @@ class Mixed(Order):
                 if i in inner:
                     rows[picks] = inner[i](count[picks])
             rows += self.starts.take(which)
-            return cast(Array, rows)
+            return rows
 
         return lookup
 

@@ -33,7 +33,7 @@ __all__ = [
 ]
 
 
-# %% ../../nbs/internals/sources/foreign.ipynb #5736be72
+# %% ../../nbs/internals/sources/foreign.ipynb #19fd2a85
 def array_column(values: Array, rows: Array | None = None) -> Any:
     "A NumPy array as a leaf of columns: itself, unless it holds strings or objects."
     if values.dtype.kind not in "OSUT":
@@ -126,16 +126,11 @@ class _Hdf5(Stored):
                 skipped, packed = data.id.read_direct_chunk((first, *[0] * (data.ndim - 1)))
             with suppress(zlib.error):  # h5py has the better message
                 if rows.stop <= first + data.chunks[0] and not skipped:
-                    raw = np.frombuffer(
-                        zlib.decompress(
-                            packed, bufsize=math.prod(data.chunks) * data.dtype.itemsize
-                        ),
-                        np.uint8,
-                    )
+                    size = math.prod(data.chunks) * data.dtype.itemsize
+                    raw = np.frombuffer(zlib.decompress(packed, bufsize=size), np.uint8)
                     raw = raw.reshape(data.dtype.itemsize, -1).T.ravel() if data.shuffle else raw
-                    return raw.view(data.dtype).reshape(data.chunks)[
-                        rows.start - first : rows.stop - first
-                    ]
+                    chunk: Array = raw.view(data.dtype).reshape(data.chunks)
+                    return chunk[rows.start - first : rows.stop - first]
         return super().read(rows)
 
 
