@@ -13,11 +13,19 @@ import psutil
 import pytest
 
 import jax_dataloader as jdl
-from tests.support import ROOT, Rows, eventually, notes, pid
+from tests.support import ROOT, Rows, eventually, machine, notes, pid
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("backend", ["jax", "pytorch"]),  # tensorflow shares jax's pools
+]
 
-pytestmark = pytest.mark.parametrize("backend", ["jax", "pytorch"])  # tensorflow shares jax's pools
+
+@pytest.fixture(autouse=True, scope="module")
+def turn(tmp_path_factory):
+    """No other test may run beside these, as its files in /dev/shm would count as left behind."""
+    with machine(tmp_path_factory, alone=True):
+        yield
 
 
 def alive(process):
