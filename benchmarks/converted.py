@@ -37,8 +37,9 @@ def litdata_loader(files: list[Path], folder: str, **options: Any) -> Any:
         cache[i] = row
     cache.done()
     cache.merge()
-    return litdata.StreamingDataLoader(
-        litdata.StreamingDataset(folder, shuffle=True, drop_last=True), **options
+    # With workers, the default of decoding 256 rows together is ten times slower on these rows.
+    dataset = litdata.StreamingDataset(folder, shuffle=True, drop_last=True, batch_decode=0)
+    return litdata.StreamingDataLoader(dataset, **options), **options
     )
 
 
@@ -63,7 +64,7 @@ def main() -> None:
     count, _, kind = workers.partition(" ")
     replies, sys.stdout = sys.stdout, sys.stderr
     options = {"batch_size": int(batch_size), "num_workers": int(count or 0), "collate_fn": stack}
-    options |= {"backend": "thread"} if kind == "threads" else {}
+    options |= {"threads": {"backend": "thread"}, "processes": {"persistent_workers": True}}.get(kind, {})
     make = {"litdata": litdata_loader, "MosaicML": mosaic_loader}[name]
     loader = make(sorted(Path(source).glob("*.parquet")), target, **options)
     print("ready", file=replies, flush=True)
