@@ -39,8 +39,7 @@ def litdata_loader(files: list[Path], folder: str, **options: Any) -> Any:
     cache.merge()
     # With workers, the default of decoding 256 rows together is ten times slower on these rows.
     dataset = litdata.StreamingDataset(folder, shuffle=True, drop_last=True, batch_decode=0)
-    return litdata.StreamingDataLoader(dataset, **options), **options
-    )
+    return litdata.StreamingDataLoader(dataset, **options)
 
 
 def mosaic_loader(files: list[Path], folder: str, **options: Any) -> Any:
@@ -64,7 +63,9 @@ def main() -> None:
     count, _, kind = workers.partition(" ")
     replies, sys.stdout = sys.stdout, sys.stderr
     options = {"batch_size": int(batch_size), "num_workers": int(count or 0), "collate_fn": stack}
-    options |= {"threads": {"backend": "thread"}, "processes": {"persistent_workers": True}}.get(kind, {})
+    options |= {"threads": {"backend": "thread"}, "processes": {"persistent_workers": True}}.get(
+        kind, {}
+    )
     make = {"litdata": litdata_loader, "MosaicML": mosaic_loader}[name]
     loader = make(sorted(Path(source).glob("*.parquet")), target, **options)
     print("ready", file=replies, flush=True)
