@@ -20,16 +20,16 @@ from .ragged import as_ragged, pad, truncate
 # %% auto #0
 __all__ = ["Shift", "best_fit"]
 
-# %% ../../nbs/internals/base/tokens.ipynb #1084bafd
+# %% ../../nbs/internals/base/tokens.ipynb #fa21720b
 _MASK_FIELDS = ("labels", "assistant_masks", "completion_mask")
 
 
-def _holding(tokens: Array, *values: int) -> Array:
+def _holding(tokens: Array, *values: int, copy: bool = True) -> Array:
     "`tokens` in the narrowest dtype, from its own upwards, that also holds `values`."
     for dtype in (tokens.dtype, np.int16, np.int32):
         fits = np.iinfo(dtype).min <= min(values) <= max(values) <= np.iinfo(dtype).max
         if np.can_cast(tokens.dtype, dtype) and fits:
-            return tokens.astype(dtype)
+            return tokens.astype(dtype, copy=copy)
     return checked_cast(tokens, np.int64, ("input_ids",), "Token ids must fit in int64.")
 
 
@@ -39,7 +39,7 @@ def _flat(field: Any, name: str, kinds: str) -> Ragged | None:
     return ragged if flat and cast(Any, ragged).values.dtype.kind in kinds else None
 
 
-# %% ../../nbs/internals/base/tokens.ipynb #903a19b4
+# %% ../../nbs/internals/base/tokens.ipynb #2f4ddf52
 @dataclass
 class Shift:
     "How a document becomes inputs and targets."
@@ -114,7 +114,7 @@ class Shift:
         ends = lengths.cumsum()
         lasts = ends[lengths > 0] - 1
         end_token = self.pad_token_id if self.eos_token_id is None else self.eos_token_id
-        targets = np.roll(_holding(tokens, end_token, self.ignore_index), -1)
+        targets = np.roll(_holding(tokens, end_token, self.ignore_index, copy=False), -1)
         targets[lasts] = end_token
         if self.loss_mask:  # a target counts if its token does, and the end as the last token does
             counted = self._counted(columns, self.loss_mask, tokens, lengths)

@@ -188,7 +188,7 @@ def field_name(path: Path) -> str:
     return f"field {dotted(path)!r}" if path else "the data"
 
 
-# %% ../../nbs/internals/base/tree.ipynb #b3ec6232
+# %% ../../nbs/internals/base/tree.ipynb #5da8c758
 def is_array(value: Any) -> bool:
     "Whether `value` is a NumPy, torch, JAX or TensorFlow array."
     return isinstance(value, np.ndarray) or (
@@ -228,6 +228,10 @@ def to_numpy(value: Any) -> Array:
     return np.asarray(value)
 
 
+def _copy_numbers(values: list[Any]) -> list[Any]:
+    return list(map(_copy_numbers, values)) if values and type(values[0]) is list else values.copy()
+
+
 def snapshot(sample: Any, convert: bool = False, deep: bool = False) -> Any:
     """Copy what a dataset could overwrite later. With `convert`, tensors and images become NumPy.
     With `deep`, objects of unknown types are copied too, where they allow it."""
@@ -240,8 +244,7 @@ def snapshot(sample: Any, convert: bool = False, deep: bool = False) -> Any:
     if (fields := children(sample)) is not None:
         return rebuild(sample, {k: snapshot(value, convert, deep) for k, value in fields.items()})
     if isinstance(sample, list):
-        nested = sample and type(sample[0]) is list
-        return [snapshot(row) for row in sample] if nested else sample.copy()
+        return _copy_numbers(sample)
     if convert and is_array_like(sample):
         return to_numpy(sample).copy()
     if is_a(sample, "torch", "Tensor"):

@@ -29,7 +29,7 @@ __all__ = [
     "ColumnSource",
 ]
 
-# %% ../../nbs/internals/sources/base.ipynb #23df9910
+# %% ../../nbs/internals/sources/base.ipynb #f97f6b19
 Reader: TypeAlias = "Callable[[Array, Visit | None], Any]"  # without a visit, no loader is asking
 Piece: TypeAlias = "tuple[Source, Array]"  # some rows of a source
 
@@ -40,7 +40,9 @@ class Want(NamedTuple):
     form: Form = "batch"
     exact: frozenset[str] = frozenset()  # fields of columns to give just as `dataset[i]` has them
     batch_size: int = 0  # about how many rows each read has
-    only: frozenset[str] = frozenset()  # if any, the other fields of dicts may be left out
+    only: frozenset[str] = (
+        frozenset()
+    )  # if any, these fields are only looked at, and others not at all
     private: bool = False  # samples will be changed, so even unknown objects in them are copied
 
 

@@ -23,7 +23,7 @@ from .base import ColumnSource, Piece, Source, Want
 __all__ = ["Held", "Items", "Columns", "whole"]
 
 
-# %% ../../nbs/internals/sources/held.ipynb #f365ab13
+# %% ../../nbs/internals/sources/held.ipynb #5bfdbb44
 class Held(ColumnSource):
     "Rows that belong to the loader."
 
@@ -83,7 +83,7 @@ class Columns(Held):
         return sum(getattr(array, "nbytes", 0) for array in arrays) // max(self.size, 1)
 
     def columns(self, rows: Array, want: Want) -> Any:
-        return take_rows(self.tree, rows, copy=True)
+        return take_rows(self.tree, rows, copy=not want.only)
 
     @property
     def kind(self) -> Hashable:
