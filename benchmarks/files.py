@@ -74,7 +74,7 @@ def parquet(column: Any, batch_size: int, padded: bool, folder: Path) -> Race:
         ).__iter__,
         **{name: peers.converting(folder, batch_size, *name.split(", ")) for name in CONVERTING},
     }
-    return Race(batch_size, contenders, turn=1)
+    return Race(batch_size, contenders)
 
 
 def hdf5(folder: Path) -> Race:
@@ -92,7 +92,7 @@ def hdf5(folder: Path) -> Race:
         **ours(data, 128, shuffle_buffer=BUFFER),
         "torch": peers.torch_loader(data, 128),
     }
-    return Race(128, contenders, turn=1)
+    return Race(128, contenders)
 
 
 def standard_library() -> list[str]:

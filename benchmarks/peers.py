@@ -3,19 +3,38 @@
 import importlib
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from benchmarks.timing import Timed
 
 Epoch = Callable[[], Iterable[Any]]
 ROOT = Path(__file__).parent.parent
 PREVIOUS, CONVERTED = ROOT / ".peers/previous", ROOT / ".peers/converted"
+
+
+def wait_until_idle(pid: int) -> None:
+    def seconds() -> float:
+        total, parent = 0.0, psutil.Process(pid)
+        for process in (parent, *parent.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                total += sum(process.cpu_times()[:2])
+        return total
+
+    for _ in range(300):
+        before = seconds()
+        time.sleep(0.2)
+        if 0 <= seconds() - before < 0.03:
+            return
+    raise RuntimeError("A peer is still busy a minute after its turn.")
 
 
 def converting(files: Path, batch_size: int, name: str, workers: str = "") -> Timed:
@@ -42,7 +61,9 @@ def converting(files: Path, batch_size: int, name: str, workers: str = "") -> Ti
 
     def rate() -> float:
         print(file=peer.stdin, flush=True)
-        return float(peer.stdout.readline())
+        found = float(peer.stdout.readline())
+        wait_until_idle(peer.pid)  # after a cut epoch, MosaicML keeps a core busy for seconds
+        return found
 
     return Timed(rate)
 

@@ -16,7 +16,6 @@ class Race(NamedTuple):
     contenders: dict[str, Any]
     cut_after: float = CUT_AFTER
     lead_in: bool = False  # an untimed epoch first uses up what was prefetched between turns
-    turn: float = 0.2  # seconds that short epochs repeat for, so that none is timed only when cold
 
 
 class Timed(NamedTuple):
@@ -48,7 +47,8 @@ def race(entry: Race, rounds: int) -> dict[str, list[float]]:
             if entry.lead_in:
                 epoch_rate(start, entry.cut_after)
             spent, turn = perf_counter(), []
-            while not turn or perf_counter() - spent < entry.turn:
+            # Short epochs repeat, so that none is timed on a cold cache alone.
+            while not turn or perf_counter() - spent < 0.2:
                 turn.append(entry.batch_size * epoch_rate(start, entry.cut_after))
             rates[name].append(float(f"{median(turn):.4g}"))
     return {name: values[1:] for name, values in rates.items()}
