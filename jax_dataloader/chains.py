@@ -25,14 +25,6 @@ from ._streams.pack import Packed, ShiftDocuments
 __all__ = ["as_dataset"]
 
 
-# %% ../nbs/chains.ipynb #d339664e
-def as_dataset(data: Any) -> Composable:
-    "Any data that a loader reads, as a dataset with the methods `map`, `filter`, `pack` and `repeat`."
-    if isinstance(data, Composable):
-        return data
-    return (_Indexed if isinstance(Opener().open(data), Source) else _Streamed)(data, _unchanged)
-
-
 # %% ../nbs/chains.ipynb #18489daf
 class Composable:
     "The methods of the datasets that can be chained."
@@ -158,3 +150,11 @@ class _Indexed(_Link, View, Composable):
 
 class _Streamed(_Link, Chain, Composable):
     pass
+
+
+# %% ../nbs/chains.ipynb #d339664e
+def as_dataset(data: Any) -> Composable:
+    "Any data that a loader reads, as a dataset with the methods `map`, `filter`, `pack` and `repeat`."
+    if isinstance(data, Composable):
+        return data
+    return (_Indexed if isinstance(Opener().open(data), Source) else _Streamed)(data, _unchanged)

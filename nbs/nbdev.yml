@@ -3,7 +3,7 @@ project:
 
 website:
   title: "jax-dataloader"
-  site-url: ""
+  site-url: "/"
   description: ""
   repo-branch: main
   repo-url: ""
