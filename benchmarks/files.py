@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 import jax_dataloader as jdl
 from benchmarks import peers
-from benchmarks.timing import Race, Timed
+from benchmarks.timing import CUT_AFTER, Race, Timed
 from benchmarks.workloads import Photographs, ours, pad, rng, token_table
 
 BUFFER = 20_000
@@ -74,7 +74,7 @@ def parquet(column: Any, batch_size: int, padded: bool, folder: Path) -> Race:
         ).__iter__,
         **{name: peers.converting(folder, batch_size, *name.split(", ")) for name in CONVERTING},
     }
-    return Race(batch_size, contenders)
+    return Race(batch_size, contenders, turn=CUT_AFTER)
 
 
 def hdf5(folder: Path) -> Race:
@@ -92,7 +92,7 @@ def hdf5(folder: Path) -> Race:
         **ours(data, 128, shuffle_buffer=BUFFER),
         "torch": peers.torch_loader(data, 128),
     }
-    return Race(128, contenders)
+    return Race(128, contenders, turn=CUT_AFTER)
 
 
 def standard_library() -> list[str]:

@@ -16,6 +16,7 @@ class Race(NamedTuple):
     contenders: dict[str, Any]
     cut_after: float = CUT_AFTER
     lead_in: bool = False  # an untimed epoch first uses up what was prefetched between turns
+    turn: float = 0.2  # seconds that short epochs repeat for, so that none is timed only when cold
 
 
 class Timed(NamedTuple):
@@ -47,8 +48,7 @@ def race(entry: Race, rounds: int) -> dict[str, list[float]]:
             if entry.lead_in:
                 epoch_rate(start, entry.cut_after)
             spent, turn = perf_counter(), []
-            # Short epochs repeat, so that none is timed on a cold cache alone.
-            while not turn or perf_counter() - spent < 0.2:
+            while not turn or perf_counter() - spent < entry.turn:
                 turn.append(entry.batch_size * epoch_rate(start, entry.cut_after))
             rates[name].append(float(f"{median(turn):.4g}"))
     return {name: values[1:] for name, values in rates.items()}

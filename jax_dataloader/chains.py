@@ -25,7 +25,7 @@ from ._streams.pack import Packed, ShiftDocuments
 __all__ = ["as_dataset"]
 
 
-# %% ../nbs/chains.ipynb #18489daf
+# %% ../nbs/chains.ipynb #fd68ea4a
 class Composable:
     "The methods of the datasets that can be chained."
 
@@ -59,8 +59,7 @@ class Composable:
         split: bool = False,  # Cut documents at the ends of rows, so that no row is padded
         truncate: bool = False,  # Cut off the end of a document that is longer than a row, rather than raise
         mask_prompt: bool = False,  # Ignore the targets within each document's first `prompt_length` tokens
-        loss_mask: str
-        | None = None,  # A field with 1 for each token to learn and 0 for the others, or `"labels"`
+        loss_mask: str | None = None,  # A field with a 0 or 1 for each token, or `"labels"`
         eos_token_id: int | None = None,  # Each document's last target; by default `pad_token_id`
         append_eos: bool = True,  # With `False`, a document's last token is only a target
     ) -> Composable:

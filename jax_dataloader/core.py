@@ -34,7 +34,7 @@ _BACKENDS: dict[str, type[BaseDataLoader]] = {
 }
 
 
-# %% ../nbs/core.ipynb #343c644a
+# %% ../nbs/core.ipynb #9aa9d3aa
 class DataLoader:
     "Yields the batches of a dataset, one epoch for each `iter()`."
 
@@ -42,8 +42,7 @@ class DataLoader:
         self,
         dataset: Any,  # Arrays, an indexable object, a table or a stream
         backend: str = "jax",  # `"jax"`, `"pytorch"` (`"torch"`) or `"tensorflow"` (`"tf"`)
-        batch_size: int
-        | None = 1,  # Rows in a batch, on each shard; `None` if the items are batches already
+        batch_size: int | None = 1,  # Rows on each shard; `None` if items are batches already
         shuffle: bool | None = False,  # A new order in each epoch
         drop_last: bool = False,  # Drop the last batch if it is short
         generator: Any = None,  # The seed: an int, a JAX key or a generator; by default the global seed
@@ -51,12 +50,10 @@ class DataLoader:
         *,
         sampler: Iterable[int] | None = None,  # The rows to draw, in order
         batch_sampler: Iterable[Any] | None = None,  # The rows of each batch
-        shuffle_buffer: int
-        | None = None,  # Rows that files or a stream are shuffled in; 10,000 by default
+        shuffle_buffer: int | None = None,  # Rows of files or a stream to mix; 10,000 by default
         pad_batches: bool | int = False,  # Yield a `Batch` filled to `batch_size`, or to a multiple
         with_info: bool = False,  # Yield `Batch`, with row numbers
-        microbatches: int
-        | None = None,  # Give each array a first axis of this length, and the rows the second
+        microbatches: int | None = None,  # Cut each batch into this many, on a new first axis
         device: Any = None,  # A `jax.Device`, a `Sharding` or a platform name to place batches on
         num_workers: int = 0,  # Workers that read and collate
         worker_type: str | None = None,  # `"thread"`, or `"process"` (the default on pytorch only)
@@ -69,10 +66,8 @@ class DataLoader:
         on_error: str = "raise",  # Or `"skip"` the rows that can't be read
         num_shards: int | None = None,  # The number of hosts that share each epoch
         shard_index: int | None = None,  # This host's number
-        num_lanes: int
-        | None = None,  # Parts that files or endless data are read in; by default one for each shard
-        presplit: str
-        | None = None,  # The stream splits itself among `"hosts"`, `"workers"` or `"both"`
+        num_lanes: int | None = None,  # Parts of files or endless data; by default one per shard
+        presplit: str | None = None,  # The stream splits among `"hosts"`, `"workers"` or `"both"`
         **backend_options: Any,  # On pytorch: `multiprocessing_context`
     ) -> None:
         options = {
@@ -164,8 +159,7 @@ class DataLoader:
 
     def load_state_dict(
         self,
-        state: dict[str, Any]
-        | list[dict[str, Any]],  # A saved state, or the list of all shards' states
+        state: dict[str, Any] | list[dict[str, Any]],  # One state, or a list of all shards'
         *,
         strict: bool = True,  # With `False`, the global batch size may differ from the state's
     ) -> None:

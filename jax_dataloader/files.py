@@ -93,7 +93,7 @@ def _data_files(
     return files
 
 
-# %% ../nbs/files.ipynb #3743af80
+# %% ../nbs/files.ipynb #ce586a28
 class FileDataset(View, Composable):
     "The rows of many files, in order. `.files` lists their paths."
 
@@ -101,12 +101,9 @@ class FileDataset(View, Composable):
         self,
         paths: Any,  # A file, folder or glob, local or any fsspec URL, or a list of those
         *,
-        columns: Sequence[str]
-        | None = None,  # The only columns of Parquet or Arrow files to decode
-        read: Callable[[str], Iterable[Any]]
-        | None = None,  # Gives the rows of a file of any other format
-        storage_options: Mapping[str, Any]
-        | None = None,  # For fsspec, such as an object store's keys
+        columns: Sequence[str] | None = None,  # Decode only these Parquet or Arrow columns
+        read: Callable[[str], Iterable[Any]] | None = None,  # Gives the rows of another format
+        storage_options: Mapping[str, Any] | None = None,  # For fsspec, such as a store's keys
         index: Any = None,  # A `.json` file to keep the row counts in; by default one in your cache
         max_row_bytes: int = 2**28,  # A longer line of JSON, JSON array or tar sample is refused
     ) -> None:

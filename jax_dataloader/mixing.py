@@ -65,14 +65,13 @@ def _schedule(weights: Any, keys: list[Any], by_name: bool) -> Schedule:
     return Schedule(firsts, np.array(rows))
 
 
-# %% ../nbs/mixing.ipynb #9cf7fbfc
+# %% ../nbs/mixing.ipynb #b9d91b39
 class MixedDataset(Chain, Composable):
     "An endless mixture of datasets. `.names` lists the sources in the order of their numbers."
 
     def __init__(
         self,
-        datasets: Sequence[Any]
-        | Mapping[Any, Any],  # A list of datasets, or a dict of them by name
+        datasets: Sequence[Any] | Mapping[Any, Any],  # A list, or a dict by name
         weights: Any,  # A list or dict like `datasets`; or for a schedule, a list of `(first_row, weights)`
     ) -> None:
         if not (isinstance(datasets, list | tuple | Mapping) and len(datasets)):

@@ -26,7 +26,7 @@ from .padding import Widths
 __all__ = ["CausalLMCollate", "sequence_lengths", "PackedDataset"]
 
 
-# %% ../nbs/text.ipynb #ba879d52
+# %% ../nbs/text.ipynb #8985cc19
 class CausalLMCollate(Collate):
     """Gives `(inputs, targets)`. Their dtype is the tokens' own, widened if the special values need
     it."""
@@ -40,8 +40,7 @@ class CausalLMCollate(Collate):
         pad_to_multiple_of: int | None = None,  # Round the width up
         buckets: Any = None,  # Pad to the smallest of these widths that fits
         mask_prompt: bool = False,  # Ignore the targets within each sample's first `prompt_length` tokens
-        loss_mask: str
-        | None = None,  # A field with 1 for each token to learn and 0 for the others, or `"labels"`
+        loss_mask: str | None = None,  # A field with a 0 or 1 for each token, or `"labels"`
         eos_token_id: int | None = None,  # The last token's target; by default `pad_token_id`
         append_eos: bool = True,  # With `False`, the last token is only a target
     ) -> None:
@@ -149,7 +148,7 @@ class _Packed(Source):
         return reader
 
 
-# %% ../nbs/text.ipynb #e59f5932
+# %% ../nbs/text.ipynb #f6e6cef1
 class PackedDataset(View):
     """Rows that each hold several documents: dicts of `inputs`, `targets`, `segment_ids` and
     `positions`."""
@@ -163,8 +162,7 @@ class PackedDataset(View):
         *,
         mask_prompt: bool = False,  # Ignore the targets within each document's first `prompt_length` tokens
         truncate: bool = False,  # Cut a document that is longer than a row, rather than raise
-        loss_mask: str
-        | None = None,  # A field with 1 for each token to learn and 0 for the others, or `"labels"`
+        loss_mask: str | None = None,  # A field with a 0 or 1 for each token, or `"labels"`
         eos_token_id: int | None = None,  # Each document's last target; by default `pad_token_id`
         append_eos: bool = True,  # With `False`, a document's last token is only a target
     ) -> None:

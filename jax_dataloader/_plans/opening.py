@@ -36,7 +36,7 @@ from ..random import get_config
 __all__ = ["Opener", "Chain", "View"]
 
 
-# %% ../../nbs/internals/plans/opening.ipynb #953aad42
+# %% ../../nbs/internals/plans/opening.ipynb #8cb3a692
 class Opener:
     "Opens one loader's datasets, and keeps track of all that it has opened."
 
@@ -47,8 +47,7 @@ class Opener:
         skip: bool = False,  # Rows that can't be read are left out
         split_hosts: bool = False,  # Streams give each host other rows
         split_workers: int = 0,  # Streams give each of this many workers other rows
-        known: list[Passes]
-        | None = None,  # The loader's passes so far; `None` if there is no loader
+        known: list[Passes] | None = None,  # The loader's passes so far, if there is a loader
     ) -> None:
         self.shuffle, self.buffer, self.skip = shuffle, buffer, skip
         self.split_hosts, self.split_workers, self.known = split_hosts, split_workers, known
