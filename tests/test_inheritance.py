@@ -90,6 +90,19 @@ def test_torchs_seed_worker_recipe_in_processes(backend):
     assert len({draw for run in runs for draw in run}) == 8 and draws() == runs[0]
 
 
+@each_process_pool
+def test_seeded_processes_draw_the_same_however_soon_an_epoch_is_left(backend):
+    def draw_after_leaving(seconds):
+        dataset, init = Rows(9, lambda _: time.sleep(0.1) or np.random.rand()), make_seed_worker()
+        with jdl.DataLoader(dataset, backend, worker_init_fn=init, **PROCESS) as loader:
+            for _ in loader:
+                time.sleep(seconds)
+                break
+            return float(next(iter(loader))[0])
+
+    assert draw_after_leaving(0) == draw_after_leaving(0.6)
+
+
 def test_reseeding_from_threads_is_warned_about():
     random.random(), np.random.random()  # an earlier test may have left them at that very seed
     with pytest.warns(UserWarning, match="seeded the global generator of random and NumPy"):

@@ -100,7 +100,7 @@ class Link:
     def start(self, number: int) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
         threading.Thread(target=self._watch, daemon=True).start()
-        self.number = number
+        self.number, self.cancels = number, True
 
     def _watch(self) -> None:
         while not self.lifeline.poll(1) and os.getppid() == self.parent:
@@ -123,6 +123,7 @@ class Link:
         # A generator that worker_init_fn has seeded is the user's to manage.
         theirs = seeded_by(partial(cargo.init_fn, self.number)) if cargo.init_fn else []
         self.seeders = [s for name, (s, _) in global_generators().items() if name not in theirs]
+        self.cancels = not theirs  # or else timing would decide how far that generator has moved
 
     def _read(self, parts: list[bytearray]) -> tuple[Job, Any]:
         job, task = loads(parts)
@@ -136,7 +137,7 @@ class Link:
         if isinstance(request.content, Setup):
             self.loaded = attempt(self._load, request.content)
             self.mailboxes[self.number].flag = 1
-        elif request.generation == self.cargo.flag:
+        elif request.generation == self.cargo.flag or not self.cancels:
             return request.slot, self.loaded or attempt(self._read, request.content)
         return request.slot, None
 
