@@ -815,6 +815,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'jax_dataloader/_runners/torch.py'),
                                                'jax_dataloader._runners.torch._end': ( 'internals/runners/torch.html#_end',
                                                                                        'jax_dataloader/_runners/torch.py'),
+                                               'jax_dataloader._runners.torch._end_feeder': ( 'internals/runners/torch.html#_end_feeder',
+                                                                                              'jax_dataloader/_runners/torch.py'),
                                                'jax_dataloader._runners.torch._native_loader': ( 'internals/runners/torch.html#_native_loader',
                                                                                                  'jax_dataloader/_runners/torch.py'),
                                                'jax_dataloader._runners.torch.checked_context': ( 'internals/runners/torch.html#checked_context',

@@ -9,11 +9,12 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 import jax_dataloader as jdl
-from tests.support import ROOT, Rows, eventually, machine, notes, pid
+from tests.support import ROOT, Items, Rows, eventually, machine, notes, pid
 
 pytestmark = [
     pytest.mark.slow,
@@ -117,6 +118,16 @@ def test_a_closed_loader_starts_again(backend):
         with pytest.raises(RuntimeError, match="closed"):
             list(batches)
         assert len(list(loader)) == 50
+
+
+@pytest.mark.parametrize("size", [1, 10**5], ids=["small", "more than a pipe holds"])
+def test_closing_ends_the_threads_that_feed_busy_workers(backend, size):
+    before, stream = set(threading.enumerate()), Items(50, lambda i: np.full(size, i))
+    slow = jdl.on_samples(lambda samples: time.sleep(600 * int(samples[0][0])) or 0)
+    options = {"num_workers": 2, "worker_type": "process", "collate_fn": slow}
+    with jdl.DataLoader(stream, backend, **options) as loader:
+        next(iter(loader))
+    assert set(threading.enumerate()) <= before
 
 
 @pytest.mark.parametrize("ending", ["ctrl-c", "kill", "exit"])

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import os
 import queue
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, cast
 
 from .._base.tasks import Task
@@ -58,12 +60,27 @@ def _native_loader(read: Any, collate: Any, sampler: Any, **options: Any) -> Any
     )
 
 
+def _end_feeder(tasks: Any) -> None:
+    """End the thread that writes to a worker's queue. torch leaves it running, to block on a full
+    pipe for good, or to be cut off at exit while it frees the queue's semaphores."""
+    tasks.close()
+    if (feeder := tasks._thread) in (None, threading.current_thread()):
+        return
+    feeder.join(POLL)
+    with suppress(OSError):  # the feeder has closed the pipe
+        while feeder.is_alive() and tasks._reader.poll(POLL):
+            os.read(tasks._reader.fileno(), 1 << 16)
+    feeder.join(1)
+
+
 def _end(link: Link, iterators: list[Any]) -> None:
-    if link.parent == os.getpid():
+    if ours := link.parent == os.getpid():
         link.cut()
     for iterator in iterators:
-        iterator._shutdown |= link.parent != os.getpid()  # a forked child leaves the workers alone
+        iterator._shutdown |= not ours  # a forked child leaves the workers alone
         iterator._shutdown_workers()
+        for tasks in iterator._index_queues if ours else ():
+            _end_feeder(tasks)
     iterators.clear()  # frees its queues' semaphores
 
 
