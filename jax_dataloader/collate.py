@@ -12,16 +12,8 @@ from typing import Any
 import numpy as np
 
 from ._base.checks import check_callable
-from jax_dataloader._base.columns import (
-    Column,
-    Form,
-    as_columns,
-    checked_cast,
-    convert,
-    find_field,
-    split,
-    stack,
-)
+from ._base.columns import Column, Form, as_columns, convert, find_field, split, stack
+from ._base.dtypes import checked_cast
 from ._base.failures import add_note
 from ._base.tree import Path, dotted, rebuild, tree_map
 

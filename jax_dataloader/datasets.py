@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from ._base.checks import check_flag
-from ._base.columns import exact_array
+from ._base.dtypes import exact_array
 from ._base.tree import is_array_like, is_numbers, to_numpy
 
 # %% auto #0

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from .checks import Array
-from .columns import Column, Ragged, common_dtype, split, unstack
+from .columns import Column, Ragged, split, unstack
+from .dtypes import common_dtype
 from .ragged import as_ragged, select
 from .tree import Path, children, is_list, leaves, rebuild, snapshot
 

@@ -12,14 +12,8 @@ from typing import Any
 import numpy as np
 
 from .checks import Array
-from jax_dataloader._base.columns import (
-    Column,
-    Ragged,
-    common_dtype,
-    exact_array,
-    is_numeric,
-    ranges,
-)
+from .columns import Column, Ragged, is_numeric, ranges
+from .dtypes import common_dtype, exact_array
 from .tree import Path, field_name, is_list, to_numpy
 
 # %% auto #0

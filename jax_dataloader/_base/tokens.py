@@ -14,7 +14,8 @@ from typing import Any, cast
 import numpy as np
 
 from .checks import Array, check_flag, check_int, check_optional_int
-from .columns import Ragged, checked_cast, find_field, ranges, split, stack
+from .columns import Ragged, find_field, ranges, split, stack
+from .dtypes import checked_cast
 from .ragged import as_ragged, pad, truncate
 
 # %% auto #0

@@ -15,8 +15,8 @@ from typing import Any, cast
 import numpy as np
 
 from .._base.checks import Array, is_a
-from .._base.columns import checked_cast
 from .._base.draws import Visit
+from .._base.dtypes import checked_cast
 from .._base.failures import Failure, attempt, unwrap
 from .._base.tree import Path, field_name, is_list, leaves, to_numpy, tree_map
 from .._runners.torch import pinned
