@@ -208,6 +208,18 @@ def test_lanes_over_files(suffix, sizes, chunk, buffer, layout, stop, backend, e
         assert joined(new, steps - stop if endless else 999) == unbroken[stop:]
 
 
+@pytest.mark.parametrize("sizes", [[5000], [70, 33]], ids=["one file", "fewer files than shards"])
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_shards_of_few_files_give_every_row_once(backend, suffix, sizes, tmp_path):
+    dataset = jdl.FileDataset(write(tmp_path, suffix, sizes, 5000))
+    options = {"batch_size": 16, "shuffle": True, "shuffle_buffer": 200, "num_shards": 4}
+    shards = [list(jdl.DataLoader(dataset, backend, shard_index=i, **options)) for i in range(4)]
+    assert sorted(numbers(sum(shards, []))) == list(range(sum(sizes)))
+    for i, batches in enumerate(shards):
+        assert len(batches) == len(shards[0])
+        assert_same_tree(batches, list(jdl.DataLoader(dataset, shard_index=i, **options)))
+
+
 def test_data_may_move_but_not_change(tmp_path):
     loader = chunked(jdl.FileDataset(write(tmp_path / "a", "parquet", [500] * 4, 50)))
     first(batches := iter(loader), 7)

@@ -20,7 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_dataloader as jdl
-from tests.support import assert_same_tree, python, whole
+from tests.support import BACKENDS, assert_same_tree, python, whole
 
 pytestmark = pytest.mark.filterwarnings("ignore:The data has only")
 FORMATS = [
@@ -97,13 +97,16 @@ def test_every_format(backend, suffix, tmp_path):
         assert numbers([whole(dataset, backend, sampler=[900, 3, 3, 701])]) == [900, 3, 3, 701]
 
 
-@pytest.mark.parametrize("suffix", ["parquet", "jsonl.zst", "tar"])
-def test_files_with_worker_processes(suffix, tmp_path):
+@pytest.mark.parametrize(
+    "backend, suffix",
+    [("jax", "jsonl.zst"), ("jax", "tar"), *((each, "parquet") for each in BACKENDS)],
+)
+def test_files_with_worker_processes(backend, suffix, tmp_path):
     chain = jdl.FileDataset(write(tmp_path, suffix, [300, 200], 50)).map(
         lambda row: {"n": -int(row["n"])}
     )
     options = {"batch_size": 32, "shuffle": True, "shuffle_buffer": 100}
-    with jdl.DataLoader(chain, num_workers=2, worker_type="process", **options) as loader:
+    with jdl.DataLoader(chain, backend, num_workers=2, worker_type="process", **options) as loader:
         assert_same_tree(list(loader), list(jdl.DataLoader(chain, **options)))
 
 
