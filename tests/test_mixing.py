@@ -285,8 +285,11 @@ def test_chains_match_a_plain_loop(parts, top, endless, backend, workers, size, 
     st.sampled_from([1, 2, 4]),
     st.integers(1, 25),
     st.booleans(),
+    st.permutations(BACKENDS),
 )
-def test_lanes_resume_on_another_number_of_shards(parts, top, before, after, stop, batched):
+def test_lanes_resume_on_another_number_of_shards(
+    parts, top, before, after, stop, batched, backends
+):
     def noise(data):
         return {"n": data["n"] + jdl.get_rng().random(np.shape(data["n"]))}
 
@@ -308,9 +311,9 @@ def test_lanes_resume_on_another_number_of_shards(parts, top, before, after, sto
         return [numbers(step) for step in zip(*(first(loader, count) for loader in loaders))]
 
     unbroken, old, new = (
-        joined(shards(1, num_lanes=4), stop + 5),
-        shards(before, num_lanes=4),
-        shards(after),
+        joined(shards(1, backend=backends[0], num_lanes=4), stop + 5),
+        shards(before, backend=backends[1], num_lanes=4),
+        shards(after, backend=backends[2]),
     )
     assert joined(old, stop) == unbroken[:stop]
     for loader in new:
