@@ -175,11 +175,15 @@ def test_long_rows_do_not_overflow_the_offsets():
 def test_memory_is_flat_without_the_garbage_collector(tmp_path):
     rows = pa.FixedSizeListArray.from_arrays(np.ones(1000 * 1000, np.float32), 1000)
     pq.write_table(pa.concat_tables([pa.table({"x": rows})] * 80), tmp_path / "a.parquet", 1000)
+    # Under a Hugging Face stream, pyarrow decodes ahead to the end of a file; small files bound it.
+    parts = [str(tmp_path / f"part-{i}.parquet") for i in range(80)]
+    for part in parts:
+        pq.write_table(pa.table({"x": rows}), part)
     script = f"""
 import gc, datasets, pyarrow as pa, jax_dataloader as jdl
-stream = datasets.IterableDataset.from_parquet({str(tmp_path / "a.parquet")!r})
+stream = datasets.IterableDataset.from_parquet({parts!r})
 gc.disable()
-for data in (stream, jdl.FileDataset({str(tmp_path)!r})):
+for data in (stream, jdl.FileDataset({str(tmp_path / "a.parquet")!r})):
     loader = jdl.DataLoader(data, batch_size=100, shuffle=True, shuffle_buffer=1000, pad_batches=True)
     print(max(pa.total_allocated_bytes() for _ in loader) // 10**6)
 """
