@@ -6,7 +6,6 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pytest
-import tensorflow as tf
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -155,6 +154,8 @@ def test_a_filter_that_rejects_everything_does_not_hang(backend, lanes):
 
 
 def test_what_cannot_be_repeated():
+    import tensorflow as tf
+
     with pytest.raises(TypeError, match="only one pass"):
         jdl.as_dataset(iter([1])).map(abs).repeat()
     with pytest.raises(ValueError, match="no rows"):

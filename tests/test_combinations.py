@@ -6,7 +6,6 @@ from itertools import islice
 import datasets
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -22,6 +21,14 @@ def columns(size):
     return {"i": np.arange(size), "input_ids": [sample(i)["input_ids"] for i in range(size)]}
 
 
+def tf_stream(size):
+    import tensorflow as tf
+
+    return tf.data.Dataset.range(size).map(
+        lambda i: {"i": i, "input_ids": tf.cast(tf.range(i % 3 + 1) + i, tf.int32)}
+    )
+
+
 DATASETS = {
     "columns": columns,
     "samples": lambda size: Rows(size, sample),
@@ -30,9 +37,7 @@ DATASETS = {
     "concat": lambda size: jdl.ConcatDataset([Rows(0), columns(size)]),
     "stream": lambda size: Items(size, sample),
     "table stream": lambda size: datasets.Dataset.from_dict(columns(size)).to_iterable_dataset(),
-    "tf stream": lambda size: tf.data.Dataset.range(size).map(
-        lambda i: {"i": i, "input_ids": tf.cast(tf.range(i % 3 + 1) + i, tf.int32)}
-    ),
+    "tf stream": tf_stream,
 }
 SAMPLERS = {
     "plain": lambda size, n: {"batch_size": n},

@@ -14,7 +14,6 @@ import jax
 import numpy as np
 import psutil
 import pytest
-import tensorflow as tf
 import torch
 
 import jax_dataloader as jdl
@@ -304,6 +303,8 @@ def test_an_index_past_32_bits(backend):
 
 
 def test_if_on_a_tensor():
+    import tensorflow as tf
+
     @jdl.on_tensors
     def collate(x):
         if tf.reduce_sum(x) > 1:

@@ -13,6 +13,7 @@ import tensorflow as tf
 import torch
 
 import jax_dataloader as jdl
+from tests.split_stream import SplitStream
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -31,12 +32,6 @@ def rows_of_tables():
 
 
 ROWS = list(rows_of_tables())
-
-
-class SplitStream(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        worker = torch.utils.data.get_worker_info()
-        return iter(range(worker.id, 40, worker.num_workers))
 
 
 @pytest.fixture(scope="module")

@@ -130,15 +130,14 @@ def test_element_spec_on_a_generator(backend):
     assert rows_of(other) == rest and rows_of(looked()) == head + rest
 
 
-class Lazy(Rows):
-    file = None
-
-    def __getitem__(self, i):
-        self.file = self.file or open(self.fn, "rb")  # noqa: SIM115
-        return h5py.File(self.file)["x"][i]
-
-
 def test_element_spec_opens_nothing_before_processes_start(tmp_path):
+    class Lazy(Rows):
+        file = None
+
+        def __getitem__(self, i):
+            self.file = self.file or open(self.fn, "rb")  # noqa: SIM115
+            return h5py.File(self.file)["x"][i]
+
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file["x"] = X
     dataset = Lazy(4, tmp_path / "x.h5")
