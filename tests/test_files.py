@@ -177,7 +177,7 @@ def test_what_else_lies_in_a_folder(backend, tmp_path):
     )
     for name in ("_SUCCESS", ".00000.parquet.crc", "._00000.parquet", "README.md", "table.csv"):
         (tmp_path / name).write_text("other")
-    (tmp_path / "empty.PARQUET").touch()
+    pq.write_table(pa.table({"n": np.arange(0)}), tmp_path / "empty.PARQUET")
     (tmp_path / "link [1].parquet").symlink_to(tmp_path / "deep/00000.parquet")
     for paths in (
         tmp_path,

@@ -66,6 +66,8 @@ def null_paths(array: Any, path: Path = ()) -> set[Path]:
     kind = array.type
     if array.null_count:
         return {path}
+    if pa.types.is_map(kind):  # its rows are Python values, whatever they hold
+        return set()
     if isinstance(kind, pa.BaseExtensionType):
         return {path} if null_paths(array.storage) else set()
     if pa.types.is_struct(kind):
@@ -116,11 +118,12 @@ class ArrowSource(ColumnSource):
             mask[indices] = True
             return np.split(mask, bounds[1:-1])
 
-        readers = {}
+        readers, nulls = {}, dict[str, set[Path]]()
+        for name, *inner in self.nullable:
+            nulls.setdefault(name, set()).add(tuple(inner))
         for i, field in enumerate(self.table.schema):
             chunks = [batch.column(i) for batch in batches] or [pa.nulls(0, field.type)]
-            nullable = {path[1:] for path in self.nullable if path[0] == field.name}
-            nullable |= {()} if field.name in self.decoders else set()
+            nullable = {()} if field.name in self.decoders else nulls.get(field.name, ())
             readers[field.name] = build_reader(chunks, used, self.stream, frozenset(nullable))
         return bounds[: max(len(batches), 1)], readers
 

@@ -97,6 +97,10 @@ class Source(Shared):
         "The lengths of a field's sequences, if they are known without reading them."
         return None
 
+    def where(self, row: int) -> tuple[str, str] | None:
+        "The file that a row comes from and its place there, for errors."
+        return None
+
     def layouts(self) -> list[Any]:
         "Its columns with no rows, if their types are known without running the user's code."
         return [self.reader(Want("columns"))(np.arange(0), None)] if self.pure else []
