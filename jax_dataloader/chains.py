@@ -109,6 +109,7 @@ def _processed(
 ) -> Processed:
     "Small blocks spread slow samples over the workers, and large ones suit batched functions."
     opener.shared.append(work)
+    work.skip, work.where = opener.skip, opener.addresses
     small = (per_sample or stream.runs_code) and not any(step.batched for step in opener.steps)
     return Processed(stream, work, name, 64 if small else 512)
 
@@ -116,21 +117,21 @@ def _processed(
 def _filter(fn: Any, batched: bool, opener: Opener, dataset: Any) -> Stream:
     stream = opener.stream(dataset)
     return _processed(
-        opener, stream, Keep(opener.step(fn, batched, "filter"), opener.skip), "filter", not batched
+        opener, stream, Keep(opener.step(fn, batched, "filter")), "filter", not batched
     )
 
 
 def _pack(
     shift: Shift, length: int, split: bool, truncate: bool, opener: Opener, dataset: Any
 ) -> Stream:
-    work = ShiftDocuments(shift, None if split else length, truncate, opener.skip)
+    work = ShiftDocuments(shift, None if split else length, truncate)
     documents = _processed(opener, opener.stream(dataset), work, "pack", False)
     return Packed(documents, shift, length, split, opener.shuffle)
 
 
 def _repeat(opener: Opener, dataset: Any) -> Stream:
     stream = repeatable(opener, dataset, "the dataset")
-    return stream if stream.endless else mix([stream], Schedule([0], np.ones((1, 1))), None)
+    return stream if stream.endless else mix(opener, [stream], Schedule([0], np.ones((1, 1))), None)
 
 
 class _Link:

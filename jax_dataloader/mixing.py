@@ -87,4 +87,4 @@ class MixedDataset(Chain, Composable):
     def _open(self, opener: Opener) -> Stream:
         names = [f"source {name!r}" for name in self.names]
         streams = [repeatable(opener, dataset, name) for dataset, name in zip(self.datasets, names)]
-        return mix(streams, self._schedule, names)
+        return mix(opener, streams, self._schedule, names)

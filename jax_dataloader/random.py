@@ -99,9 +99,12 @@ class Generator:
 
     def jax_generator(self) -> Any:
         "The seed's low 64 bits as a JAX key."
-        import jax.numpy as jnp
+        import jax
 
-        return jnp.array(divmod(self._seed % 2**64, 2**32), np.uint32)
+        words = jax.device_put(np.array(divmod(self._seed % 2**64, 2**32), np.uint32))
+        if jax.config.jax_default_prng_impl == "threefry2x32":
+            return words
+        return jax.random.wrap_key_data(words, impl="threefry2x32")  # bare words would be misread
 
     def torch_generator(self) -> Any:
         "The seed's low 64 bits as a `torch.Generator`."

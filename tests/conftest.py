@@ -6,7 +6,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import BACKENDS, machine
+from tests.support import ABSENT, BACKENDS, machine
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
@@ -48,6 +48,24 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "process" in item.name:
             item.add_marker(pytest.mark.slow)
+
+
+def skip_if_absent(report):
+    text = str(report.longrepr)
+    for name in ABSENT if report.failed else ():
+        if f"No module named '{name}'" in text or f"This needs {name}," in text:
+            report.outcome, report.longrepr = "skipped", (str(report.fspath), 0, f"needs {name}")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return skip_if_absent((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return skip_if_absent((yield))
 
 
 @pytest.fixture(params=BACKENDS)

@@ -1,6 +1,5 @@
 """A real S3 server on this machine, behind a proxy that can delay and drop requests."""
 
-import asyncio
 import json
 import os
 import socket
@@ -10,7 +9,7 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from tests.support import ROOT, eventually
+from tests.support import ROOT, eventually, python
 
 KEYS = {"key": "made-up-key", "secret": "made-up-secret"}
 
@@ -18,16 +17,7 @@ KEYS = {"key": "made-up-key", "secret": "made-up-secret"}
 def install_seaweedfs():
     folder = ROOT / ".peers/seaweedfs"
     if not (folder / "bin/weed").exists():
-        import rattler
-
-        async def install():
-            virtual = rattler.VirtualPackage.detect()
-            records = await rattler.solve(
-                ["conda-forge"], ["seaweedfs=4.18"], virtual_packages=virtual
-            )
-            await rattler.install(records, folder, show_progress=False)
-
-        asyncio.run(install())
+        python("-m", "tests.conda", folder, "seaweedfs=4.18", timeout=900)
     return folder / "bin/weed"
 
 
@@ -107,7 +97,7 @@ class Proxy:
     """Passes connections on to a port of this machine."""
 
     def __init__(self, port, delay=0.0):
-        self.target, self.delay = port, delay
+        self.target, self.delay, self.connections = port, delay, 0
         self.gone, self.drop_every, self.sent = False, 0, 0  # the last two count bytes
         self.listener = socket.create_server(("127.0.0.1", 0), backlog=256)
         self.port = self.listener.getsockname()[1]
@@ -117,6 +107,7 @@ class Proxy:
         with suppress(OSError):
             while True:
                 client, _ = self.listener.accept()
+                self.connections += 1
                 server = socket.create_connection(("127.0.0.1", self.target))
                 for ends in ((client, server, True), (server, client, False)):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -17,7 +17,10 @@ import numpy as np
 
 import jax_dataloader as jdl
 
-BACKENDS = ["jax", "pytorch", "tensorflow"]
+# .ci/newest-python names the libraries that have no build for that Python yet.
+ABSENT = os.environ.get("JDL_TESTS_WITHOUT", "").split()
+LIBRARIES = {"jax": "jax", "pytorch": "torch", "tensorflow": "tensorflow"}
+BACKENDS = [backend for backend, library in LIBRARIES.items() if library not in ABSENT]
 ROOT = Path(__file__).parent.parent
 
 

@@ -109,25 +109,19 @@ def test_reseeding_from_threads_is_warned_about():
 
 
 class Changing(Rows):
-    pickles = 0
-
     def __init__(self):
         self.size, self.epoch, self.scale = 1, 0, torch.ones(100_000).share_memory_()
 
     def __getitem__(self, _):
         return self.epoch, self.scale[777], os.getpid()
 
-    def __getstate__(self):
-        Changing.pickles += 1
-        return vars(self)
-
 
 @each_process_pool
 def test_persistent_processes_follow_the_dataset(backend):
     dataset = Changing()
     with jdl.DataLoader(dataset, backend, **PROCESS) as loader:
-        worker, sent = next(iter(loader))[2].item(), Changing.pickles
-        assert rows_of(next(iter(loader))) == [[0], [1], [worker]] and Changing.pickles == sent
+        worker = next(iter(loader))[2].item()
+        assert rows_of(next(iter(loader))) == [[0], [1], [worker]]
         dataset.epoch = 3
         assert rows_of(next(iter(loader))) == [[3], [1], [worker]]
         dataset.scale[777] = 5

@@ -104,3 +104,9 @@ def test_an_object_that_is_rewritten(port, store):
         whole(dataset)
     assert whole(remote("one.jsonl.gz", port)).tolist() == [3, 4]
     assert whole(remote("one.jsonl.gz", port, read=lambda url: [url])) == ["s3://data/one.jsonl.gz"]
+
+
+def test_as_many_requests_at_once_as_there_are_threads(proxy, tables):
+    proxy.delay = 0.1
+    remote("tables", proxy.port)
+    assert proxy.connections > 32

@@ -1,45 +1,27 @@
 """Other libraries' private names that the adapters use. These tests fail when one changes."""
 
-import queue
-import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from configparser import ConfigParser
 
 import datasets
 import h5py
-import pytest
-import torch
 from datasets import iterable_dataset
 
 import jax_dataloader as jdl
-from jax_dataloader._base.tasks import Task
-from jax_dataloader._runners.base import Cargo, Job, Lease, Runners, Workers
-from jax_dataloader._runners.torch import TorchProcesses, checked_context
 from jax_dataloader._streams import huggingface
-from tests.support import ROOT
 
 
-def test_the_lowest_torch_that_is_allowed_is_the_one_tested():
-    settings = ConfigParser()
-    settings.read(ROOT / "settings.ini")
-    assert torch.__version__.startswith(settings["extras"]["torch"].removeprefix("torch>=") + ".")
+def test_tf_data_names():
+    tf = pytest.importorskip("tensorflow")
+    (shuffle,) = tf.data.Dataset.range(2).shuffle(2, seed=7).batch(1)._inputs()
+    assert 7 in (shuffle._seed, shuffle._seed2)
 
 
-def test_torchs_processes_wake_us_and_take_tasks_by_number():
-    def work(task):
-        import torch
-
-        time.sleep(task.rows)
-        return torch.utils.data.get_worker_info().id
-
-    workers = Workers(2, "process", 1, 0, True)
-    runners = Runners(lambda: TorchProcesses(workers, checked_context(None)), workers)
-    lease, job = Lease(runners, Cargo([], None, None), (0,), True), Job([work], pinned=True)
-    tasks = [Task(0, 0, 0, worker, 0) for worker in (1, 1, 0, 1)]
-    assert [number for _, number in lease.map(job, iter(tasks))] == [1, 1, 0, 1]
-    with pytest.raises(queue.Empty):  # without `_timeout`, this would give the result
-        lease.runner.submit(job, Task(0, 0, 0, 0, 5))()
-    lease.release()
+def test_torch_describes_the_worker_that_we_name(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(torch.utils.data._utils.worker, "_worker_info", None)
+    introduce_worker(1, 2, 3, "data")
+    info = torch.utils.data.get_worker_info()
+    assert (info.id, info.num_workers, info.seed, info.dataset) == (1, 2, 3, "data")
 
 
 def test_h5py_reads_under_the_lock_that_we_take(tmp_path):

@@ -17,7 +17,8 @@ __all__ = ["add_note", "annotate", "Failure", "attempt", "unwrap"]
 
 # %% ../../nbs/internals/base/failures.ipynb #97c0eb0b
 def _revive(kind: type[BaseException], args: Any, attributes: dict[str, Any]) -> BaseException:
-    error = kind.__new__(kind)
+    grouped = issubclass(kind, BaseExceptionGroup)
+    error = BaseExceptionGroup.__new__(kind, *args) if grouped else kind.__new__(kind)  # type: ignore[type-var]
     object.__setattr__(error, "args", args)  # the class may be a frozen dataclass
     vars(error).update(attributes)
     return error
@@ -40,6 +41,8 @@ class _Parts:
 
     def __reduce__(self) -> Any:
         args = tuple(arg if _travels(arg) else repr(arg) for arg in self.error.args)
+        if isinstance(self.error, BaseExceptionGroup):
+            args = self.error.message, list(map(_portable, self.error.exceptions))
         return _revive, (
             type(self.error),
             args,
@@ -47,7 +50,14 @@ class _Parts:
         )
 
 
-# %% ../../nbs/internals/base/failures.ipynb #ccf113d8
+# %% ../../nbs/internals/base/failures.ipynb #d5eff2ae
+def _portable(error: BaseException) -> object:
+    "What unpickles as the error."
+    plain = isinstance(error, OSError) or not hasattr(type(error).__init__, "__code__")
+    whole = plain and not isinstance(error, BaseExceptionGroup) and _travels(error)
+    return error if whole else _Parts(error)
+
+
 def add_note(error: BaseException, note: str) -> None:
     "As `error.add_note`, which a frozen dataclass refuses."
     vars(error).setdefault("__notes__", []).append(note)
@@ -77,8 +87,7 @@ class Failure:
         error = self.error
         frames = "".join(traceback.format_exception(error))
         add_note(error, f"In worker process {os.getpid()}:\n{frames}")
-        plain = isinstance(error, OSError) or not hasattr(type(error).__init__, "__code__")
-        return Failure, (error if plain and _travels(error) else _Parts(error),)
+        return Failure, (_portable(error),)
 
 
 def attempt(fn: Callable[[Any], Any], value: Any) -> Any:

@@ -28,7 +28,7 @@ from .buffers import ColumnReader, Lists, Structs, build_reader
 from .held import Held, whole
 
 # %% auto #0
-__all__ = ["null_paths", "ArrowSource", "Table", "open_arrow"]
+__all__ = ["null_paths", "ArrowSource", "Table", "holds_objects", "open_arrow"]
 
 
 # %% ../../nbs/internals/sources/arrow.ipynb #8c5f7680
@@ -242,9 +242,14 @@ class Table(ArrowSource, Held):
         return Table(table, self.decoders, self.known), order.argsort()
 
 
+def holds_objects(series: Any) -> bool:
+    "Whether a polars column holds Python objects, of which Arrow would get the addresses."
+    return bool(series.dtype == sys.modules["polars"].Object)
+
+
 def open_arrow(dataset: Any, opener: Any) -> Source | None:
     "Arrow tables and polars frames."
-    if is_a(dataset, "polars", "DataFrame"):
+    if is_a(dataset, "polars", "DataFrame") and not any(map(holds_objects, dataset)):
         return ArrowSource(dataset.to_arrow())
     if is_a(dataset, "pyarrow", "Table") or is_a(dataset, "pyarrow", "RecordBatch"):
         return ArrowSource(sys.modules["pyarrow"].table(dataset))

@@ -47,7 +47,7 @@ class HuggingFaceSource(ArrowSource):
         names = [name for name in dataset.column_names if everything or name in chosen]
         indices = dataset._indices
         if indices is not None:
-            indices = indices.column(0).to_numpy().view(np.int64)
+            indices = indices.column(0).to_numpy().astype(np.int64, copy=False)
         decoders = {k: v for k, v in feature_decoders(dataset.features).items() if k in names}
         super().__init__(dataset.data.table.select(names), indices, decoders)
         self.formatted = dataset.format["type"] is not None

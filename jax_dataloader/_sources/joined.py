@@ -119,6 +119,10 @@ class Joined(Source):
         which = self.starts.searchsorted(rows, "right") - 1
         return which, rows - self.starts.take(which)
 
+    def where(self, row: int) -> tuple[str, str] | None:
+        which, within = self.locate(np.array([row]))
+        return self.parts[which[0]].where(int(within[0]))
+
     def _stacked(self) -> Any:
         "Where all parts are arrays of one layout, that tree with a `_Stacked` for each leaf."
         used = [i for i, part in enumerate(self.parts) if part.size]

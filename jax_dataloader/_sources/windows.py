@@ -84,6 +84,10 @@ class Windows(Source):
 
         return reader
 
+    def where(self, row: int) -> tuple[str, str] | None:
+        found = self.inner.where(row * self.stride)
+        return found and (found[0], f"from {found[1]}")
+
     def chunks(self) -> Chunks | None:
         "A window belongs to the chunk in which it starts."
         inner = self.inner.chunks()
@@ -117,7 +121,7 @@ class Windows(Source):
                 start += held.popleft().size
             rows = Selected(Joined(list(held), True), np.arange(low - start, high - start))
             windows = Windows(rows, length, stride)
-            if self.code is None:  # the user's code must wait for the workers
+            if windows.pure:  # a read that runs code, or may fail, must wait for the workers
                 columns = windows.reader(Want("columns"))(np.arange(windows.size), None)
                 yield whole(Columns(columns, windows.size))
             else:

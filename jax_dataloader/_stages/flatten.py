@@ -27,7 +27,7 @@ from jax_dataloader._base.tree import (
 from ..batch import Batch
 
 # %% auto #0
-__all__ = ["Build", "flatten", "spec_of"]
+__all__ = ["Build", "flatten", "goes_to_device", "spec_of"]
 
 
 # %% ../../nbs/internals/stages/flatten.ipynb #8c16f2dd
@@ -101,6 +101,13 @@ def flatten(node: Any, path: Path, found: list[tuple[Any, Path]]) -> Build:
     named = {key: flatten(value, (*path, key), found) for key, value in fields.items()}
     like = _as_pytree(node) if isinstance(node, dict | UserDict) and not registered else node
     return lambda new: rebuild(like, {key: build(new) for key, build in named.items()})
+
+
+def goes_to_device(columns: Any) -> bool:
+    "Whether every leaf of some columns is an array that JAX can hold."
+    found: list[tuple[Any, Path]] = []
+    flatten(columns, (), found)
+    return len(found) == sum(1 for _ in leaves(columns))
 
 
 def spec_of(batch: Any) -> Any:

@@ -54,6 +54,7 @@ class Mixture(Stream):
 
     def __init__(self, sources: list[Stream], schedule: Schedule) -> None:
         self.sources, self.schedule = sources, schedule
+        self.examples = next((source.examples for source in sources if source.examples), None)
         self.counted, self.columnar = (
             all(s.counted for s in sources),
             all(s.columnar for s in sources),
@@ -93,11 +94,12 @@ class Mixture(Stream):
             each for c in cursors.values() if c.has_rows() for each in c.block.layouts()
         )
         positions = {str(i): c.position() for i, c in cursors.items() if not c.stream.counted}
+        # A saved block comes again as it was, though the batch size may have changed.
+        end = start + run.block_size if saved else start - start % size + size
         while True:
-            stop = start - start % size + size * max(1, 4096 // size)
+            stop = end - end % size + size * max(1, 4096 // size)
             dealt, first = dealer.deal(np.arange(start, stop))[0], start
             while start < stop:
-                end = start - start % size + size
                 token, groups = (
                     {"count": start, "sources": positions},
                     group_by(dealt[start - first : end - first]),
@@ -108,5 +110,5 @@ class Mixture(Stream):
                 block = block.take(np.concatenate([picks for _, picks in groups]).argsort())
                 block.conform = conform if len(conform) > 1 else []
                 moved = {str(i): cursors[i].position() for i, _ in groups if str(i) in positions}
-                positions, start = {**positions, **moved}, end
+                positions, start, end = {**positions, **moved}, end, end - end % size + size
                 yield block, token

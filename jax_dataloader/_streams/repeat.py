@@ -14,15 +14,16 @@ from .base import Blocks, Run, Stream
 # %% auto #0
 __all__ = ["Repeated"]
 
-# %% ../../nbs/internals/streams/repeat.ipynb #8d56d09b
-_MOST_EMPTY_PASSES = 1000  # for each lane
+# %% ../../nbs/internals/streams/repeat.ipynb #d60e2cf0
+_MOST_EMPTY_PASSES = 64  # in a row, times the number of lanes; the lane then reads all the data
 
 
 # %% ../../nbs/internals/streams/repeat.ipynb #c5aaa361
 class Repeated(Stream):
     "Each pass has a seed of its own, and moves a lane to another part of the data."
 
-    def __init__(self, inner: Stream, name: str) -> None:
+    def __init__(self, inner: Stream, name: str, shuffled: bool) -> None:
+        self.shuffled = shuffled
         self.wrap(inner, "counted", "columnar", "indexed", "runs_code")
         self.endless, self.name, self.longest_pass = True, name, inner.size or 0
 
@@ -60,25 +61,37 @@ class Repeated(Stream):
         return blocks(state, *start(state))
 
     def _replayed(self, run: Run, size: int, state: dict[str, Any]) -> Blocks:
-        token, empty = state["inner"], 0
+        """A token's `late` is the rows of its pass that the lane leaves out, and `alone` says that
+        the lane reads all the data, as its parts have had no rows."""
+        token, late, alone = state["inner"], state.get("late", 0), state.get("alone", False)
+        empty, lanes = 0, run.lane.total
         for number in itertools.count(state["pass"]):
-            count = 0
-            for block, inner in self._pass(run, number, size, token):
-                count += block.size
-                yield block, {"pass": number, "inner": inner}
+            count, reading = 0, run._replace(lane=Lane()) if alone else run
+            if 0 < empty == number and not self.shuffled:
+                # Lanes whose first parts are empty all arrive at this one, and would stay in step.
+                rows = sum(block.size for block, _ in self._pass(reading, number, size, None))
+                late = rows * (run.lane.number if alone else number % lanes) // lanes
+            for block, inner in self._pass(reading, number, size, token):
+                count, extra = count + block.size, {"late": late} if late else {}
+                block, late = block.take(slice(late, None)), max(0, late - block.size)
+                yield (
+                    block,
+                    {"pass": number, "inner": inner, **extra, **({"alone": True} if alone else {})},
+                )
             if token is None:  # it was a whole pass
                 empty = 0 if count else empty + 1
-                self.longest_pass = max(self.longest_pass, count * run.lane.total)
+                self.longest_pass = max(self.longest_pass, count * reading.lane.total)
             token = None
             if (
                 empty == 1
-                and not self._has_rows(run, number)
-                or empty > _MOST_EMPTY_PASSES * run.lane.total
+                and not self._has_rows(reading, number)
+                or (alone and empty > 2 * _MOST_EMPTY_PASSES * lanes)
             ):
                 raise ValueError(
                     f"A whole pass over {self.name} gave no rows, so it can't be repeated. It is "
                     "empty, or a filter rejects every row."
                 )
+            alone = alone or empty > _MOST_EMPTY_PASSES * lanes
 
     def _has_rows(self, run: Run, number: int) -> bool:
         "Whether other lanes may have had rows in a pass that gave this one none."

@@ -210,18 +210,13 @@ class Options(Sampling):
                 "pad_batches=True needs a batch size, and this batch_sampler has none. "
                 "Pass an int, such as pad_batches=64, to fill each batch to a multiple of it."
             )
-        full = bool(self.pad_batches) or (
-            (plan.drop_last or plan.endless) and self.on_error == "raise"
-        )
+        full = bool(self.pad_batches) or plan.drop_last or plan.endless
         counts = {f"a full batch of {limit}": limit for limit in plan.limits}
         if type(self.pad_batches) is int:
             counts = {f"a batch of pad_batches={self.pad_batches}": self.pad_batches}
         parts = self.microbatches or 1
         if self.microbatches and not full:
-            raise ValueError(
-                "microbatches needs full batches. Pass pad_batches, or drop_last=True without "
-                "on_error='skip'."
-            )
+            raise ValueError("microbatches needs full batches. Pass pad_batches or drop_last=True.")
         for what, count in counts.items():
             if count % parts:
                 raise ValueError(f"microbatches={parts} must divide the rows of {what}.")
@@ -253,7 +248,7 @@ class Options(Sampling):
         if not full:
             raise ValueError(
                 "With a device= that spans processes, every host must make batches of the same "
-                "shape. Pass pad_batches, or drop_last=True without on_error='skip'."
+                "shape. Pass pad_batches or drop_last=True."
             )
         boundaries = tuple(getattr(self.batch_sampler, "boundaries", ()))
         for buckets in self.collate_fn.widths() if isinstance(self.collate_fn, Collate) else ():

@@ -92,7 +92,12 @@ class Store:
 
     def read(self, file: File, start: int, stop: int) -> bytes:
         "A range of a file's bytes."
-        data: bytes = self.fs.cat_file(file.path, start=start, end=stop, **self.unbuffered)
+        try:
+            data: bytes = self.fs.cat_file(file.path, start=start, end=stop, **self.unbuffered)
+        except OSError:
+            raise
+        except Exception as error:  # each client has types of its own
+            raise OSError(str(error)) from error
         if len(data) == stop - start:
             return data
         if len(data) != file.size:

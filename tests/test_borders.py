@@ -1,0 +1,251 @@
+"""Where the loader meets JAX's settings, other libraries' data, hosts and interrupts."""
+
+import os
+import signal
+import sys
+import warnings
+from contextlib import ExitStack
+
+import datasets
+import jax
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pytest
+import scipy.sparse
+from flax.core import FrozenDict
+from jax.sharding import NamedSharding, PartitionSpec
+
+import jax_dataloader as jdl
+from tests.support import Items, Rows, assert_same_tree, first, rows_of, saved, whole
+
+PROCESS = {"num_workers": 1, "worker_type": "process"}
+
+
+@pytest.mark.parametrize("options", [{}, {"pad_batches": True}])
+def test_columns_on_the_device_keep_their_keys(backend, options):
+    columns = {"y": np.arange(4, dtype=np.int32), "x": np.full((4, 2), 0.5, np.float32)}
+    there = FrozenDict({name: jax.device_put(column) for name, column in columns.items()})
+    batch = next(jdl.DataLoader(there, backend, 4, device="cpu", **options))
+    batch = batch.data if options else batch
+    assert_same_tree({name: np.asarray(batch[name]) for name in columns}, columns)
+
+
+MESH = jax.make_mesh((2,), ("data",))
+SETTINGS = {
+    "transfer_guard": lambda: jax.transfer_guard("disallow"),
+    "disable_jit": jax.disable_jit,
+    "debug_nans": lambda: jax.debug_nans(True),
+    "set_mesh": lambda: jax.set_mesh(MESH),
+    "none": ExitStack,
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("resident", [False, True])
+@pytest.mark.parametrize("sharded", [False, True])
+def test_placing_under_jax_settings(setting, resident, sharded):
+    device = NamedSharding(MESH, PartitionSpec("data")) if sharded else jax.devices()[3]
+    data = np.where(np.arange(300) % 7, np.arange(300), np.nan).astype(np.float32)
+    dataset = jax.device_put(data, device) if resident else data
+    with SETTINGS[setting]():
+        batches = list(jdl.DataLoader(dataset, batch_size=2, device=device))
+    assert {batch.sharding for batch in batches} == {jax.device_put(data[:2], device).sharding}
+    assert_same_tree(np.concatenate(jax.device_get(batches)), data)
+
+
+@pytest.mark.parametrize("options", [{}, {"device": "cpu"}, {"device": "cpu", "with_info": True}])
+@pytest.mark.parametrize("calls", [1, 4, 30])
+def test_ctrl_c_never_ends_an_epoch_in_silence(backend, options, calls):
+    loader = jdl.DataLoader(np.arange(4000), backend, 2, **options)
+    seen, left = first(batches := iter(loader), 64), [calls]
+
+    def interrupt(frame, event, _):
+        inside = "jax_dataloader" in frame.f_code.co_filename and frame.f_code.co_name[:2] != "__"
+        left[0] -= event == "call" and inside
+        if not left[0]:
+            sys.setprofile(None)
+            signal.default_int_handler(signal.SIGINT, frame)
+
+    with pytest.raises(KeyboardInterrupt):
+        sys.setprofile(interrupt)
+        seen.extend(batches)
+    with pytest.raises(RuntimeError, match="can't go on after KeyboardInterrupt"):
+        next(batches)
+    loader.load_state_dict(saved(loader))
+    rows = [
+        getattr(batch, "label", 0) is None and batch.data.tolist() or batch.tolist()
+        for batch in [*seen, *loader]
+    ]
+    assert sum(rows, []) == list(range(4000))
+
+
+def test_processes_see_an_edit_deep_in_the_data_and_are_otherwise_left_alone(tmp_path):
+    rows, log = [[n] for n in range(1000)], tmp_path / "log"
+    with jdl.DataLoader(
+        rows, batch_size=1000, worker_init_fn=lambda _: os.system(f"echo >> {log}"), **PROCESS
+    ) as loader:
+        assert [next(iter(loader))[37, 0] for _ in range(3)] == [37] * 3
+        assert log.read_text() == "\n"
+        rows[37][0] = -1
+        assert next(iter(loader))[37, 0] == -1
+
+
+def test_torchs_worker_info_in_processes_of_the_jax_backend():
+    import torch
+
+    def seed(_, info=torch.utils.data.get_worker_info):
+        return info().seed
+
+    with jdl.DataLoader(Rows(2, seed), num_workers=2, worker_type="process") as loader:
+        assert len({int(batch[0]) for _ in range(2) for batch in loader}) == 4
+
+
+def test_an_exception_group_from_processes():
+    class Odd(Exception):
+        def __init__(self, a, b):
+            super().__init__(a + b)
+
+    def fail(_):
+        raise ExceptionGroup("both", [KeyError("k"), Odd(1, 2)])
+
+    with pytest.raises(ExceptionGroup, match="both") as caught:
+        whole(Rows(1, fail), **PROCESS)
+    assert [(type(e), e.args) for e in caught.value.exceptions] == [(KeyError, ("k",)), (Odd, (3,))]
+
+
+def hosts(dataset, count, size, **options):
+    return [
+        jdl.DataLoader(dataset, batch_size=size, num_shards=count, shard_index=i, **options)
+        for i in range(count)
+    ]
+
+
+def test_lanes_whose_parts_are_filtered_out_do_not_fall_into_step():
+    dataset = jdl.as_dataset(np.arange(8000)).filter(lambda x: x < 4000, batched=True).repeat()
+    loaders = hosts(dataset, 8, 50)
+    seen = np.array([first(loader, 2) for loader in loaders])
+    for loader, other in zip(loaders, hosts(dataset, 8, 50)):
+        other.load_state_dict(saved(loader))
+        assert rows_of(first(other, 30)) == rows_of(first(loader, 30))
+    assert len(np.unique(seen)) == seen.size and seen[:4, 0, 0].tolist() == [0, 1000, 2000, 3000]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("size, lanes", [(2, 4), (4, 8), (3, 6)])
+@pytest.mark.parametrize("stream", [False, True])
+def test_fewer_rows_than_lanes(shuffle, size, lanes, stream):
+    dataset = jdl.as_dataset(Items(size) if stream else np.arange(size)).filter(lambda x: x == 1)
+    for loader in hosts(dataset.repeat(), lanes, 2, shuffle=shuffle):
+        assert rows_of(first(loader, 2)) == [[1, 1]] * 2
+
+
+def test_other_libraries_columns(backend):
+    columns = pa.chunked_array([[1, 2], [3]]), pa.array(["a", "b", "c"])
+    assert_same_tree(whole(columns, backend), (np.array([1, 2, 3]), ["a", "b", "c"]))
+    things = [{1}, {2}]
+    frame = pl.DataFrame({"n": [1, 2], "thing": pl.Series(things, dtype=pl.Object)})
+    assert_same_tree(whole(frame, backend), {"n": np.array([1, 2]), "thing": things})
+    assert whole((frame["thing"],), backend) == (things,)
+    table = datasets.Dataset.from_dict({"n": [5, 6, 7]}).data
+    indices = datasets.table.InMemoryTable(pa.table({"indices": np.uint32([2, 0, 1, 0])}))
+    assert whole(datasets.Dataset(table, indices_table=indices), backend)["n"].tolist() == [
+        7,
+        5,
+        6,
+        5,
+    ]
+
+
+@pytest.mark.parametrize("name", ["bsr", "coo", "csc", "csr", "dia", "dok", "lil"])
+@pytest.mark.parametrize("kind", ["matrix", "array"])
+def test_every_sparse_format(name, kind):
+    dense = np.arange(6.0).reshape(3, 2)
+    sparse = getattr(scipy.sparse, f"{name}_{kind}")(dense)
+    assert_same_tree(whole(sparse), dense)
+    assert_same_tree(whole({"x": sparse, "y": dense}), {"x": dense, "y": dense})
+
+
+def test_padding_lists_of_arrays(backend):
+    samples = [{"turns": [np.int8([1, 2]), np.int8([3])]}, {"turns": [np.int8([4]), np.int8([5])]}]
+    expected = np.int8([[[1, 2], [3, 0]], [[4, 0], [5, 0]], [[6, 0], [0, 0]]])
+    for some in (samples, [*samples, {"turns": [np.int8([6])]}]):
+        batch = whole(some, backend, collate_fn=jdl.PadCollate())
+        assert_same_tree(batch, {"turns": expected[: len(some)]})
+
+
+@pytest.mark.parametrize("endless", [False, True])
+def test_skipping_keeps_batches_full(backend, endless):
+    patchy = jdl.as_dataset(np.arange(12)).map(lambda n: n + 0 // int(n not in (1, 4, 5, 6, 7)))
+    dataset = patchy.repeat() if endless else patchy
+    options = {"on_error": "skip", "drop_last": not endless}
+    with pytest.warns(UserWarning, match="copy of another row.*with_info=True"):
+        assert_same_tree(
+            first(jdl.DataLoader(dataset, backend, 4, **options), 2),
+            [np.array([0, 2, 3, 0]), np.arange(8, 12)],
+        )
+    with warnings.catch_warnings(action="ignore"):
+        batch = next(jdl.DataLoader(dataset, backend, 4, with_info=True, microbatches=2, **options))
+        assert batch.mask.tolist() == [[True, True], [True, False]] and batch.data.shape == (2, 2)
+        assert batch.index.tolist() == [[0, 2], [3, -1]]
+        lost = next(hosts(patchy, 3, 4, on_error="skip", drop_last=True, with_info=True)[1])
+        assert lost.data.tolist() == [0] * 4 and not lost.mask.any()
+
+
+@pytest.mark.parametrize(
+    "fields, options, message",
+    [
+        ({"prompt_length": 3}, {"mask_prompt": True, "truncate": True}, "no target left"),
+        ({"mask": [0] * 4}, {"loss_mask": "mask", "truncate": True}, "no target left"),
+        ({"prompt_length": 1}, {"split": True}, "mask_prompt=True"),
+        ({"loss_mask": [0, 1, 1, 1]}, {"split": True}, "loss_mask='loss_mask'"),
+        ({"attention_mask": [1, 1, 1, 0]}, {"split": True}, "loss_mask='attention_mask'"),
+        ({"attention_mask": [1] * 4}, {"split": True}, None),
+    ],
+)
+def test_one_warning_of_lost_or_unmasked_targets(fields, options, message):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        list(jdl.as_dataset([{"input_ids": [1, 2, 3, 4], **fields}] * 200).pack(2, **options))
+    assert [message in str(each.message) for each in caught] == [True] * bool(message)
+
+
+def test_a_larger_batch_on_a_mixture_that_packs(backend):
+    documents = jdl.as_dataset([[n] * (n % 5 + 1) for n in range(300)])
+    mixture = jdl.MixedDataset([documents.pack(8), documents.pack(8, split=True)], [2, 1])
+    small, large = (jdl.DataLoader(mixture, backend, size, shuffle=True) for size in (8, 12))
+    first(small, 2)
+    large.load_state_dict(saved(small), strict=False)
+    ours, theirs = (
+        np.concatenate([b["inputs"] for b in first(*each)]) for each in ((large, 6), (small, 9))
+    )
+    assert_same_tree(ours, theirs)
+
+
+def test_errors_that_list_what_there_is():
+    for dataset in (pa.table({"text": ["a"], "labels": [[1]]}), [{"text": "a", "labels": [1]}]):
+        with pytest.raises(ValueError, match=r"no field 'input_ids'.*\['text', 'labels'\]"):
+            list(jdl.as_dataset(dataset).pack(4))
+
+
+def test_a_key_under_another_default_implementation():
+    expected = jax.random.uniform(jdl.Generator(7).jax_generator())
+    with jax.default_prng_impl("rbg"):
+        key = jdl.Generator(7).jax_generator()
+        assert jax.random.uniform(key) == expected and jdl.Generator(key).seed() == 7
+
+
+def test_tf_data_at_its_edges(backend):
+    tf = pytest.importorskip("tensorflow")
+    words = [[[b"a"], [b"b", b"c"]], [[b"d", b"e"], [b"f"]]]
+    ragged = tf.data.Dataset.from_tensor_slices({"words": tf.ragged.constant(words)})
+    assert whole(ragged, backend) == {"words": words}
+    episodes = tf.data.Dataset.range(1, 3).map(lambda n: {"steps": tf.data.Dataset.range(n)})
+    unpacked = jdl.as_dataset(episodes).map(lambda row: list(row["steps"].as_numpy_iterator()))
+    assert whole(unpacked, backend, collate_fn=jdl.PadCollate(-1)).tolist() == [[0, -1], [0, 1]]
+    with pytest.raises(TypeError, match=r"splits \['train', 'test'\]"):
+        jdl.DataLoader({"train": ragged, "test": ragged}, backend)
+    numbers, shards = tf.data.Dataset.range(9), {"num_shards": 2, "shard_index": 0}
+    with pytest.warns(UserWarning, match="another order on each host"):
+        jdl.DataLoader(numbers.shuffle(9).map(abs), backend, **shards)
+    with warnings.catch_warnings(action="error"):
+        jdl.DataLoader(numbers.shuffle(9, seed=0), backend, **shards)
