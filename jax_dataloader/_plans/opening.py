@@ -16,7 +16,7 @@ import numpy as np
 from .._base.checks import is_a, reads_like
 from .._base.tasks import Shared, Task
 from .orders import EachOnce, Ordered
-from .._runners.base import Cargo, Lease, Runner, Runners
+from .._runners.base import EpochResources, LoaderResources, Payload, Runner
 from .._sources.base import Source, Want
 from .._sources.detect import open_source, parts_of
 from .._sources.mapped import Step
@@ -173,14 +173,16 @@ class Chain:
 
     def __iter__(self) -> Iterator[Any]:
         "The samples, unshuffled."
-        lease = Lease(Runners(Runner, None), Cargo([], None, None), (0,), temporary=True)
-        run = Run(Context(seed := get_config().global_seed, 0, lease), seed, 0)
+        resources = EpochResources(
+            LoaderResources(Runner, None), Payload([], None, None), (0,), temporary=True
+        )
+        run = Run(Context(seed := get_config().global_seed, 0, resources), seed, 0)
         try:
             cursor = Cursor(self._open(Opener()), run, 1)
             while (block := cursor.take(1)).size:
                 yield block.read(Want("samples"), Task(seed, 0, 0, 0, block).visit())[0]
         finally:
-            lease.release()
+            resources.release()
 
 
 class _Opened:

@@ -18,7 +18,16 @@ from .._base.threads import Threads
 from .settings import jax_settings, keeping_precision
 
 # %% auto #0
-__all__ = ["Results", "Job", "Workers", "Cargo", "Runner", "grouped", "Runners", "Lease"]
+__all__ = [
+    "Results",
+    "Job",
+    "WorkerOptions",
+    "Payload",
+    "Runner",
+    "grouped",
+    "LoaderResources",
+    "EpochResources",
+]
 
 # %% ../../nbs/internals/runners/base.ipynb #5fb7e965
 Results: TypeAlias = (
@@ -51,7 +60,7 @@ class Job(Shared):
 
 
 @dataclass(frozen=True)
-class Workers:
+class WorkerOptions:
     "How many workers there are, and how they behave."
 
     count: int
@@ -61,7 +70,7 @@ class Workers:
     persistent: bool
 
 
-class Cargo(NamedTuple):
+class Payload(NamedTuple):
     "What workers get before their first task."
 
     shared: list[Shared]
@@ -74,7 +83,7 @@ class Runner:
 
     closed = False
 
-    def begin(self, lease: Lease) -> bool:
+    def begin(self, resources: EpochResources) -> bool:
         "Get ready for an epoch, or say that a new runner is needed."
         return True
 
@@ -94,27 +103,27 @@ def grouped(tasks: Iterator[Task], size: int) -> Iterator[list[Task]]:
     return ([task, *islice(tasks, size - 1)] for task in tasks)
 
 
-# %% ../../nbs/internals/runners/base.ipynb #15b791dc
-class Runners:
+# %% ../../nbs/internals/runners/base.ipynb #30383578
+class LoaderResources:
     "A loader's runners and threads."
 
-    def __init__(self, make: Callable[[], Runner], workers: Workers | None) -> None:
+    def __init__(self, make: Callable[[], Runner], workers: WorkerOptions | None) -> None:
         self.make, self.workers, self.pid = make, workers, os.getpid()
         self.idle: list[Runner] = []
         self.all: weakref.WeakSet[Any] = weakref.WeakSet()
         self._ahead: Threads | None = None
 
-    def take(self, lease: Lease) -> Runner:
+    def take(self, resources: EpochResources) -> Runner:
         if self.pid != os.getpid():  # in a forked child, they are the parent's
             self.idle, self.all, self.pid = [], weakref.WeakSet(), os.getpid()
-        if self.idle and not lease.temporary:
-            lease.runner = runner = self.idle.pop()
-            if runner.begin(lease):
+        if self.idle and not resources.temporary:
+            resources.runner = runner = self.idle.pop()
+            if runner.begin(resources):
                 return runner
             runner.close()
-        lease.runner = runner = self.make()
+        resources.runner = runner = self.make()
         self.all.add(runner)
-        runner.begin(lease)
+        runner.begin(resources)
         return runner
 
     def ahead(self) -> Threads:
@@ -131,35 +140,44 @@ class Runners:
             self._ahead.close(wait=10)
 
 
-class Lease:
+class EpochResources:
     "One iterator's use of a runner, which it gets when it first has work."
 
     def __init__(
-        self, runners: Runners, cargo: Cargo, key: tuple[int, ...], temporary: bool
+        self,
+        loader_resources: LoaderResources,
+        payload: Payload,
+        key: tuple[int, ...],
+        temporary: bool,
     ) -> None:
-        self.runners, self.cargo, self.key, self.temporary = runners, cargo, key, temporary
+        self.loader_resources, self.payload, self.key, self.temporary = (
+            loader_resources,
+            payload,
+            key,
+            temporary,
+        )
         self.runner: Runner | None = None
         self.pools: dict[int, Threads] = {}
         self.note_settings()
 
     def note_settings(self) -> None:
         "Call this in the user's thread, whose JAX settings the workers must have."
-        workers = self.runners.workers
+        workers = self.loader_resources.workers
         self.settings = jax_settings() if workers and workers.kind == "process" else {}
         self.call = keeping_precision()
 
     def map(self, job: Job, tasks: Iterator[Task]) -> Results:
-        return (self.runner or self.runners.take(self)).map(job, tasks)
+        return (self.runner or self.loader_resources.take(self)).map(job, tasks)
 
     def threads(self, count: int) -> Threads:
         "Threads that decode files for this epoch."
         if count not in self.pools:
             self.pools[count] = Threads(count, "jdl-decode")
-            self.runners.all.add(self.pools[count])
+            self.loader_resources.all.add(self.pools[count])
         return self.pools[count]
 
     def release(self, failed: bool = False) -> None:
-        runner, self.runner, workers = self.runner, None, self.runners.workers
+        runner, self.runner, workers = self.runner, None, self.loader_resources.workers
         while self.pools:
             self.pools.popitem()[1].close()
         if runner is None or runner.closed:
@@ -168,4 +186,4 @@ class Lease:
             runner.close()
         else:
             runner.end()
-            self.runners.idle.append(runner)
+            self.loader_resources.idle.append(runner)

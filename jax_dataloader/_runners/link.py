@@ -39,7 +39,7 @@ def pack(what: str, value: Any, outward: bool, **tables: Any) -> list[Any]:
 
 
 class Setup(NamedTuple):
-    "What a worker needs to load a `Cargo`."
+    "What a worker needs to load a `Payload`."
 
     content: list[bytearray] | Parcel
     settings: dict[str, Any]  # JAX's
@@ -64,7 +64,7 @@ class Link:
     "What a parent shares with its workers. Each worker gets a copy of it."
 
     def __init__(self, count: int, context: Any, loads_torch: bool) -> None:
-        self.cargo = SharedFile()  # its flag is the generation
+        self.payload = SharedFile()  # its flag is the generation
         self.mailboxes = [SharedFile() for _ in range(count)]  # their flags say "started"
         self.lifeline, self.hold = context.Pipe(duplex=False)
         self.parent, self.loads_torch = os.getpid(), loads_torch
@@ -82,8 +82,8 @@ class Link:
         )
 
     def cancel(self) -> None:
-        if not self.cargo.file.closed:  # as it is when an iterator outlives the exit handlers
-            self.cargo.flag += 1
+        if not self.payload.file.closed:  # as it is when an iterator outlives the exit handlers
+            self.payload.flag += 1
 
     def starting(self) -> bool:
         return not all(mailbox.flag for mailbox in self.mailboxes)
@@ -92,7 +92,7 @@ class Link:
         "End the workers, whatever they are doing."
         with suppress(OSError):
             self.hold.send_bytes(b"")
-        for end in (self.hold, self.lifeline, self.cargo, *self.mailboxes):
+        for end in (self.hold, self.lifeline, self.payload, *self.mailboxes):
             end.close()
 
     # In a worker
@@ -115,10 +115,10 @@ class Link:
     def _load(self, setup: Setup, seed: int) -> None:
         adopt_jax_settings(setup.settings)
         content = setup.content
-        cargo = loads(self.cargo.map(content) if isinstance(content, Parcel) else content)
+        payload = loads(self.payload.map(content) if isinstance(content, Parcel) else content)
         if self.loads_torch:
             import_module("torch")
-        self.dataset, self.introduced = cargo.dataset, -1
+        self.dataset, self.introduced = payload.dataset, -1
         self._introduce(seed)
         seed += self.number
         self.mailboxes[self.number].flag = 1
@@ -128,7 +128,7 @@ class Link:
         for i, seeder in enumerate(reversed(self.seeders)):  # torch's is `seed`, as in torch
             seeder(seed ^ i << 40)
         # A generator that worker_init_fn has seeded is the user's to manage.
-        theirs = seeded_by(partial(cargo.init_fn, self.number)) if cargo.init_fn else []
+        theirs = seeded_by(partial(payload.init_fn, self.number)) if payload.init_fn else []
         self.seeders = [s for name, (s, _) in global_generators().items() if name not in theirs]
         self.cancels = not theirs  # or else timing would decide how far that generator has moved
 
@@ -146,7 +146,7 @@ class Link:
         if isinstance(content, Setup):
             self.load_failure = attempt(partial(self._load, seed=seed), content)
             self.mailboxes[self.number].flag = 1
-        elif generation == self.cargo.flag or not self.cancels:
+        elif generation == self.payload.flag or not self.cancels:
             result = self.load_failure or attempt(partial(self._run, seed=seed), content)
         parts = attempt(lambda value: pack("what collate_fn returns", value[0], False), [result])
         if type(parts) is Failure:

@@ -20,7 +20,7 @@ from typing import Any
 from .._base.failures import Failure, attempt, unwrap
 from .._base.tasks import Task
 from .._base.threads import POLL, Threads, closed_error
-from .base import Job, Lease, Results, Runner, Workers
+from .base import EpochResources, Job, Results, Runner, WorkerOptions
 from .settings import seeded_by
 
 # %% auto #0
@@ -31,7 +31,7 @@ __all__ = ["Pool", "ThreadPool", "run_ahead"]
 class Pool(Runner):
     "Workers. Several maps may be under way at once, as a chain of datasets has jobs of its own."
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: WorkerOptions) -> None:
         self.workers, self.pid = workers, os.getpid()
         self.held = 0  # tasks that were submitted and not yet handed over
 
@@ -89,7 +89,7 @@ class Pool(Runner):
 class ThreadPool(Pool):
     "Threads that share one queue."
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: WorkerOptions) -> None:
         super().__init__(workers)
         self.threads = Threads(workers.count, "jdl-worker")
 
@@ -97,8 +97,8 @@ class ThreadPool(Pool):
         for outcome in [self.threads.submit(init_fn, n) for n in range(self.workers.count)]:
             unwrap(self.wait(partial(outcome.get, timeout=POLL)))
 
-    def begin(self, lease: Lease) -> bool:
-        self.call, init_fn = lease.call, lease.cargo.init_fn
+    def begin(self, resources: EpochResources) -> bool:
+        self.call, init_fn = resources.call, resources.payload.init_fn
         if (
             init_fn
             and not self.threads.threads
@@ -127,11 +127,11 @@ class ThreadPool(Pool):
 def run_ahead(
     items: Generator[Any, None, None],
     depth: int,
-    lease: Lease,
+    resources: EpochResources,
     movable: bool = False,  # Quick items may be made in the consumer's thread instead
 ) -> Generator[Any, None, None]:
     "Advance `items` in the loader's thread for that, at most `depth` ahead of the consumer."
-    thread, end, left = lease.runners.ahead(), object(), threading.Event()
+    thread, end, left = resources.loader_resources.ahead(), object(), threading.Event()
     quick = [0]  # grows while items take less time than handing one between threads does
 
     def advance(items: Iterator[Any]) -> Any:
@@ -140,7 +140,7 @@ def run_ahead(
         quick[0] = quick[0] + 1 if seconds < 5e-4 else quick[0] // 2
         return item
 
-    submit = partial(thread.submit, partial(lease.call, advance), items)
+    submit = partial(thread.submit, partial(resources.call, advance), items)
     pending = deque(submit() for _ in range(depth))
     try:
         while (
@@ -155,7 +155,7 @@ def run_ahead(
         stopped = thread.submit(lambda items: items.close(), items)
         if not thread.closed and threading.current_thread() not in thread.threads:
             try:  # the user's next line may read the same dataset, so a read under way must end
-                stopped.get(timeout=1 if lease.runners.workers else 10)
+                stopped.get(timeout=1 if resources.loader_resources.workers else 10)
             except queue.Empty:
-                if lease.runner:
-                    lease.runner.close()
+                if resources.runner:
+                    resources.runner.close()

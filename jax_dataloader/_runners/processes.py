@@ -21,7 +21,7 @@ from typing import Any, cast
 from .._base.permute import hash_key
 from .._base.tasks import Shared, Task
 from .._base.threads import POLL, closed_error
-from .base import Job, Lease, Workers
+from .base import EpochResources, Job, WorkerOptions
 from .link import Link, Reply, Request, Setup, pack
 from .pools import Pool
 from .transport import Parcel, loads
@@ -83,7 +83,7 @@ def process_context(given: object = None) -> object:
 class ProcessPool(Pool):
     "Processes that take tasks in turn. Each has a pipe of its own."
 
-    def __init__(self, workers: Workers, context: Any, loads_torch: bool) -> None:
+    def __init__(self, workers: WorkerOptions, context: Any, loads_torch: bool) -> None:
         super().__init__(workers)
         self.link, self.context = Link(workers.count, context, loads_torch), context
         self.checksums: list[int] = []  # of what the workers have
@@ -105,25 +105,25 @@ class ProcessPool(Pool):
             self.processes.append(process)
             self.pipes.append(ours)
 
-    def begin(self, lease: Lease) -> bool:
-        self.turn, self.seed = 0, int(hash_key(*lease.key, "workers").view("<u8")[0]) >> 2
+    def begin(self, resources: EpochResources) -> bool:
+        self.turn, self.seed = 0, int(hash_key(*resources.key, "workers").view("<u8")[0]) >> 2
         self.shared: list[Shared] = []
         what = "the dataset, collate_fn and worker_init_fn"
-        parts = pack(what, lease.cargo, True, found=self.shared)
+        parts = pack(what, resources.payload, True, found=self.shared)
         self.known = {id(value): number for number, value in enumerate(self.shared)}
         checksums = list(map(zlib.crc32, parts))
-        if checksums == self.checksums and self.settings.items() >= lease.settings.items():
+        if checksums == self.checksums and self.settings.items() >= resources.settings.items():
             return True
         if not self.processes:
-            content: list[bytearray] | Parcel = self.link.cargo.write(parts, 1)
+            content: list[bytearray] | Parcel = self.link.payload.write(parts, 1)
             self._launch()
         elif sum(map(len, parts)) <= _MOST_RESENT:
             content = list(map(bytearray, parts))
         else:
             return False
-        self.checksums, self.settings = checksums, lease.settings
+        self.checksums, self.settings = checksums, resources.settings
         for number in range(self.workers.count):
-            self._request(number, Setup(content, lease.settings))
+            self._request(number, Setup(content, resources.settings))
         return True
 
     def _request(self, number: int, content: list[bytearray] | Setup) -> list[Any]:
@@ -131,7 +131,7 @@ class ProcessPool(Pool):
         slot = next(slot for slot in itertools.count(1) if slot not in slots)
         slots[slot] = []
         with suppress(ConnectionError):  # a dead worker is reported when its result is due
-            self.pipes[number].send(Request(slot, self.link.cargo.flag, self.seed, content))
+            self.pipes[number].send(Request(slot, self.link.payload.flag, self.seed, content))
         return slots[slot]
 
     def submit(self, job: Job, task: Task) -> Callable[[], Any]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._base.tasks import Task
-from .base import Job, Lease, Results, Runner, grouped
+from .base import EpochResources, Job, Results, Runner, grouped
 
 # %% auto #0
 __all__ = ["on_demand", "TensorFlowLoop"]
@@ -44,8 +44,8 @@ class TensorFlowLoop(Runner):
 
         self.steps = on_demand(lambda: tf.numpy_function(run, [], tf.int64))
 
-    def begin(self, lease: Lease) -> bool:
-        self.call = lease.call
+    def begin(self, resources: EpochResources) -> bool:
+        self.call = resources.call
         return True
 
     def map(self, job: Job, tasks: Iterator[Task]) -> Results:

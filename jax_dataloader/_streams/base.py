@@ -16,7 +16,7 @@ import numpy as np
 from .._base.checks import Array
 from .._base.permute import hash_key
 from .._base.tasks import Lane
-from .._runners.base import Lease
+from .._runners.base import EpochResources
 from .._sources.base import Source
 from .._sources.mapped import Step
 from .block import POSITION, Block
@@ -43,7 +43,7 @@ class Context:
 
     seed: int
     epoch: int
-    lease: Lease
+    resources: EpochResources
     # Anything but "train" must leave the user's iterables as they are: "peek" reads a first batch,
     # "copy" any batches, and "exact" must give those that training gives.
     purpose: Literal["train", "peek", "copy", "exact"] = "train"

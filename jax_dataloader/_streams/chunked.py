@@ -143,7 +143,10 @@ class _LaneReader:
         line = ranges(self.starts + done, counts)
         if not chunks.threads:
             return iter([None, self._mix(number, line, [take() for take in takes])])
-        threads, decoded = self.run.context.lease.threads(chunks.threads), queue.SimpleQueue[Any]()
+        threads, decoded = (
+            self.run.context.resources.threads(chunks.threads),
+            queue.SimpleQueue[Any](),
+        )
         outcomes = [threads.submit(operator.call, take) for take in takes]
 
         def mix(_: None) -> Block:

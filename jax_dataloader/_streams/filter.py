@@ -140,7 +140,7 @@ class Processed(Stream):
 
     def open(self, run: Run, size: int, state: Any) -> Blocks:
         dropped = 0  # in a row
-        for task, outcome in run.context.lease.map(self.job, self._tasks(run, state)):
+        for task, outcome in run.context.resources.map(self.job, self._tasks(run, state)):
             results, skipped = unwrap(outcome)
             if skipped:
                 table = task.rows.table

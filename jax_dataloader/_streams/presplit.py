@@ -70,7 +70,7 @@ class WorkerSplit(Adapter):
                 yield from [Task(run.seed, run.epoch, step, worker, request) for worker in active]
 
         def sources() -> Iterator[Source]:
-            for task, source in run.context.lease.map(self.job, tasks()):
+            for task, source in run.context.resources.map(self.job, tasks()):
                 if unwrap(source) is not None:
                     yield source
                 elif task.shard in active:

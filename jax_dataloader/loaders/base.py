@@ -17,7 +17,7 @@ from .._base.checks import check_flag, check_int
 from .._base.tasks import Task
 from .._plans.position import Position, Progress
 from .._plans.state import combine, decode, encode, gather_states, plain, sealed
-from .._runners.base import Lease, Runner, Runners, Workers
+from .._runners.base import EpochResources, LoaderResources, Runner, WorkerOptions
 from .._runners.pools import ThreadPool
 from .._runners.processes import ProcessPool, process_context
 from .._stages.collate import Unbatched
@@ -87,13 +87,13 @@ class BaseDataLoader:
 
     def _reset(self) -> None:
         self._pipeline: Pipeline | None = None
-        self._runners = Runners(
+        self._resources = LoaderResources(
             self._runner(self._parts.workers, **self._native), self._parts.workers
         )
         self._opened: tuple[Iterator[Task], Context] | None = None  # by a restore, to check it
         self._iterator: EpochIterator | None = None  # behind `next(loader)`, or of endless data
 
-    def _runner(self, workers: Workers | None, **native: Any) -> Callable[[], Runner]:
+    def _runner(self, workers: WorkerOptions | None, **native: Any) -> Callable[[], Runner]:
         "What makes this backend's runners."
         if workers is None:
             return Runner
@@ -120,7 +120,7 @@ class BaseDataLoader:
             start,
             start if progress.latest is progress.start else latest,
         )
-        running = dict.fromkeys(("_pipeline", "_runners", "_opened", "_iterator"))
+        running = dict.fromkeys(("_pipeline", "_resources", "_opened", "_iterator"))
         return {**vars(self), **running, "_progress": progress}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -133,7 +133,7 @@ class BaseDataLoader:
     def _current(self, thorough: bool = False) -> Pipeline:
         "The pipeline for the dataset as it is now."
         if (
-            self._runners is None
+            self._resources is None
         ):  # in a copy, whose parts may not all have existed when it was made
             self._reset()
         if self._pipeline is None or self._pipeline.stale(thorough):
@@ -150,13 +150,13 @@ class BaseDataLoader:
             pipeline.opener.split_workers
         )
         key = seed, at.epoch, at.step, pipeline.plan.shard.number
-        lease = Lease(
-            self._runners, pipeline.cargo, key, temporary=own_state and purpose != "train"
+        resources = EpochResources(
+            self._resources, pipeline.payload, key, temporary=own_state and purpose != "train"
         )
         start = self._progress.start
         upcoming = not at.step if purpose == "train" else (start.epoch, start.step) == (at.epoch, 0)
         report: Any = self._parts.report if purpose == "train" else len
-        return Context(seed, at.epoch, lease, purpose, upcoming, skipped=report)
+        return Context(seed, at.epoch, resources, purpose, upcoming, skipped=report)
 
     def _move(self, to: Position, then: int) -> None:
         if to is not self._progress.start:
@@ -174,19 +174,19 @@ class BaseDataLoader:
             self._progress.start = copy.copy(self._progress.start)
         at = self._progress.begin(endless)
         at.end = pipeline.plan.end(at) or None
-        if shortcut := pipeline.shortcut(self._seed, at, self._runners.make):
+        if shortcut := pipeline.shortcut(self._seed, at, self._resources.make):
             iterator = EpochIterator(shortcut, None, at, self._progress)
         else:
             if opened is None or (
-                opened[1].lease.runner and opened[1].lease.cargo is not pipeline.cargo
+                opened[1].resources.runner and opened[1].resources.payload is not pipeline.payload
             ):
                 context = self._context(pipeline, self._seed, at)
                 opened = pipeline.tasks(at, context), context
             tasks, context = opened
-            context.lease.cargo = pipeline.cargo
-            context.lease.note_settings()
+            context.resources.payload = pipeline.payload
+            context.resources.note_settings()
             iterator = EpochIterator(
-                pipeline.run(tasks, context), context.lease, at, self._progress
+                pipeline.run(tasks, context), context.resources, at, self._progress
             )
         if endless:
             self._iterator = iterator
@@ -248,7 +248,7 @@ class BaseDataLoader:
         context = self._context(pipeline, self._seed, at, purpose)
         known = pipeline.first if purpose == "peek" else None
         tasks = iter([known]) if known else islice(pipeline.tasks(at, context), count)
-        return EpochIterator(pipeline.run(tasks, context, meter), context.lease, at, Progress())
+        return EpochIterator(pipeline.run(tasks, context, meter), context.resources, at, Progress())
 
     def batch_at(self, step: int, epoch: int | None = None) -> Any:
         at = self._position(step, epoch, 1)[0]
@@ -301,7 +301,7 @@ class BaseDataLoader:
         if at.step and end is not None and at.step >= end:
             at, then = Position(then), then + 1
         if not opened:
-            context.lease.release()
+            context.resources.release()
         self._move(at, then)
         self._seed, self._pipeline, self._parts, self._opened = (
             seed,
@@ -313,10 +313,10 @@ class BaseDataLoader:
     get_state, set_state = state_dict, load_state_dict
 
     def close(self) -> None:
-        if self._opened and (self._opened[1].lease.runner or self._opened[1].lease.pools):
+        if self._opened and (self._opened[1].resources.runner or self._opened[1].resources.pools):
             self._opened = None
-        if self._runners is not None:
-            self._runners.close()
+        if self._resources is not None:
+            self._resources.close()
         self._iterator = None
 
     def __enter__(self) -> Self:

@@ -27,7 +27,7 @@ from .._base.tasks import Shard
 from .._base.threads import count_cores
 from .._plans.base import Plan
 from .._plans.sampling import Sampling
-from .._runners.base import Workers
+from .._runners.base import WorkerOptions
 from .._stages.sharding import Target
 from ..collate import Collate
 from ..random import to_seed
@@ -145,7 +145,7 @@ class Options(Sampling):
         ):
             _no_effect(name, f"it needs {helps[0]}")
 
-    def workers(self, default_kind: str) -> Workers | None:
+    def workers(self, default_kind: str) -> WorkerOptions | None:
         split = self.presplit in ("workers", "both")
         if split and self.worker_type == "thread":
             raise ValueError(
@@ -158,7 +158,9 @@ class Options(Sampling):
             self.worker_type or ("process" if split else default_kind),
             self.persistent_workers is not False,
         )
-        workers = Workers(self.num_workers, kind, self.prefetch_factor, self.timeout, persistent)
+        workers = WorkerOptions(
+            self.num_workers, kind, self.prefetch_factor, self.timeout, persistent
+        )
         return workers if self.num_workers else None
 
     def pins(self) -> bool:

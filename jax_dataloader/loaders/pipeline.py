@@ -23,7 +23,14 @@ from .._base.tasks import Task
 from .._plans.base import SlicePlan
 from .._plans.position import Position, Progress
 from .._plans.streamed import StreamPlan
-from .._runners.base import Cargo, Job, Lease, Results, Runner, Workers
+from jax_dataloader._runners.base import (
+    EpochResources,
+    Job,
+    Payload,
+    Results,
+    Runner,
+    WorkerOptions,
+)
 from .._runners.pools import run_ahead
 from .._sources.base import Source, Want
 from .._sources.skipping import identify
@@ -66,7 +73,7 @@ class Parts:
 
     options: Options
     collate: Callable[[bool], Collate | None]  # given whether the data is columnar
-    workers: Workers | None
+    workers: WorkerOptions | None
     pins: bool
     lanes: int | None = None  # from a restored state
     passes: list[Passes] = dataclasses.field(default_factory=list)
@@ -129,7 +136,7 @@ class Pipeline:
             *(s for _, s in self.opener.sources),
             *(a.job for a in split),
         ]
-        self.cargo = Cargo(
+        self.payload = Payload(
             shared,
             split[0].iterable if split else None if streams else dataset,
             options.worker_init_fn,
@@ -246,11 +253,11 @@ class Pipeline:
 
     def run(self, tasks: Iterator[Task], context: Context, meter: Meter | None = None) -> Batches:
         "Take each task through the stages."
-        job, local, lease = self.job, self.local, context.lease
+        job, local, resources = self.job, self.local, context.resources
         if meter:
             tasks, (remote, local) = meter.tasks(tasks), meter.stages(self.remote, local)
             job = Job(remote, job.group)
-        results, training = lease.map(job, tasks), context.purpose == "train"
+        results, training = resources.map(job, tasks), context.purpose == "train"
         if not self.place or self.place not in local:
             yield from self._finish(results, local, training)
         elif self.blocks:
@@ -260,20 +267,20 @@ class Pipeline:
             # Only a collate may change threads: a dataset may hold something that belongs to one.
             movable = self.read.pure and not self.parts.workers
             batches = self._finish(results, local, training)
-            yield from run_ahead(batches, self.options.prefetch_factor, lease, movable)
+            yield from run_ahead(batches, self.options.prefetch_factor, resources, movable)
 
 
-# %% ../../nbs/internals/loaders/pipeline.ipynb #34230b93
-def _releasing(batches: Batches, lease: Lease) -> Batches:
+# %% ../../nbs/internals/loaders/pipeline.ipynb #ff2fb1b2
+def _releasing(batches: Batches, resources: EpochResources) -> Batches:
     try:
         yield from batches
     except GeneratorExit:
         raise
     except BaseException:
-        lease.release(failed=True)
+        resources.release(failed=True)
         raise
     finally:
-        lease.release()
+        resources.release()
 
 
 # %% ../../nbs/internals/loaders/pipeline.ipynb #30b27184
@@ -281,12 +288,15 @@ class EpochIterator:
     """Hands over an epoch's batches, and moves its position with each. It goes on after a batch that
     is a `Failure`. Any other error, and Ctrl-C, ends the epoch, but not in silence."""
 
-    __slots__ = ("batches", "lease", "at", "progress", "usable", "__weakref__")
+    __slots__ = ("batches", "resources", "at", "progress", "usable", "__weakref__")
 
     def __init__(
-        self, batches: Batches, lease: Lease | None, at: Position, progress: Progress
+        self, batches: Batches, resources: EpochResources | None, at: Position, progress: Progress
     ) -> None:
-        self.batches, self.lease = _releasing(batches, lease) if lease else batches, lease
+        self.batches, self.resources = (
+            _releasing(batches, resources) if resources else batches,
+            resources,
+        )
         self.at, self.progress, self.usable = at, progress, True
 
     def __iter__(self) -> Self:
@@ -312,8 +322,8 @@ class EpochIterator:
         batch.throw()
 
     def _break_off(self, cause: BaseException) -> None:
-        if self.lease:
-            self.lease.release(failed=True)
+        if self.resources:
+            self.resources.release(failed=True)
         self.close()
         message = f"This epoch can't go on after {cause!r}. Load a saved state, or call iter(loader) for a new epoch."
         self.batches = iter([(0, None, Failure(RuntimeError(message)))])
@@ -322,5 +332,5 @@ class EpochIterator:
         "Drop the rest of the epoch."
         if isinstance(self.batches, Generator):
             self.batches.close()
-        self.lease = None
+        self.resources = None
         self.batches, self.at, self.progress, self.usable = iter(()), Position(0), Progress(), False

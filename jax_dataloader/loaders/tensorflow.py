@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base.checks import require
-from .._runners.base import Runner, Workers
+from .._runners.base import Runner, WorkerOptions
 from .._runners.tensorflow import TensorFlowLoop
 from .._stages.traced import TracedCollate
 from ..collate import Collate, Traced
@@ -47,7 +47,7 @@ class DataLoaderTensorflow(BaseDataLoader):
     def _trace(self, collate: Traced) -> Collate:
         return TracedCollate(collate.fn)
 
-    def _runner(self, workers: Workers | None, **native: Any) -> Callable[[], Runner]:
+    def _runner(self, workers: WorkerOptions | None, **native: Any) -> Callable[[], Runner]:
         if workers or isinstance(
             self._parts.options.collate_fn, Traced
         ):  # that has a map of its own

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from .._base.checks import require
-from .._runners.base import Runner, Workers
+from .._runners.base import Runner, WorkerOptions
 from .._runners.processes import ProcessPool, process_context
 from .._runners.torch import TorchLoop
 from .base import BaseDataLoader
@@ -41,7 +41,7 @@ class DataLoaderPytorch(BaseDataLoader):
         options.update(drop_last=drop_last, generator=generator, collate_fn=collate_fn)
         super().__init__(dataset, batch_size, shuffle, **options)
 
-    def _runner(self, workers: Workers | None, **native: Any) -> Callable[[], Runner]:
+    def _runner(self, workers: WorkerOptions | None, **native: Any) -> Callable[[], Runner]:
         context = native.get("multiprocessing_context")
         if workers and workers.kind == "process":
             return partial(ProcessPool, workers, process_context(context), loads_torch=True)
