@@ -161,7 +161,9 @@ def _measure(loader: BaseDataLoader, steps: int) -> tuple[Report, Pipeline]:
     times = [perf_counter(), *(perf_counter() for _ in batches)]
     # Each worker's first batch is start-up, and they arrive together. So do those of a block.
     skip = (
-        0 if pipeline.quiet else min(max(1, pipeline.options.num_workers), max(0, len(times) - 2))
+        0
+        if pipeline.builtin_only
+        else min(max(1, pipeline.options.num_workers), max(0, len(times) - 2))
     )
     rate = sum(counting.rows[skip : len(times) - 1]) / max(times[-1] - times[skip], 1e-9)
     return Report(shapes.total(), rate, seconds, dict(shapes.most_common()), padding, []), pipeline
@@ -201,7 +203,7 @@ def _speed_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
         seconds["read"] + seconds["collate"] + seconds["plan"] * has_jobs,
         1e-3 * report.steps,
     )
-    if work > slow and not pipeline.quiet:
+    if work > slow and not pipeline.builtin_only:
         if pipeline.read.want.form == "samples" and plan.columnar:
             yield "collate_fn takes columnar data one sample at a time. Rewrite it for jdl.on_batch(fn)."
         if workers is None:
@@ -240,7 +242,7 @@ def _device_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
     )
     if (
         options.device is None
-        and pipeline.quiet
+        and pipeline.builtin_only
         and any(
             is_a(leaf, "jax", "Array")
             for _, s in pipeline.opener.sources
@@ -248,9 +250,9 @@ def _device_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
         )
     ):
         yield "The dataset's JAX arrays are read through the host. Pass their device as device= to gather them there."
-    elif options.device is None and pipeline.quiet and tiny:
+    elif options.device is None and pipeline.builtin_only and tiny:
         yield "The batches are small, so sending each costs as much as a light step. With device= they go in blocks."
-    if tiny and pipeline.quiet and not options.microbatches:
+    if tiny and pipeline.builtin_only and not options.microbatches:
         yield (
             "If your step is light, run many in one jax.lax.scan: multiply batch_size by 64, and "
             "pass microbatches=64."

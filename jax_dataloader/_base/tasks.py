@@ -97,10 +97,10 @@ class Task(NamedTuple):
     rows: Any  # an array of row numbers, or a stream's `Block`
     position: int = 0  # of the first row in the global plan
     extent: Extent = Extent()
-    mark: Any = None  # where a stream stands after this step
+    stream_state: Any = None  # where a stream stands after this step
 
     def __reduce__(self) -> Any:
-        return Task, self[:-1]  # the mark stays with the loader
+        return Task, self[:-1]  # the stream_state stays with the loader
 
     def entropy(self) -> int:
         "A seed for a worker process's global generators."

@@ -19,7 +19,9 @@ class Position:
 
     epoch: int
     step: int = 0
-    mark: Any = None  # for data that isn't counted: its streams' positions, at this step or before
+    stream_state: Any = (
+        None  # for data that isn't counted: its streams' positions, at this step or before
+    )
     origin: tuple[int, int] = (0, 0)  # the step and row at which the batch size last changed
     end: int | None = None  # the step at which the epoch is over, once that is certain
 
@@ -34,9 +36,14 @@ class Position:
                 f"The batch size changed at step {self.origin[0]}, so step {step} can't be made "
                 "again. Build a loader with the earlier batch size for that."
             )
-        on_the_way = step and self.mark and self.mark["row"] <= self.row(stride, step)
+        on_the_way = (
+            step and self.stream_state and self.stream_state["row"] <= self.row(stride, step)
+        )
         return Position(
-            self.epoch, step, self.mark if on_the_way else None, self.origin if step else (0, 0)
+            self.epoch,
+            step,
+            self.stream_state if on_the_way else None,
+            self.origin if step else (0, 0),
         )
 
 
@@ -46,20 +53,23 @@ class Progress:
     def __init__(self) -> None:
         self.move(Position(0), 1)
 
-    def move(self, to: Position, then: int) -> None:
-        self.start, self.then = to, then  # where the next iter() starts, and the epoch after that
+    def move(self, to: Position, next_epoch: int) -> None:
+        self.start, self.next_epoch = (
+            to,
+            next_epoch,
+        )  # where the next iter() starts, and the epoch after that
         self.latest = to  # of the iterator that was last made, or that last gave a batch
 
     def begin(self, endless: bool) -> Position:
         "The position of a new iterator."
         self.latest = self.start
         if not endless:
-            self.start, self.then = Position(self.then), self.then + 1
+            self.start, self.next_epoch = Position(self.next_epoch), self.next_epoch + 1
         return self.latest
 
     def current(self) -> tuple[Position, int]:
         "The position that a state saves, and the epoch that follows its epoch."
         at = self.latest
         if at is self.start or (at.end is not None and at.step >= at.end):
-            return self.start, self.then
+            return self.start, self.next_epoch
         return at, self.start.epoch

@@ -32,14 +32,24 @@ def _checksum(state: Mapping[str, Any]) -> int:
 
 
 def _from_format_1(state: Mapping[str, Any]) -> dict[str, Any]:
-    step, size, mark = state["step"], state["plan"][_BATCH_SIZE], state["mark"]
-    if mark:
-        own = mark["own"] and {"blocks": step - 1, "crc": mark["previous"], "state": mark["own"]}
-        token = {"format": 1, "pass": None, "size": size, "blocks": step, "own": own}
-        token.update(first=mark["first"], latest=mark["latest"])
-        cursor = {"count": step * size, "token": token, "rows": 0, "skip": None, "check": None}
-        mark = {"row": step * (size or 1), "lanes": {"0": cursor}}
-    return {**state, "mark": mark, "then": state["epoch"] + 1, "origin": [0, 0], "passes": {}}
+    step, size, stream_state = state["step"], state["plan"][_BATCH_SIZE], state["mark"]
+    if stream_state:
+        own = stream_state["own"] and {
+            "blocks": step - 1,
+            "crc": stream_state["previous"],
+            "state": stream_state["own"],
+        }
+        checkpoint = {"format": 1, "pass": None, "size": size, "blocks": step, "own": own}
+        checkpoint.update(first=stream_state["first"], latest=stream_state["latest"])
+        cursor = {"count": step * size, "token": checkpoint, "rows": 0, "skip": None, "check": None}
+        stream_state = {"row": step * (size or 1), "lanes": {"0": cursor}}
+    return {
+        **state,
+        "mark": stream_state,
+        "then": state["epoch"] + 1,
+        "origin": [0, 0],
+        "passes": {},
+    }
 
 
 def _checked(state: Any) -> dict[str, Any]:
@@ -62,8 +72,8 @@ def _checked(state: Any) -> dict[str, Any]:
 
 # %% ../../nbs/internals/plans/state.ipynb #2a58e16c
 def plain(value: Any) -> Any:
-    "`value` as JSON holds it. A stream's token is completed only now."
-    return json.loads(json.dumps(value, default=lambda token: token.saved()))
+    "`value` as JSON holds it. A stream's checkpoint is completed only now."
+    return json.loads(json.dumps(value, default=lambda checkpoint: checkpoint.saved()))
 
 
 def sealed(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,9 +82,17 @@ def sealed(state: Mapping[str, Any]) -> dict[str, Any]:
     return {**state, "checksum": _checksum(state)}
 
 
-def encode(seed: int, at: Position, then: int, plan: dict[str, Any], passes: Any) -> dict[str, Any]:
+def encode(
+    seed: int, at: Position, next_epoch: int, plan: dict[str, Any], passes: Any
+) -> dict[str, Any]:
     "A JSON-ready state."
-    place = {"epoch": at.epoch, "step": at.step, "then": then, "origin": at.origin, "mark": at.mark}
+    place = {
+        "epoch": at.epoch,
+        "step": at.step,
+        "then": next_epoch,
+        "origin": at.origin,
+        "mark": at.stream_state,
+    }
     return sealed({"format": FORMAT, "seed": str(seed), **place, "plan": plan, "passes": passes})
 
 

@@ -40,7 +40,10 @@ class StreamPlan(SteadyPlan):
         context.lanes_here = len(lanes)
         for lane in lanes:
             start = {"count": at.row(self.stride) // lane.total} if self.counted else None
-            if at.mark and (start := plain(at.mark["lanes"].get(str(lane.number)))) is None:
+            if (
+                at.stream_state
+                and (start := plain(at.stream_state["lanes"].get(str(lane.number)))) is None
+            ):
                 raise ValueError(
                     f"The state is another shard's: it has the lanes {list(at.mark['lanes'])}, and "
                     f"this shard reads lane {lane.number}. Load this shard's own state, the list "
@@ -63,7 +66,7 @@ class StreamPlan(SteadyPlan):
     def tasks(self, at: Position, context: Context) -> Iterator[Task]:
         size, row, end = self.stride // (self.lanes or 1), at.row(self.stride), self.end(at)
         cursors = self._cursors(at, context, size)
-        behind = 0 if self.counted else row - (at.mark["row"] if at.mark else 0)
+        behind = 0 if self.counted else row - (at.stream_state["row"] if at.stream_state else 0)
         for _ in range(behind // self.stride):
             if self._take(cursors, size) is None:
                 return
@@ -72,14 +75,14 @@ class StreamPlan(SteadyPlan):
         for step in itertools.count(at.step) if end is None else range(at.step, end):
             if (block := self._take(cursors, size)) is None and end is None:
                 return
-            mark = None
+            stream_state = None
             if not self.counted:
                 positions = {str(cursor.lane.number): cursor.position() for cursor in cursors}
-                mark = {"row": row + self.stride, "lanes": positions}
-            yield self._task(context, step, row, block or Block.join([]), mark)
+                stream_state = {"row": row + self.stride, "lanes": positions}
+            yield self._task(context, step, row, block or Block.join([]), stream_state)
             row += self.stride
 
-    def _task(self, context: Context, step: int, row: int, block: Block, mark: Any) -> Task:
+    def _task(self, context: Context, step: int, row: int, block: Block, stream_state: Any) -> Task:
         shard, size = self.shard, self.batch_size
         widest, probe = block.size, block
         if not self.lanes:
@@ -93,7 +96,7 @@ class StreamPlan(SteadyPlan):
                 else Cursor(self.stream, Run(context, context.seed, context.epoch), 1).take(1)
             )
         extent = Extent(widest, size, None, probe)
-        return Task(context.seed, context.epoch, step, shard.number, block, 0, extent, mark)
+        return Task(context.seed, context.epoch, step, shard.number, block, 0, extent, stream_state)
 
     def labels(self, rows: Any) -> tuple[Array, Array | None]:
         return rows.table[:, INDEX], rows.table[:, ORIGIN] if self.mixed else None
@@ -123,10 +126,10 @@ class SamplerPlan(StreamPlan):
     def row_counts(self) -> set[int] | None:
         return None if self.whole_batches else super().row_counts()
 
-    def _task(self, context: Context, step: int, row: int, block: Block, mark: Any) -> Task:
+    def _task(self, context: Context, step: int, row: int, block: Block, stream_state: Any) -> Task:
         limit, first = (None, None) if self.whole_batches else (self.batch_size, row)
         task = cut_task(context, step, self.shard, Group(Indices.rows(block), limit), first)
-        return task._replace(mark=mark)
+        return task._replace(stream_state=stream_state)
 
     def labels(self, rows: Any) -> tuple[Array, Array | None]:
         return rows, None

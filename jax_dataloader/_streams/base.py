@@ -62,8 +62,8 @@ class Run(NamedTuple):
     lane: Lane = Lane()
     first_position: int = 0
     origin: int | None = None  # the number of this stream in a mixture
-    spent: bool = False  # the token's own block has been used up, and won't be read
-    block_size: int = 0  # the rows that the token's own block had
+    spent: bool = False  # the checkpoint's own block has been used up, and won't be read
+    block_size: int = 0  # the rows that the checkpoint's own block had
 
     def branch(self, *name: int | str) -> Run:
         "The run of a mixture's source or of one pass, with a seed and positions of its own."
@@ -91,7 +91,7 @@ class Stream:
     examples: Source | None = None  # rows like its own, for a batch that has lost all of its rows
 
     def open(self, run: Run, size: int, state: Any) -> Blocks:
-        """Blocks from `state` on: a count of rows if the stream is counted, and else a token or
+        """Blocks from `state` on: a count of rows if the stream is counted, and else a checkpoint or
         `None`. The reader will take `size` rows at a time."""
         raise NotImplementedError
 
@@ -131,7 +131,8 @@ class MappedStream(Stream):
 
     def open(self, run: Run, size: int, state: Any) -> Blocks:
         return (
-            (block.apply(self.step), token) for block, token in self.inner.open(run, size, state)
+            (block.apply(self.step), checkpoint)
+            for block, checkpoint in self.inner.open(run, size, state)
         )
 
     def describe(self) -> str:
@@ -164,15 +165,15 @@ class Cursor:
     ) -> None:
         at = at or {"count": 0}
         self.stream, self.lane, self.count = stream, run.lane, at["count"]
-        self.block, self.token, self.taken, self.check = Block.join([]), None, 0, 0
+        self.block, self.checkpoint, self.taken, self.check = Block.join([]), None, 0, 0
         if at.get("weights", weights := stream.weights_so_far(self.count, run.lane)) != weights:
             raise cannot_resume("the mixture had other weights for rows that it has already drawn.")
-        token = at.get("token")
+        checkpoint = at.get("token")
         run = run._replace(
-            spent=token is not None and at["skip"] == at["rows"], block_size=at.get("rows", 0)
+            spent=checkpoint is not None and at["skip"] == at["rows"], block_size=at.get("rows", 0)
         )
-        self.blocks = stream.open(run, size, self.count if stream.counted else token)
-        if token is not None:
+        self.blocks = stream.open(run, size, self.count if stream.counted else checkpoint)
+        if checkpoint is not None:
             self.advance()
             self._cut(self.block.size if at["skip"] is None else at["skip"])
             self.count = at["count"]
@@ -185,7 +186,7 @@ class Cursor:
     def advance(self) -> bool:
         "Move to the next block, if there is one."
         if (found := next(self.blocks, None)) is not None:
-            (self.block, self.token), self.taken, self.check = found, 0, 0
+            (self.block, self.checkpoint), self.taken, self.check = found, 0, 0
         return found is not None
 
     def has_rows(self) -> bool:
@@ -218,5 +219,7 @@ class Cursor:
         if weights := self.stream.weights_so_far(self.count, self.lane):
             at["weights"] = weights
         if not self.stream.counted:
-            at.update(token=self.token, rows=self.block.size, skip=self.taken, check=self.check)
+            at.update(
+                token=self.checkpoint, rows=self.block.size, skip=self.taken, check=self.check
+            )
         return at

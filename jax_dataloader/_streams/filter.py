@@ -122,10 +122,15 @@ class Processed(Stream):
         cursor = Cursor(self.inner, run, self.block_rows, state and state["inner"])
         size = state["rows"] if state else self.block_rows
         while cursor.has_rows():
-            token = {"inner": cursor.position(), "rows": size}
+            checkpoint = {"inner": cursor.position(), "rows": size}
             block, size = cursor.take(size), self.block_rows
             yield Task(
-                run.context.seed, run.context.epoch, int(block.positions[0]), 0, block, mark=token
+                run.context.seed,
+                run.context.epoch,
+                int(block.positions[0]),
+                0,
+                block,
+                stream_state=checkpoint,
             )
 
     def _kept(self, block: Block, results: list[tuple[Array, Source | None]]) -> Block:
@@ -151,7 +156,7 @@ class Processed(Stream):
             before, dropped = dropped, 0 if block.size else dropped + task.rows.size
             if self.endless and dropped:
                 self._check_starved(before, dropped, run.lane)
-            yield block, task.mark
+            yield block, task.stream_state
 
     def _check_starved(self, before: int, dropped: int, lane: Lane) -> None:
         # A lane sees other rows in each pass, so it takes many to be sure that it has seen all.

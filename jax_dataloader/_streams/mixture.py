@@ -100,7 +100,7 @@ class Mixture(Stream):
             stop = end - end % size + size * max(1, 4096 // size)
             dealt, first = dealer.deal(np.arange(start, stop))[0], start
             while start < stop:
-                token, groups = (
+                checkpoint, groups = (
                     {"count": start, "sources": positions},
                     group_by(dealt[start - first : end - first]),
                 )
@@ -111,4 +111,4 @@ class Mixture(Stream):
                 block.conform = conform if len(conform) > 1 else []
                 moved = {str(i): cursors[i].position() for i, _ in groups if str(i) in positions}
                 positions, start, end = {**positions, **moved}, end, end - end % size + size
-                yield block, token
+                yield block, checkpoint

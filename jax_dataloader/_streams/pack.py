@@ -129,7 +129,7 @@ class Packed(Stream):
         cursor = Cursor(self.inner, run, size, state and state["documents"])
         offset, count = (state["offset"], state["count"]) if state else (0, 0)
         while cursor.has_rows():
-            token = {"documents": cursor.position(), "offset": offset, "count": count}
+            checkpoint = {"documents": cursor.position(), "offset": offset, "count": count}
             documents, following = self._window(cursor, offset)
             documents.conform = []
             inputs, targets = documents.read(Want("columns"), None)
@@ -143,4 +143,4 @@ class Packed(Stream):
             identity = np.append(documents.table[:, POSITION:], inputs.lengths)
             block.table[:, CHECK] = zlib.crc32(identity.astype("<i8").tobytes())
             offset, count = following, count + len(order)
-            yield block, token
+            yield block, checkpoint

@@ -22,7 +22,7 @@ from .._sources.held import whole
 from .adapters import Adapter, state_methods
 from .base import Run
 from .block import Block
-from .steering import Snapshots, Steering, parse_own_state
+from .steering import Snapshots, Steering, parse_native_state
 
 # %% auto #0
 __all__ = ["Pass", "Passes"]
@@ -45,12 +45,12 @@ class Pass:
     number: int
     seed: int
     epoch: int
-    told: int | None  # the epoch that the iterable had, if it has one
-    own: str | None  # its own state before the pass
+    given_epoch: int | None  # the epoch that the iterable had, if it has one
+    native_state: str | None  # its own state before the pass
     generators: list[Any]  # the states of its torch generators before the pass
     read: int = 0  # rows, or batches of a batch sampler
     finished: bool = False
-    latest: dict[str, Any] | None = None  # the token of the last block that was read
+    latest: dict[str, Any] | None = None  # the checkpoint of the last block that was read
     snapshots: Snapshots | None = None
 
 
@@ -113,30 +113,41 @@ class Passes:
             raise self._used_up()
 
     def _open(
-        self, adapter: Adapter, run: Run, size: int, state: Any, told: int | None
+        self, adapter: Adapter, run: Run, size: int, state: Any, given_epoch: int | None
     ) -> tuple[Pass, Iterator[Source]]:
         if self.one_shot and (self.count or self.gave_items):
             raise self._used_up()
-        told = self.steering.steer(self.iterable, run.epoch if told is None else told)
-        own = Snapshots(self.iterable if self.stateful else None, False).take()
+        given_epoch = self.steering.steer(
+            self.iterable, run.epoch if given_epoch is None else given_epoch
+        )
+        native_state = Snapshots(self.iterable if self.stateful else None, False).take()
         states = [generator.get_state() for generator in _generators(self.iterable)]
-        current = Pass(self.count, run.seed, run.epoch, told, own, states)
+        current = Pass(self.count, run.seed, run.epoch, given_epoch, native_state, states)
         sources, follower = adapter.read(self.iterable, run, size, state)
         current.snapshots = Snapshots(follower, adapter.on_a_copy)
         return current, self._counted(current, sources, state is not None)
 
     def start(
-        self, adapter: Adapter, run: Run, size: int, state: Any = None, told: int | None = None
+        self,
+        adapter: Adapter,
+        run: Run,
+        size: int,
+        state: Any = None,
+        given_epoch: int | None = None,
     ) -> tuple[Pass, Iterator[Source]]:
         "A new pass, from its beginning or from a `state` of the iterable's own."
         peeked, self.peeked = self.peeked, None
-        if peeked and state is None and (self.one_shot or self._peek_holds(peeked[0], run, told)):
+        if (
+            peeked
+            and state is None
+            and (self.one_shot or self._peek_holds(peeked[0], run, given_epoch))
+        ):
             current, sources = peeked[0], chain(peeked[1], peeked[2])
             current.number, current.seed, current.epoch = self.count, run.seed, run.epoch
         else:
             if peeked:
                 self._put_back(peeked[0])
-            current, sources = self._open(adapter, run, size, state, told)  # type: ignore[assignment]
+            current, sources = self._open(adapter, run, size, state, given_epoch)  # type: ignore[assignment]
         self.count += 1
         self.log.append(current)
         if self.adapter.name == "dataset":
@@ -145,11 +156,11 @@ class Passes:
             self.log[-_REMEMBERED - 1].generators = []
         return current, sources
 
-    def _peek_holds(self, peeked: Pass, run: Run, told: int | None) -> bool:
+    def _peek_holds(self, peeked: Pass, run: Run, given_epoch: int | None) -> bool:
         if not self.steering.knows_epoch:
             return True
-        return self.steering.may_steer(self.iterable) and peeked.told == (
-            run.epoch if told is None else told
+        return self.steering.may_steer(self.iterable) and peeked.given_epoch == (
+            run.epoch if given_epoch is None else given_epoch
         )
 
     def peek(self, run: Run, size: int) -> tuple[Pass, Iterator[Source]]:
@@ -175,14 +186,14 @@ class Passes:
         return dataclasses.replace(current, snapshots=None), keeping()
 
     def _put_back(self, earlier: Pass) -> None:
-        if earlier.own is not None:
-            cast(Any, state_methods(self.iterable))[1](parse_own_state(earlier.own))
+        if earlier.native_state is not None:
+            cast(Any, state_methods(self.iterable))[1](parse_native_state(earlier.native_state))
         for generator, state in zip(_generators(self.iterable), earlier.generators):
             generator.set_state(state)
 
     def rewind(self, earlier: Pass) -> None:
         "Undo that pass and the later ones, as far as the iterable lets us."
-        if earlier.own is not None or earlier.generators:
+        if earlier.native_state is not None or earlier.generators:
             self._put_back(earlier)
             self.count, self.peeked = earlier.number, None
             self.log = [each for each in self.log if each.number < earlier.number]

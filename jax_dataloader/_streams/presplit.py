@@ -34,9 +34,9 @@ class _NextBatch(Shared):
 
     def __call__(self, task: Task) -> Source | None:
         if task.rows != self.request:
-            self.request, (_, size, told) = task.rows, task.rows
-            if told is not None:
-                self.adapter.iterable.set_epoch(told)
+            self.request, (_, size, given_epoch) = task.rows, task.rows
+            if given_epoch is not None:
+                self.adapter.iterable.set_epoch(given_epoch)
             run = Run(cast(Context, None), task.seed, task.epoch)
             self.sources = self.adapter.read(self.adapter.iterable, run, size, None)[0]
         return next(self.sources, None)

@@ -61,9 +61,9 @@ class Repeated(Stream):
         return blocks(state, *start(state))
 
     def _replayed(self, run: Run, size: int, state: dict[str, Any]) -> Blocks:
-        """A token's `late` is the rows of its pass that the lane leaves out, and `alone` says that
+        """A checkpoint's `late` is the rows of its pass that the lane leaves out, and `alone` says that
         the lane reads all the data, as its parts have had no rows."""
-        token, late, alone = state["inner"], state.get("late", 0), state.get("alone", False)
+        checkpoint, late, alone = state["inner"], state.get("late", 0), state.get("alone", False)
         empty, lanes = 0, run.lane.total
         for number in itertools.count(state["pass"]):
             count, reading = 0, run._replace(lane=Lane()) if alone else run
@@ -71,17 +71,17 @@ class Repeated(Stream):
                 # Lanes whose first parts are empty all arrive at this one, and would stay in step.
                 rows = sum(block.size for block, _ in self._pass(reading, number, size, None))
                 late = rows * (run.lane.number if alone else number % lanes) // lanes
-            for block, inner in self._pass(reading, number, size, token):
+            for block, inner in self._pass(reading, number, size, checkpoint):
                 count, extra = count + block.size, {"late": late} if late else {}
                 block, late = block.take(slice(late, None)), max(0, late - block.size)
                 yield (
                     block,
                     {"pass": number, "inner": inner, **extra, **({"alone": True} if alone else {})},
                 )
-            if token is None:  # it was a whole pass
+            if checkpoint is None:  # it was a whole pass
                 empty = 0 if count else empty + 1
                 self.longest_pass = max(self.longest_pass, count * reading.lane.total)
-            token = None
+            checkpoint = None
             if (
                 empty == 1
                 and not self._has_rows(reading, number)

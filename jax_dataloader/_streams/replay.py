@@ -22,27 +22,27 @@ from .base import Blocks, CannotResume, Run, Stream, cannot_resume
 from .block import CHECK, POSITION, Block, rebatch
 from .passes import Pass, Passes
 from .shuffle import shuffled
-from .steering import Snapshots, parse_own_state
+from .steering import Snapshots, parse_native_state
 
 # %% auto #0
 __all__ = ["Replayed"]
 
 
-# %% ../../nbs/internals/streams/replay.ipynb #8674c958
-class _Token:
-    "A token whose costly parts are added only if it is saved."
+# %% ../../nbs/internals/streams/replay.ipynb #8f18f8fb
+class _Checkpoint:
+    "A checkpoint whose costly parts are added only if it is saved."
 
     def __init__(self, fields: dict[str, Any], passes: Passes, current: Pass, lock: Any) -> None:
         self.fields, self.passes, self.current, self.lock = fields, passes, current, lock
 
     def saved(self) -> dict[str, Any]:
-        token = {**self.fields, **self.passes.history()}
-        stale = token["own"] and token["own"]["blocks"] < token["blocks"] - 1
+        checkpoint = {**self.fields, **self.passes.history()}
+        stale = checkpoint["own"] and checkpoint["own"]["blocks"] < checkpoint["blocks"] - 1
         if stale and self.lock.acquire(blocking=False):
             if self.current.latest is self.fields and self.current.snapshots:
-                token["after"] = self.current.snapshots.take(now=True)
+                checkpoint["after"] = self.current.snapshots.take(now=True)
             self.lock.release()
-        return token
+        return checkpoint
 
 
 # %% ../../nbs/internals/streams/replay.ipynb #f733bc5a
@@ -69,24 +69,37 @@ class Replayed(Stream):
         return f"a stream, shuffle_buffer={self.buffer}{split}"
 
     def _read(
-        self, passes: Passes, run: Run, token: dict[str, Any], own: dict[str, Any] | None = None
+        self,
+        passes: Passes,
+        run: Run,
+        checkpoint: dict[str, Any],
+        native_state: dict[str, Any] | None = None,
     ) -> Blocks:
-        "A pass from its start, or from the iterable's `own` state. `token` has the size of a block."
-        size, number, crc = token["size"], own["blocks"] if own else 0, own["crc"] if own else 0
-        adapter = self.adapter.for_format_1(run.epoch) if token.get("format") else self.adapter
+        "A pass from its start, or from the iterable's `own` state. `checkpoint` has the size of a block."
+        size, number, crc = (
+            checkpoint["size"],
+            native_state["blocks"] if native_state else 0,
+            native_state["crc"] if native_state else 0,
+        )
+        adapter = self.adapter.for_format_1(run.epoch) if checkpoint.get("format") else self.adapter
         wanted = min(-(-self.buffer // 4), 2500) if self.buffer else size
         if run.context.purpose == "peek":
             current, sources = passes.peek(run, wanted)
         else:
-            state = parse_own_state(own["state"]) if own else None
-            current, sources = passes.start(adapter, run, wanted, state, token.get("told"))
+            state = parse_native_state(native_state["state"]) if native_state else None
+            current, sources = passes.start(adapter, run, wanted, state, checkpoint.get("told"))
         blocks: Iterator[Block] = (Block.of(*whole(source)) for source in sources)
         if self.buffer:  # the iterable's own state knows nothing of the rows that wait here
             blocks, current.snapshots = shuffled(blocks, self.buffer, run.seed, run.epoch), None
-        if not own and current.own is not None:
-            own = {"blocks": 0, "crc": 0, "state": current.own}
+        if not native_state and current.native_state is not None:
+            native_state = {"blocks": 0, "crc": 0, "state": current.native_state}
         blocks = blocks if self.whole_batches else rebatch(blocks, size)
-        fields = {**token, "pass": current.number, "told": current.told, "epoch": run.epoch}
+        fields = {
+            **checkpoint,
+            "pass": current.number,
+            "told": current.given_epoch,
+            "epoch": run.epoch,
+        }
         lock, given = threading.Lock(), 0
 
         try:
@@ -94,58 +107,74 @@ class Replayed(Stream):
                 with lock:
                     in_step = given and given == current.read and current.snapshots
                     if in_step and (text := cast(Snapshots, current.snapshots).take()):
-                        own = {"blocks": number, "crc": crc, "state": text}
+                        native_state = {"blocks": number, "crc": crc, "state": text}
                     if (block := next(blocks, None)) is None:
                         return
                     crc = adapter.digest(block, crc)
                     number, given = number + 1, given + (1 if self.whole_batches else block.size)
-                    fields = {**fields, "blocks": number, "latest": crc, "own": own, "after": None}
+                    fields = {
+                        **fields,
+                        "blocks": number,
+                        "latest": crc,
+                        "own": native_state,
+                        "after": None,
+                    }
                     fields.update({"first": crc} if number == 1 else {})
                     current.latest = fields
-                yield self._stamp(block, run, fields), _Token(fields, passes, current, lock)
+                yield self._stamp(block, run, fields), _Checkpoint(fields, passes, current, lock)
         finally:
             current.snapshots = None
 
-    def _stamp(self, block: Block, run: Run, token: dict[str, Any]) -> Block:
-        first = run.first_position + (token["blocks"] - 1) * token["size"]
+    def _stamp(self, block: Block, run: Run, checkpoint: dict[str, Any]) -> Block:
+        first = run.first_position + (checkpoint["blocks"] - 1) * checkpoint["size"]
         first += run.lane.number << 44 if self.split else 0
-        block = block.tagged(CHECK, token["latest"])
+        block = block.tagged(CHECK, checkpoint["latest"])
         block.table[:, POSITION] = np.arange(first, first + block.size)
         return block
 
-    def _seek(self, passes: Passes, run: Run, token: dict[str, Any]) -> Blocks | None:
-        "Load the iterable's own state, and see whether the token's block comes again."
-        count, passes.count = passes.count, token["pass"] or 0
-        if run.spent and token.get("after"):
-            own = {"blocks": token["blocks"], "crc": token["latest"], "state": token["after"]}
-            unread = self._stamp(Block.of(Source(), np.arange(token["size"])), run, token)
-            return chain([(unread, token)], self._read(passes, run, token, own))
+    def _seek(self, passes: Passes, run: Run, checkpoint: dict[str, Any]) -> Blocks | None:
+        "Load the iterable's own state, and see whether the checkpoint's block comes again."
+        count, passes.count = passes.count, checkpoint["pass"] or 0
+        if run.spent and checkpoint.get("after"):
+            native_state = {
+                "blocks": checkpoint["blocks"],
+                "crc": checkpoint["latest"],
+                "state": checkpoint["after"],
+            }
+            unread = self._stamp(Block.of(Source(), np.arange(checkpoint["size"])), run, checkpoint)
+            return chain([(unread, checkpoint)], self._read(passes, run, checkpoint, native_state))
         with suppress(Exception):  # whatever is wrong with its own state, a replay may be exact
-            blocks = self._read(passes, run, token, token["own"])
-            if found := _reach(blocks, token["blocks"] - token["own"]["blocks"], token["latest"]):
+            blocks = self._read(passes, run, checkpoint, checkpoint["own"])
+            if found := _reach(
+                blocks, checkpoint["blocks"] - checkpoint["own"]["blocks"], checkpoint["latest"]
+            ):
                 return chain([found], blocks)
-        if passes.count > (token["pass"] or 0):
+        if passes.count > (checkpoint["pass"] or 0):
             passes.rewind(passes.log[-1])
         passes.count = count
         return None
 
-    def _resume(self, passes: Passes, run: Run, token: dict[str, Any]) -> Blocks:
+    def _resume(self, passes: Passes, run: Run, checkpoint: dict[str, Any]) -> Blocks:
 
-        if token["own"] and not passes.one_shot and (blocks := self._seek(passes, run, token)):
+        if (
+            checkpoint["own"]
+            and not passes.one_shot
+            and (blocks := self._seek(passes, run, checkpoint))
+        ):
             return blocks
         if earlier := passes.of_epoch(run.epoch):
             passes.rewind(earlier)
         count, log = passes.count, list(passes.log)
-        passes.repeat_passes(run, token["pass"] or 0, token)
+        passes.repeat_passes(run, checkpoint["pass"] or 0, checkpoint)
         # Format 1 didn't count the passes. There is usually one for each epoch.
         for _ in range(run.context.epoch + 1 if passes.has_memory else 1):
-            blocks = self._read(passes, run, token)
-            found = _reach(blocks, 1, token["first"])
-            if found and token["blocks"] > 1:
-                found = _reach(blocks, token["blocks"] - 1, token["latest"])
+            blocks = self._read(passes, run, checkpoint)
+            found = _reach(blocks, 1, checkpoint["first"])
+            if found and checkpoint["blocks"] > 1:
+                found = _reach(blocks, checkpoint["blocks"] - 1, checkpoint["latest"])
             if found:
                 passes.repeat_passes(
-                    run, sum(times for _, times in token.get("history", ())), token
+                    run, sum(times for _, times in checkpoint.get("history", ())), checkpoint
                 )
                 return chain([found], blocks)
             if self.adapter.name != "dataset" and isinstance(passes.iterable, Sized):
@@ -160,16 +189,21 @@ class Replayed(Stream):
 
     def _begin(self, passes: Passes, run: Run, size: int) -> Blocks:
         "A new pass. Where it stands for one that was made before, it must start as that one did."
-        context, token, expected = run.context, dict[str, Any](size=size), None
+        context, checkpoint, expected = run.context, dict[str, Any](size=size), None
         if not context.upcoming and (earlier := passes.of_epoch(run.epoch)):
             alike = earlier.latest and (earlier.latest["size"], earlier.seed) == (size, run.seed)
             if earlier.latest and alike and context.purpose != "copy":
-                expected, token = earlier.latest["first"], {"size": size, "told": earlier.told}
+                expected, checkpoint = (
+                    earlier.latest["first"],
+                    {"size": size, "told": earlier.given_epoch},
+                )
             passes.rewind(earlier)
         elif context.purpose == "exact" and not passes.unchanging:
             other = self.passes.twin() if context.upcoming else passes
-            expected = next((t.fields["first"] for _, t in self._read(other, run, token)), None)
-        blocks = self._read(passes, run, token)
+            expected = next(
+                (t.fields["first"] for _, t in self._read(other, run, checkpoint)), None
+            )
+        blocks = self._read(passes, run, checkpoint)
         for block, first in islice(blocks, 1):
             if context.lanes_here > 1:
                 expected = context.firsts.setdefault((id(self), run.seed), first.fields["first"])
@@ -210,23 +244,25 @@ class Replayed(Stream):
         if lanes == 1:
             return blocks
         mine = slice((run.lane.number + run.lane.passes) % lanes, None, lanes)
-        return ((block.take(mine), token) for block, token in blocks)
+        return ((block.take(mine), checkpoint) for block, checkpoint in blocks)
 
     def last_pass(self) -> dict[str, Any] | None:
         "Between epochs, what a restore needs to leave the iterable as it is now."
         if not (self.passes.has_memory and self.passes.log):
             return None
         last = self.passes.log[-1]
-        token = last.latest and {**last.latest, **self.passes.history()}
-        return {"count": self.passes.count, "finished": last.finished, "token": token}
+        checkpoint = last.latest and {**last.latest, **self.passes.history()}
+        return {"count": self.passes.count, "finished": last.finished, "token": checkpoint}
 
     def repeat_last_pass(self, run: Run, last: dict[str, Any]) -> None:
         "Do to the iterable what the passes before a saved state did."
-        if (token := last["token"]) and self.passes.has_memory:
-            context = dataclasses.replace(run.context, epoch=token["epoch"])
+        if (checkpoint := last["token"]) and self.passes.has_memory:
+            context = dataclasses.replace(run.context, epoch=checkpoint["epoch"])
             try:
                 blocks = self._resume(
-                    self.passes, run._replace(context=context, epoch=token["epoch"]), token
+                    self.passes,
+                    run._replace(context=context, epoch=checkpoint["epoch"]),
+                    checkpoint,
                 )
                 deque(blocks if last["finished"] else (), maxlen=0)
             except CannotResume:
@@ -235,7 +271,7 @@ class Replayed(Stream):
                     "order than it would have had. Seed whatever is random in it.",
                     stacklevel=2,
                 )
-        self.passes.repeat_passes(run, last["count"], token or {})
+        self.passes.repeat_passes(run, last["count"], checkpoint or {})
 
 
 # %% ../../nbs/internals/streams/replay.ipynb #b50edcd3

@@ -17,7 +17,7 @@ from .._base.tree import Path
 from .adapters import state_methods
 
 # %% auto #0
-__all__ = ["Epoch", "epochs_of", "Steering", "parse_own_state", "Snapshots"]
+__all__ = ["Epoch", "epochs_of", "Steering", "parse_native_state", "Snapshots"]
 
 
 # %% ../../nbs/internals/streams/steering.ipynb #0fef860d
@@ -95,8 +95,8 @@ def _from_json(fields: dict[str, Any]) -> Any:
     return np.array(fields["__array__"], fields["dtype"]) if "__array__" in fields else fields
 
 
-# %% ../../nbs/internals/streams/steering.ipynb #8cbfbcdb
-def parse_own_state(text: str) -> Any:
+# %% ../../nbs/internals/streams/steering.ipynb #ba3f2d4a
+def parse_native_state(text: str) -> Any:
     return json.loads(text, object_hook=_from_json)
 
 

@@ -114,7 +114,8 @@ class BaseDataLoader:
         if self._iterator is not None:
             progress.move(*progress.current())
         start, latest = (
-            dataclasses.replace(at, mark=plain(at.mark)) for at in (progress.start, progress.latest)
+            dataclasses.replace(at, stream_state=plain(at.stream_state))
+            for at in (progress.start, progress.latest)
         )
         progress.start, progress.latest = (
             start,
@@ -158,10 +159,10 @@ class BaseDataLoader:
         report: Any = self._parts.report if purpose == "train" else len
         return Context(seed, at.epoch, resources, purpose, upcoming, skipped=report)
 
-    def _move(self, to: Position, then: int) -> None:
+    def _move(self, to: Position, next_epoch: int) -> None:
         if to is not self._progress.start:
             self._opened = None
-        self._progress.move(to, then)
+        self._progress.move(to, next_epoch)
         self._iterator = self._iterator if self._iterator and self._iterator.at is to else None
 
     def __iter__(self) -> Iterator[Any]:
@@ -214,7 +215,7 @@ class BaseDataLoader:
 
     def set_epoch(self, epoch: int) -> None:
         if (epoch := check_int("epoch", epoch, 0)) == self.epoch:  # keeps a restored position
-            self._move(self._progress.start, self._progress.then)
+            self._move(self._progress.start, self._progress.next_epoch)
         else:
             self._move(Position(epoch), epoch + 1)
 
@@ -237,8 +238,14 @@ class BaseDataLoader:
         return at, end
 
     def set_step(self, step: int) -> None:
-        (at, end), then = self._position(step, None, 0), self._progress.current()[1]
-        self._move(*((Position(then), then + 1) if at.step and at.step == end else (at, then)))
+        (at, end), next_epoch = self._position(step, None, 0), self._progress.current()[1]
+        self._move(
+            *(
+                (Position(next_epoch), next_epoch + 1)
+                if at.step and at.step == end
+                else (at, next_epoch)
+            )
+        )
 
     def _look(
         self, at: Position, purpose: str, count: int, meter: Meter | None = None
@@ -271,9 +278,11 @@ class BaseDataLoader:
         return list(self._parts.skipped)
 
     def state_dict(self, *, all_shards: bool = False) -> dict[str, Any]:
-        at, then = self._progress.current()
+        at, next_epoch = self._progress.current()
         plan = (self._pipeline if at.step and self._pipeline else self._current()).plan
-        state = encode(self._seed, at, then, plan.describe(at), {} if at.mark else plan.passes())
+        state = encode(
+            self._seed, at, next_epoch, plan.describe(at), {} if at.stream_state else plan.passes()
+        )
         if not (check_flag("all_shards", all_shards) and plan.lanes and not plan.counted):
             return state
         if plan.shard.total > 1 and import_module("jax").process_count() == 1:
@@ -287,22 +296,24 @@ class BaseDataLoader:
         self, state: dict[str, Any] | list[dict[str, Any]], *, strict: bool = True
     ) -> None:
         saved, pipeline = combine(state), self._current(thorough=True)
-        seed, lanes, then = int(saved["seed"]), saved["plan"].get("num_lanes"), saved["then"]
+        seed, lanes, next_epoch = int(saved["seed"]), saved["plan"].get("num_lanes"), saved["then"]
         if lanes and pipeline.plan.lanes not in (None, lanes):
             pipeline = Pipeline(self._data, dataclasses.replace(self._parts, lanes=lanes))
         at, opened = decode(saved, pipeline.plan, check_flag("strict", strict)), None
         context = self._context(pipeline, seed, at)
         pipeline.plan.repeat_passes(saved["passes"], context)
-        if at.mark:  # it is checked now, so that a state that can't be resumed changes nothing
+        if (
+            at.stream_state
+        ):  # it is checked now, so that a state that can't be resumed changes nothing
             tasks = pipeline.tasks(at, context)
             if (first := next(tasks, None)) is not None:
                 opened = chain([first], tasks), context
-        end = at.step if at.mark and not opened else pipeline.plan.end(at)
+        end = at.step if at.stream_state and not opened else pipeline.plan.end(at)
         if at.step and end is not None and at.step >= end:
-            at, then = Position(then), then + 1
+            at, next_epoch = Position(next_epoch), next_epoch + 1
         if not opened:
             context.resources.release()
-        self._move(at, then)
+        self._move(at, next_epoch)
         self._seed, self._pipeline, self._parts, self._opened = (
             seed,
             pipeline,

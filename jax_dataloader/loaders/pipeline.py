@@ -53,7 +53,7 @@ __all__ = ["Batches", "Meter", "Parts", "Pipeline", "EpochIterator"]
 
 # %% ../../nbs/internals/loaders/pipeline.ipynb #e2b0bcc7
 Batches: TypeAlias = (
-    "Iterator[tuple[int, Any, Any]]"  # the step and mark after a batch, and the batch
+    "Iterator[tuple[int, Any, Any]]"  # the step and stream state after a batch, and the batch
 )
 
 
@@ -113,19 +113,22 @@ class Pipeline:
         self._list_stages()
         # Where no code of the user's could tell, several batches are made at once.
         source = self.read.source
-        self.quiet = bool(source and source.pure and self.builtin and plan.counted)
+        self.builtin_only = bool(source and source.pure and self.builtin and plan.counted)
         self.batch_bytes = (
-            source.row_bytes * self.read.want.batch_size if source and self.quiet else 0
+            source.row_bytes * self.read.want.batch_size if source and self.builtin_only else 0
         )
         small = (
-            self.quiet and self.batch_bytes <= SMALL and not (self.target and self.target.is_global)
+            self.builtin_only
+            and self.batch_bytes <= SMALL
+            and not (self.target and self.target.is_global)
         )
-        self.blocks = self.place if small else None
-        self.all_arrays = bool(source and self.blocks) and all(
+        self.block_placer = self.place if small else None
+        self.all_arrays = bool(source and self.block_placer) and all(
             map(goes_to_device, cast(Source, source).layouts())
         )
         self.job = Job(
-            self.remote, min(32, (1 << 20) // max(self.batch_bytes, 1)) or 1 if self.quiet else 1
+            self.remote,
+            min(32, (1 << 20) // max(self.batch_bytes, 1)) or 1 if self.builtin_only else 1,
         )
         streams = [stream.adapter for stream in self.opener.streams]
         split = [adapter for adapter in streams if isinstance(adapter, WorkerSplit)]
@@ -184,7 +187,7 @@ class Pipeline:
             extent = (
                 task.extent._replace(probe=rows) if task.extent.probe is task.rows else task.extent
             )
-            self.first = task._replace(rows=rows, extent=extent, mark=None)
+            self.first = task._replace(rows=rows, extent=extent, stream_state=None)
             yield task
             del task
         yield from tasks
@@ -202,8 +205,13 @@ class Pipeline:
             return None
         if not self.local and not self.read.where:
             return self._read_directly(plan, seed, at)
-        if self.blocks and self.local == [self.blocks] and not self.collate and self.all_arrays:
-            return self._read_in_blocks(self.blocks, plan.rows(seed, at), at.step)
+        if (
+            self.block_placer
+            and self.local == [self.block_placer]
+            and not self.collate
+            and self.all_arrays
+        ):
+            return self._read_in_blocks(self.block_placer, plan.rows(seed, at), at.step)
         return None
 
     def _read_directly(self, plan: SlicePlan, seed: int, at: Position) -> Batches:
@@ -241,7 +249,7 @@ class Pipeline:
                             continue
                     for stage in stages:
                         work = attempt(stage, work)
-                yield task.step + 1, task.mark, work if type(work) is Failure else work.data
+                yield task.step + 1, task.stream_state, work if type(work) is Failure else work.data
 
     def _report(self, work: Work) -> None:
         if work.skipped:
@@ -260,7 +268,7 @@ class Pipeline:
         results, training = resources.map(job, tasks), context.purpose == "train"
         if not self.place or self.place not in local:
             yield from self._finish(results, local, training)
-        elif self.blocks:
+        elif self.block_placer:
             with closing(self._finish(results, local[:-1], training)) as batches:
                 yield from self.place.in_blocks(batches, self.batch_bytes)
         else:
@@ -305,9 +313,9 @@ class EpochIterator:
     def __next__(self) -> Any:
         at = self.at
         try:
-            step, mark, batch = next(self.batches)
+            step, stream_state, batch = next(self.batches)
             if type(batch) is not Failure:
-                at.step, at.mark, self.progress.latest = step, mark, at
+                at.step, at.stream_state, self.progress.latest = step, stream_state, at
                 return batch
             if not isinstance(batch.error, Exception):
                 batch.throw()
