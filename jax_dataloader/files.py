@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from ._base.checks import check_callable, check_int, check_rows
-from ._plans.opening import Opener, View
+from ._opening.datasets import View
+from ._opening.opener import Opener
 from ._sources.base import Source
 from ._sources.files.detect import choose_format, data_files, refuse_metadata
 from ._sources.files.format import ROW_BYTES, Custom

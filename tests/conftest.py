@@ -6,7 +6,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import ABSENT, BACKENDS, machine
+from tests.support import ABSENT, BACKENDS
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
@@ -27,13 +27,6 @@ def own_cache(tmp_path_factory):
     os.environ.setdefault("HF_HOME", f"{cache}/huggingface")
     os.environ.setdefault("PIP_CACHE_DIR", f"{cache}/pip")
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-
-
-@pytest.fixture(autouse=True)
-def turn(tmp_path_factory):
-    """Wait for any module that overrides this to run alone."""
-    with machine(tmp_path_factory, alone=False):
-        yield
 
 
 @pytest.fixture(scope="session")

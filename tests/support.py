@@ -1,7 +1,6 @@
 """Shared by the tests. It imports nothing heavy, since worker processes import it too."""
 
 import dataclasses
-import fcntl
 import itertools
 import json
 import os
@@ -10,7 +9,6 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -102,15 +100,6 @@ def python(*arguments, timeout=240):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-@contextmanager
-def machine(tmp_path_factory, alone):
-    """Hold a lock that pytest's processes share, or with `alone` keep the others waiting."""
-    with open(tmp_path_factory.getbasetemp().parent / "jax_dataloader.lock", "w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
-        yield
-        fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may still have the file open
 
 
 def eventually(condition, seconds=10):

@@ -4,13 +4,16 @@ import json
 from itertools import islice
 
 import datasets
+import jax
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jax_dataloader as jdl
-from tests.support import BACKENDS, Items, Rows, assert_same_tree
+from jax_dataloader.loaders.pipeline import Pipeline
+from tests.support import BACKENDS, Items, Rows, assert_same_tree, first, saved
 
 
 def sample(i):
@@ -169,3 +172,38 @@ def test_options_together(
         head = list(islice(first, stop))
         second.load_state_dict(json.loads(json.dumps(first.state_dict())))
         assert_same_tree([*head, *second], expected)
+
+
+@settings(max_examples=60)
+@given(
+    size=st.integers(0, 300),
+    batch_size=st.integers(1, 5),
+    start=st.floats(0, 1),
+    kind=st.sampled_from(["arrays", "text", "draws", "endless"]),
+    options=st.fixed_dictionaries(
+        {"shuffle": st.booleans(), "drop_last": st.booleans()},
+        optional={"device": st.just("cpu"), "collate_fn": st.just(jdl.PadCollate())},
+    ),
+)
+def test_the_shortcuts_give_the_general_loops_batches(size, batch_size, start, kind, options):
+    rows = np.arange(size, dtype=np.int32)
+    dataset = {
+        "arrays": lambda: (rows, {"half": np.float32(rows / 2)}),
+        "text": lambda: pa.table({"n": rows, "name": list(map(str, rows))}),
+        "draws": lambda: jdl.as_dataset(rows).map(lambda n: np.float32(n + jdl.get_rng().random())),
+        "endless": lambda: jdl.as_dataset(np.append(rows, rows.dtype.type(7))).repeat(),
+    }[kind]()
+
+    def epoch():
+        loader = jdl.DataLoader(dataset, batch_size=batch_size, **options)
+        loader.set_step(int(start * (size // batch_size)))
+        return jax.device_get(first(loader, 100)), saved(loader)
+
+    taken, shortcut = [], Pipeline.shortcut
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Pipeline, "shortcut", lambda *a: taken.append(shortcut(*a)) or taken[-1])
+        quick = epoch()
+        patch.setattr(Pipeline, "shortcut", lambda *_: None)
+        assert_same_tree(quick, epoch())
+    blocks = kind in ("arrays", "endless") and "collate_fn" not in options
+    assert bool(taken[0]) == ("device" not in options or blocks)

@@ -14,19 +14,12 @@ import psutil
 import pytest
 
 import jax_dataloader as jdl
-from tests.support import ROOT, Items, Rows, eventually, machine, notes, pid
+from tests.support import ROOT, Items, Rows, eventually, notes, pid
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.parametrize("backend", ["jax", "pytorch"]),  # tensorflow shares jax's pools
+    pytest.mark.parametrize("backend", ["jax"]),  # the other backends use the same pools
 ]
-
-
-@pytest.fixture(autouse=True, scope="module")
-def turn(tmp_path_factory):
-    """No other test may run beside these, as its files in /dev/shm would count as left behind."""
-    with machine(tmp_path_factory, alone=True):
-        yield
 
 
 def alive(process):
@@ -47,7 +40,7 @@ def leftovers():
         for fd in Path("/proc/self/fd").glob("*")
         if "memfd:jax_dataloader" in os.path.realpath(fd)
     }
-    return workers | shared | set(Path("/dev/shm").glob("*"))
+    return workers | shared | set(Path("/dev/shm").glob(f"*loky-{os.getpid()}-*"))
 
 
 @pytest.fixture(autouse=True)

@@ -28,7 +28,6 @@ from tests.support import (
 )
 
 PROCESS = {"num_workers": 1, "worker_type": "process"}
-each_process_pool = pytest.mark.parametrize("backend", ["jax", "pytorch"])
 
 
 def our_threads():
@@ -55,9 +54,8 @@ def test_x64_by_context(backend, options):
         assert whole(np.array([2**40 + 1]), backend, device="cpu").tolist() == [2**40 + 1]
 
 
-@each_process_pool
-def test_jax_settings_reach_processes(backend):
-    with jdl.DataLoader(Rows(1, large_in_jax), backend, **PROCESS) as loader:
+def test_jax_settings_reach_processes():
+    with jdl.DataLoader(Rows(1, large_in_jax), "jax", **PROCESS) as loader:
         with jax.enable_x64():
             assert_same_tree(next(iter(loader)), (np.array([2**40 + 1]), ["cpu"]))
         assert next(iter(loader))[0].dtype == np.int32
@@ -77,11 +75,10 @@ def make_seed_worker():
     return seed_worker
 
 
-@each_process_pool
-def test_torchs_seed_worker_recipe_in_processes(backend):
+def test_torchs_seed_worker_recipe_in_processes():
     def draws(epoch=0, **options):
         dataset, init = Rows(2, lambda _: np.random.rand()), make_seed_worker()
-        with jdl.DataLoader(dataset, backend, worker_init_fn=init, **PROCESS, **options) as loader:
+        with jdl.DataLoader(dataset, "jax", worker_init_fn=init, **PROCESS, **options) as loader:
             loader.set_epoch(epoch)
             return [float(next(iter(loader))[0]) for _ in range(2)]
 
@@ -89,11 +86,10 @@ def test_torchs_seed_worker_recipe_in_processes(backend):
     assert len({draw for run in runs for draw in run}) == 8 and draws() == runs[0]
 
 
-@each_process_pool
-def test_seeded_processes_draw_the_same_however_soon_an_epoch_is_left(backend):
+def test_seeded_processes_draw_the_same_however_soon_an_epoch_is_left():
     def draw_after_leaving(seconds):
         dataset, init = Rows(9, lambda _: time.sleep(0.1) or np.random.rand()), make_seed_worker()
-        with jdl.DataLoader(dataset, backend, worker_init_fn=init, **PROCESS) as loader:
+        with jdl.DataLoader(dataset, "jax", worker_init_fn=init, **PROCESS) as loader:
             for _ in loader:
                 time.sleep(seconds)
                 break
@@ -116,10 +112,9 @@ class Changing(Rows):
         return self.epoch, self.scale[777], os.getpid()
 
 
-@each_process_pool
-def test_persistent_processes_follow_the_dataset(backend):
+def test_persistent_processes_follow_the_dataset():
     dataset = Changing()
-    with jdl.DataLoader(dataset, backend, **PROCESS) as loader:
+    with jdl.DataLoader(dataset, "jax", **PROCESS) as loader:
         worker = next(iter(loader))[2].item()
         assert rows_of(next(iter(loader))) == [[0], [1], [worker]]
         dataset.epoch = 3
@@ -205,9 +200,7 @@ def test_a_started_loader_can_be_copied(backend, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "workers", ["'jax', worker_type='thread'", "'jax', worker_type='process'", "'pytorch'"]
-)
+@pytest.mark.parametrize("workers", ["'jax', worker_type='thread'", "'jax', worker_type='process'"])
 def test_a_forked_child(workers):
     script = f"""
 import os, sys, jax_dataloader as jdl

@@ -4,9 +4,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import datasets
 import h5py
+import pytest
 from datasets import iterable_dataset
 
 import jax_dataloader as jdl
+from jax_dataloader._runners.torch import introduce_worker
 from jax_dataloader._streams import huggingface
 
 

@@ -25,8 +25,7 @@ pytestmark = pytest.mark.slow
 POOLS = [("jax", "thread"), ("pytorch", "thread"), ("tensorflow", "thread")]
 PROCESS_POOLS = [("jax", "process"), ("pytorch", "process"), ("tensorflow", "process")]
 each_pool = pytest.mark.parametrize(("backend", "kind"), POOLS + PROCESS_POOLS)
-each_mechanism = pytest.mark.parametrize(("backend", "kind"), [POOLS[0], *PROCESS_POOLS[:2]])
-each_process_pool = pytest.mark.parametrize("backend", ["jax", "pytorch"])
+each_mechanism = pytest.mark.parametrize(("backend", "kind"), [POOLS[0], PROCESS_POOLS[0]])
 
 
 @each_pool
@@ -76,9 +75,8 @@ def test_break_cancels_pending_work(backend, kind, tmp_path):
         assert len(list(tmp_path.iterdir())) <= 2
 
 
-@each_process_pool
-def test_a_script_with_no_main_guard(backend, tmp_path):
-    (tmp_path / "script.py").write_text(f"""
+def test_a_script_with_no_main_guard(tmp_path):
+    (tmp_path / "script.py").write_text("""
 import dataclasses, jax.numpy as jnp, jax_dataloader as jdl
 print("start", jnp.ones(2).sum())
 scale = 1
@@ -96,7 +94,7 @@ class Squares:
         return i * i
 
 workers = dict(num_workers=2, worker_type="process")
-loader = jdl.DataLoader(Squares(), "{backend}", 2, collate_fn=lambda s: Out(sum(s)), **workers)
+loader = jdl.DataLoader(Squares(), "jax", 2, collate_fn=lambda s: Out(sum(s)), **workers)
 batches = list(loader)
 scale = 10
 print([type(b) is Out and b.scaled() for b in batches])
@@ -104,11 +102,10 @@ print([type(b) is Out and b.scaled() for b in batches])
     assert python(tmp_path / "script.py") == "start 2.0\n[10, 130]\n"
 
 
-@each_process_pool
-def test_global_generators_in_processes(backend):
+def test_global_generators_in_processes():
     def draws(workers):
         dataset = Rows(4, lambda i: [np.random.rand(), random.random()])
-        with jdl.DataLoader(dataset, backend, num_workers=workers, worker_type="process") as loader:
+        with jdl.DataLoader(dataset, "jax", num_workers=workers, worker_type="process") as loader:
             return np.concatenate([*loader, *loader])
 
     first = draws(2)
@@ -116,12 +113,11 @@ def test_global_generators_in_processes(backend):
     assert_same_tree(draws(1), first)
 
 
-@each_process_pool
-def test_worker_init_fn_may_seed(backend):
+def test_worker_init_fn_may_seed():
     dataset = Rows(2, lambda i: np.random.rand())
     with jdl.DataLoader(
         dataset,
-        backend,
+        "jax",
         num_workers=2,
         worker_type="process",
         worker_init_fn=lambda n: np.random.seed(n),

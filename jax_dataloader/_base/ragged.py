@@ -81,7 +81,7 @@ def lists_of_arrays(column: Column, path: Path) -> Ragged | None:
     items = chain.from_iterable(column.values)
     if not is_array(first := next(items, None)) or not is_numeric(rest := [first, *items]):
         return None
-    ranks = set(map(np.ndim, rest))
+    ranks = {np.ndim(cast(Array, item)) for item in rest}
     return cast(Ragged, _from_values(column.values, path, np.int64)) if len(ranks) == 1 else None
 
 

@@ -16,11 +16,11 @@ import numpy as np
 from .._base.checks import Array
 from .._base.permute import Listed
 from .._base.tasks import Extent, Lane, Shard, Task
-from .orders import Ordered
 from .position import Position
 from .._sources.base import Source
 from .._sources.views import Sliced
 from .._streams.base import Context, Stream
+from .._streams.ordered import Ordered
 from ..samplers import BatchSampler, Group
 
 # %% auto #0
@@ -45,8 +45,8 @@ class Plan:
     whole_batches = False  # a sampler or the stream decides where batches end
     drop_last = False
     columnar = True
-    indexed = True
-    mixed = False
+    indexed = True  # `labels` gives row numbers
+    mixed = False  # `labels` gives sources too
 
     @property
     def steps(self) -> int | None:

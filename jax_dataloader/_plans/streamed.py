@@ -45,7 +45,7 @@ class StreamPlan(SteadyPlan):
                 and (start := plain(at.stream_state["lanes"].get(str(lane.number)))) is None
             ):
                 raise ValueError(
-                    f"The state is another shard's: it has the lanes {list(at.mark['lanes'])}, and "
+                    f"The state is another shard's: it has the lanes {list(at.stream_state['lanes'])}, and "
                     f"this shard reads lane {lane.number}. Load this shard's own state, the list "
                     "of all shards' states, or one from state_dict(all_shards=True)."
                 )

@@ -63,6 +63,8 @@ class Reply(NamedTuple):
 class Link:
     "What a parent shares with its workers. Each worker gets a copy of it."
 
+    introduced: int  # in a worker: the seed that torch was last told
+
     def __init__(self, count: int, context: Any, loads_torch: bool) -> None:
         self.payload = SharedFile()  # its flag is the generation
         self.mailboxes = [SharedFile() for _ in range(count)]  # their flags say "started"

@@ -56,6 +56,7 @@ class Chunks(NamedTuple):
     ]  # (chunk, rows to skip, rows to read at a time)
     rows: Array | None = None  # the row at each place, if that is another number
     threads: int = 0  # how many threads help to scan them
+    conform: Callable[[], list[Any]] = list  # if the chunks' types may differ, gives their layouts
 
     def span(self, start: int, stop: int, size: int) -> Iterator[Piece]:
         "The rows at the places from `start` to `stop`."
@@ -72,14 +73,13 @@ class Source(Shared):
 
     size: int
     columnar = True  # a plain collate_fn gets its batches stacked, where the backend allows
-    pure = False  # reads run no user code and can't fail
+    pure = False  # reads are plain copies: they need no visit, and can't fail
     # The user's code that a read runs: for each "row", for a list of "rows", for a whole "batch",
     # or in "steps" of several kinds.
     code: Literal["row", "rows", "batch", "steps", None] = None
     row_bytes = 0  # roughly, if pure
     arrays: Any = None  # the tree of NumPy arrays that it indexes, if that is all it does
     files = ""  # a digest of the files that it reads, if any; those should be read in chunk order
-    composite = False  # it joins sources whose types may differ
     lists: ListRule = "structure"  # how its samples are stacked
     reopen: Any = None  # how a worker process gets it: a function and its arguments
 

@@ -100,8 +100,6 @@ class _Stacked:
 class Joined(Source):
     "Sources end to end."
 
-    composite = True
-
     def __init__(self, parts: list[Source], columnar: bool) -> None:
         self.parts, self.columnar = parts, columnar
         self.starts = np.cumsum([0, *(part.size for part in parts)])
@@ -121,7 +119,7 @@ class Joined(Source):
 
     def where(self, row: int) -> tuple[str, str] | None:
         which, within = self.locate(np.array([row]))
-        return self.parts[which[0]].where(int(within[0]))
+        return self.parts[int(which[0])].where(int(within[0]))
 
     def _stacked(self) -> Any:
         "Where all parts are arrays of one layout, that tree with a `_Stacked` for each leaf."
@@ -182,4 +180,4 @@ class Joined(Source):
         if any(c.rows is not None for c in each):
             own = [np.arange(c.bounds[-1]) if c.rows is None else c.rows for c in each]
             rows = np.concatenate([numbers + start for numbers, start in zip(own, self.starts)])
-        return Chunks(bounds, scan, rows, max(c.threads for c in each))
+        return Chunks(bounds, scan, rows, max(c.threads for c in each), self.layouts)

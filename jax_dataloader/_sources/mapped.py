@@ -82,7 +82,7 @@ class Mapped(Wrapper):
         if (inner := self.inner.chunks()) is None:
             return None
         return inner._replace(
-            scan=lambda *at: ((self.step(s), rows) for s, rows in inner.scan(*at))
+            scan=lambda *at: ((self.step(s), rows) for s, rows in inner.scan(*at)), conform=list
         )
 
 

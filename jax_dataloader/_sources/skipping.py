@@ -5,7 +5,7 @@
 # %% ../../nbs/internals/sources/skipping.ipynb #6c8ec763
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,10 +19,12 @@ from .base import Source, Want
 from .views import join_reads
 
 # %% auto #0
-__all__ = ["read_skipping", "identify"]
+__all__ = ["Skipped", "read_skipping", "identify"]
+
+# %% ../../nbs/internals/sources/skipping.ipynb #93934446
+Skipped: TypeAlias = dict[int | tuple[int, int], str]  # errors by row, or by source and row
 
 
-# %% ../../nbs/internals/sources/skipping.ipynb #10826cbd
 def read_skipping(
     source: Source,
     want: Want,
@@ -59,7 +61,7 @@ def read_skipping(
     return convert(copies, want.form), picks, skipped
 
 
-def identify(skipped: dict[int, str], index: Array, origin: Array | None) -> dict[Any, str]:
+def identify(skipped: dict[int, str], index: Array, origin: Array | None) -> Skipped:
     "Errors by the user's number of their row, with that of its source in a mixture."
     if origin is None:
         return {int(index[place]): error for place, error in skipped.items()}

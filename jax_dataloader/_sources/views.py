@@ -28,7 +28,7 @@ class Wrapper(Source):
     def __init__(self, inner: Source) -> None:
         self.inner, self.size, self.files = inner, inner.size, inner.files
         self.columnar, self.pure, self.code = inner.columnar, inner.pure, inner.code
-        self.lists, self.composite = inner.lists, inner.composite
+        self.lists = inner.lists
 
     @property
     def row_bytes(self) -> int:  # type: ignore[override]
@@ -86,7 +86,7 @@ class Selected(Wrapper):
                 start += len(rows)
 
         in_order = (order[1:] > order[:-1]).all()
-        return Chunks(bounds, scan, None if in_order else order, inner.threads)
+        return inner._replace(bounds=bounds, scan=scan, rows=None if in_order else order)
 
 
 class Sliced(Wrapper):

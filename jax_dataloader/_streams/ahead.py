@@ -38,7 +38,7 @@ class ReadAhead(Wrapper):
                 rows = np.arange(number * self.window, min((number + 1) * self.window, self.size))
                 chunks = cast(Chunks, Selected(self.inner, rows).chunks())
                 block = Block.join([Block.of(*piece) for piece in chunks.span(0, len(rows), 1024)])
-                block.conform = self.inner.layouts() if self.composite else []
+                block.conform = chunks.conform()
                 block = block.merged().take(
                     slice(None) if chunks.rows is None else chunks.rows.argsort()
                 )

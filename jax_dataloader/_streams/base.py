@@ -19,6 +19,7 @@ from .._base.tasks import Lane
 from .._runners.base import EpochResources
 from .._sources.base import Source
 from .._sources.mapped import Step
+from .._sources.skipping import Skipped
 from .block import POSITION, Block
 
 # %% auto #0
@@ -49,7 +50,7 @@ class Context:
     purpose: Literal["train", "peek", "copy", "exact"] = "train"
     upcoming: bool = True  # no iterator has begun this epoch
     lanes_here: int = 1
-    skipped: Callable[[dict[Any, str]], None] = print
+    report_skipped: Callable[[Skipped], None] | None = None
     firsts: dict[Any, int] = dataclasses.field(default_factory=dict)  # for lanes to compare passes
 
 

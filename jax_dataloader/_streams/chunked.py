@@ -190,7 +190,7 @@ class Chunked(Stream):
         self.address, self.examples = address, source
         self.source, self.chunks, self.buffer, self.size = source, chunks, buffer, source.size
         self.columnar, self.runs_code = source.columnar, source.code is not None
-        self.conform = source.layouts() if source.composite else []
+        self.conform = chunks.conform()
         digest = zlib.crc32(
             chunks.bounds.astype("<i8").tobytes(), zlib.crc32(source.files.encode())
         )

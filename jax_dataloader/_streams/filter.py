@@ -147,11 +147,11 @@ class Processed(Stream):
         dropped = 0  # in a row
         for task, outcome in run.context.resources.map(self.job, self._tasks(run, state)):
             results, skipped = unwrap(outcome)
-            if skipped:
+            if skipped and (report := run.context.report_skipped):
                 table = task.rows.table
                 origin = table[:, ORIGIN] if self.mixed else None
                 origin = origin if run.origin is None else np.full(len(table), run.origin)
-                run.context.skipped(identify(skipped, table[:, INDEX], origin))
+                report(identify(skipped, table[:, INDEX], origin))
             block = self._kept(task.rows, results)
             before, dropped = dropped, 0 if block.size else dropped + task.rows.size
             if self.endless and dropped:

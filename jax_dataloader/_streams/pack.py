@@ -18,13 +18,14 @@ from .._base.joining import keep_fields
 from .._base.naming import name_rows
 from .._base.permute import hash_key, permutation
 from .._base.ragged import select
-from .._base.tokens import Shift, best_fit
 from .._sources.base import Source, Want
 from .._sources.held import Columns
 from .._sources.joined import group_by
 from .base import Blocks, Cursor, Run, Stream
 from .block import CHECK, PART, POSITION, ROW, Block
 from .filter import BlockWork, Processed
+from .._text.best_fit import best_fit
+from .._text.shifting import Shift
 
 # %% auto #0
 __all__ = ["ShiftDocuments", "Packed"]

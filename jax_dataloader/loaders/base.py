@@ -156,8 +156,8 @@ class BaseDataLoader:
         )
         start = self._progress.start
         upcoming = not at.step if purpose == "train" else (start.epoch, start.step) == (at.epoch, 0)
-        report: Any = self._parts.report if purpose == "train" else len
-        return Context(seed, at.epoch, resources, purpose, upcoming, skipped=report)
+        report = self._parts.report if purpose == "train" else None
+        return Context(seed, at.epoch, resources, purpose, upcoming, report_skipped=report)
 
     def _move(self, to: Position, next_epoch: int) -> None:
         if to is not self._progress.start:

@@ -36,7 +36,8 @@ from .._sources.base import Source, Want
 from .._sources.skipping import identify
 from .._stages.base import Read, Stage, Work
 from .._stages.collate import Collating
-from .._stages.fill import Describe, Fill
+from .._stages.describe import Describe
+from .._stages.fill import Fill
 from .._stages.flatten import goes_to_device
 from .._stages.place import SMALL, Pin, Place, RowNumbers, resident_arrays
 from .._stages.sharding import Target
@@ -272,10 +273,8 @@ class Pipeline:
             with closing(self._finish(results, local[:-1], training)) as batches:
                 yield from self.place.in_blocks(batches, self.batch_bytes)
         else:
-            # Only a collate may change threads: a dataset may hold something that belongs to one.
-            movable = self.read.pure and not self.parts.workers
             batches = self._finish(results, local, training)
-            yield from run_ahead(batches, self.options.prefetch_factor, resources, movable)
+            yield from run_ahead(batches, self.options.prefetch_factor, resources)
 
 
 # %% ../../nbs/internals/loaders/pipeline.ipynb #ff2fb1b2

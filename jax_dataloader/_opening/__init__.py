@@ -1,0 +1,1 @@
+"""From a dataset to the source or stream that reads it."""

@@ -1,0 +1,1 @@
+"""Documents as inputs and targets, and their packing into rows."""
