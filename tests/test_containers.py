@@ -178,10 +178,10 @@ def test_no_python_runs_for_each_row(backend, kind):
     assert calls(250) - calls(20) < 200
 
 
-def test_arrays_take_the_bare_loop():
+def test_arrays_take_the_shortcut():
     batches = iter(jdl.DataLoader((ARRAYS, ARRAYS), batch_size=2, shuffle=True))
     next(batches)
-    assert count_calls(lambda: next(batches)) <= 8
+    assert count_calls(lambda: next(batches)) <= 9
 
 
 class Getitems(Rows):

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections import UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from .._base.checks import is_a
@@ -14,6 +14,7 @@ from .._base.tree import children
 from .arrays import open_arrays
 from .arrow import open_arrow
 from .base import Source
+from .foreign import is_sparse
 from .huggingface import open_hugging_face
 from .samples import OwnMethods, open_batched, open_samples
 from .views import Wrapper, open_torch_subset
@@ -52,11 +53,12 @@ def _held(value: object) -> list[object]:
         or is_a(value, "xarray", "Dataset")
     ):
         return [object()]  # a frame hands out new objects for its columns, so it can't be compared
-    if isinstance(value, Mapping) and (
-        not isinstance(value, dict | UserDict) or hasattr(value, "nnz")
-    ):
-        return [value]  # its items may have to be read from a file
-    fields = children(value)
+    # Another mapping's items may have to be read from a file.
+    fields = (
+        children(value)
+        if issubclass(type(value), tuple | dict | UserDict) and not is_sparse(value)
+        else None
+    )
     return [value] if fields is None else [part for each in fields.values() for part in _held(each)]
 
 
@@ -64,4 +66,4 @@ def parts_of(dataset: object, source: Source) -> list[object]:
     "The objects that a dataset's source is made from."
     if isinstance(source, OwnMethods):
         return []
-    return _held(dataset) + _held(getattr(dataset, "__dict__", None))
+    return _held(dataset) + _held(dict(getattr(dataset, "__dict__", {})))
