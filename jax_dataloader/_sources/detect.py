@@ -45,6 +45,8 @@ def open_source(dataset: Any, opener: Any) -> Source | None:
 
 # %% ../../nbs/internals/sources/detect.ipynb #78bcc5ce
 def _held(value: object) -> list[object]:
+    if not hasattr(value, "__class__"):  # `NpzFile.f` has none, which `isinstance` can trip over
+        return [value]
     if isinstance(value, list):
         return [*value]
     if (
