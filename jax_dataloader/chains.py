@@ -13,6 +13,7 @@ import numpy as np
 
 from ._base.checks import check_callable, check_flag, check_int
 from ._base.dealing import Schedule
+from ._base.transform import Transform
 from ._opening.datasets import Chain, View
 from ._opening.mixing import mix
 from ._opening.opener import Opener
@@ -35,9 +36,14 @@ class Composable:
         fn: Callable[[Any], Any],  # Takes a sample and returns one
         *,
         batched: bool = False,  # `fn` takes the stacked batch instead, and returns as many rows
+        field: str | int | None = None,  # `fn` takes and replaces this key, dotted path or position
     ) -> Composable:
         "The result of `fn` for each row. A batched function must treat its rows independently."
-        step = partial(_map, check_callable("fn", fn), check_flag("batched", batched))
+        if isinstance(fn, type) and issubclass(fn, Transform):
+            raise TypeError(f"fn is a class. Pass an instance: {fn.__name__}(...).")
+        if not isinstance(field, str | None):
+            field = str(check_int("field, unless it is a name,", field, 0))
+        step = partial(_map, check_callable("fn", fn), check_flag("batched", batched), field)
         return (_Indexed if isinstance(self, View) else _Streamed)(self, step)
 
     def filter(
@@ -99,9 +105,11 @@ def _unchanged(opener: Opener, dataset: Any) -> Source | Stream:
     return opener.open(dataset)
 
 
-def _map(fn: Any, batched: bool, opener: Opener, dataset: Any) -> Source | Stream:
+def _map(
+    fn: Callable[[Any], Any], batched: bool, field: str | None, opener: Opener, dataset: object
+) -> Source | Stream:
     found = opener.open(dataset)
-    step = opener.step(fn, batched, "map")
+    step = opener.step(fn, batched, "map", field)
     return step(found) if isinstance(found, Source) else found.apply(step)
 
 

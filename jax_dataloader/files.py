@@ -20,7 +20,7 @@ from ._sources.files.format import ROW_BYTES, Custom
 from ._sources.files.index import Index
 from ._sources.files.listing import list_files
 from ._sources.files.source import FileSource
-from ._sources.files.storage import File, Store, without_queries
+from ._sources.files.storage import File, Storage, Store, without_queries
 from .chains import Composable
 
 # %% auto #0
@@ -28,16 +28,14 @@ __all__ = ["FileDataset"]
 
 
 # %% ../nbs/files.ipynb #42e2249a
-def _listings(
-    paths: Any, storage_options: Mapping[str, Any], index: Store | None
-) -> list[list[File]]:
+def _listings(paths: Any, storage: Storage, index: Store | None) -> list[list[File]]:
     "The files that each of `paths` names, without the index."
     one = isinstance(paths, str | os.PathLike) or not np.iterable(paths)
     if not (paths := [paths] if one else list(paths)):
         raise ValueError("paths is empty. Pass at least one file, folder or glob.")
     listings = []
     for path in paths:
-        found, named = list_files(Store(path, storage_options))
+        found, named = list_files(Store(path, storage))
         if index and (not index.root.endswith(".json") or (named and found[0].path == index.root)):
             raise ValueError(
                 f"index must name a .json file that is not part of the data, but got {index.root!r}."
@@ -71,12 +69,11 @@ class FileDataset(View, Composable):
             options["max_row_bytes"] = int(max_row_bytes)
         if read is not None and options:
             raise ValueError("columns and max_row_bytes have no effect with read=. Omit them.")
-        storage_options, remote_index = storage_options or {}, "://" in str(index)
-        kept = None if index is None else Store(index, storage_options if remote_index else {})
-        listings = _listings(paths, storage_options, kept)
+        storage = Storage(storage_options)
+        kept = None if index is None else Store(index, storage if "://" in str(index) else None)
+        listings = _listings(paths, storage, kept)
         files = [file for found in listings for file in (found if read else data_files(found))]
-        if storage_options and all(file.local for file in files) and not remote_index:
-            raise ValueError("storage_options is for remote files, but these are local. Omit it.")
+        storage.check_needed([file.store for file in files] + ([kept] if kept else []))
         reader = (
             choose_format(files, options) if read is None else Custom(check_callable("read", read))
         )

@@ -45,6 +45,7 @@ __all__ = [
     "unstack",
     "convert",
     "as_columns",
+    "focus",
     "find_field",
 ]
 
@@ -272,17 +273,32 @@ def as_columns(batch: Any) -> Any:
     return tree_map(lambda leaf, _: Column(leaf) if is_list(leaf) else leaf, batch, is_leaf=is_list)
 
 
+def focus(node: Any, name: str | None) -> tuple[Any, Callable[[Any], Any]]:
+    """The field at a dotted path of a sample or of columns, or with no name the whole; and a function
+    that gives the node with another value there."""
+    if name is None:
+        return node, lambda value: value
+    trail, found, rest = [], node, name
+    while True:
+        template, fields = split(found)
+        keys = {str(key): key for key in fields or ()}
+        head, _, tail = (rest, "", "") if rest in keys else rest.partition(".")
+        if fields is None or head not in keys:
+            known = [dotted(path) for _, path in leaves(transpose(node)) if path]
+            raise ValueError(f"The samples have no field {name!r}. Their fields are {known}.")
+        trail.append((template, fields, keys[head]))
+        if head == rest:
+            break
+        found, rest = fields[keys[head]], tail
+
+    def put(value: Any) -> Any:
+        for template, fields, key in reversed(trail):
+            value = rebuild(template, {**fields, key: value})
+        return value
+
+    return fields[keys[head]], put
+
+
 def find_field(columns: Any, name: str) -> Any:
     "The columns at a dotted path."
-    node, rest = columns, name
-    while True:
-        if type(node) is dict and rest in node:
-            return node[rest]
-        fields = {str(key): field for key, field in (split(node)[1] or {}).items()}
-        if rest in fields:
-            return fields[rest]
-        head, _, rest = rest.partition(".")
-        if head not in fields:
-            known = [dotted(path) for _, path in leaves(transpose(columns)) if path]
-            raise ValueError(f"The samples have no field {name!r}. Their fields are {known}.")
-        node = fields[head]
+    return columns[name] if type(columns) is dict and name in columns else focus(columns, name)[0]

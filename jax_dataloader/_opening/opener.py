@@ -13,8 +13,10 @@ from typing import Any, cast
 
 from .._base.checks import is_a, reads_like
 from .._base.tasks import Shared
+from .._base.transform import Transform
 from .._sources.base import Source
 from .._sources.detect import open_source, parts_of
+from .._sources.fields import FieldStep
 from .._sources.mapped import Step
 from .._streams.adapters import Adapter, Indices
 from .._streams.ahead import ReadAhead
@@ -104,7 +106,7 @@ class Opener:
         return self.in_order(found) if isinstance(found := self.open(dataset), Source) else found
 
     def in_order(self, source: Source) -> Stream:
-        chunks = source.chunks() if source.files or self.buffer else None
+        chunks = source.chunks() if source.files.sequential or self.buffer else None
         address = self.addresses.add(source)
         if chunks and (self.shuffle or chunks.rows is None):
             self.buffer_used = True
@@ -115,10 +117,10 @@ class Opener:
             source = ReadAhead(source, BUFFER)
         else:
             self.warn_of_random_reads(source)
-        return Ordered(source, EachOnce(source.size, self.shuffle), address)
+        return Ordered(source, EachOnce(source.size, self.shuffle, source.files), address)
 
     def warn_of_random_reads(self, source: Source) -> None:
-        if source.files and self.known is not None:
+        if source.files.sequential and self.known is not None:
             warnings.warn(
                 "The files will be read at random, which decodes much of a chunk for each row. "
                 "Use shuffle=True in place of a sampler, and pack in place of PackedDataset.",
@@ -144,9 +146,14 @@ class Opener:
         self.streams.append(Replayed(self.passes_over(adapter), buffer, self.split_hosts))
         return self.streams[-1]
 
-    def step(self, fn: Callable[[Any], Any], batched: bool, name: str) -> Step:
+    def step(
+        self, fn: Callable[[Any], Any], batched: bool, name: str, field: str | None = None
+    ) -> Step:
         "Steps are numbered from the bottom of the chain, so that each has draws of its own."
-        self.steps.append(Step(fn, batched, name, len(self.steps)))
+        if field is None and not isinstance(fn, Transform):
+            self.steps.append(Step(fn, batched, name, len(self.steps)))
+        else:
+            self.steps.append(FieldStep(fn, batched, name, len(self.steps), field))
         return self.steps[-1]
 
     def resized(self) -> bool:

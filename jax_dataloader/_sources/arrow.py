@@ -156,7 +156,7 @@ class ArrowSource(ColumnSource):
     def columns(self, rows: Array, want: Want) -> Any:
         columns = self.raw(rows, want)
         for name, decode in self.decoders.items():
-            if columns.get(name) is not None:
+            if columns.get(name) is not None and name not in want.raw:
                 decoded = [snapshot(value, True) for value in decode(columns[name].values)]
                 columns[name] = Column(decoded, rows, lists="values")
         if want.exact:

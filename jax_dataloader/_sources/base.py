@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -22,6 +23,7 @@ __all__ = [
     "Reader",
     "Piece",
     "Want",
+    "Files",
     "Chunks",
     "Source",
     "even_chunks",
@@ -44,6 +46,31 @@ class Want(NamedTuple):
         frozenset()
     )  # if any, these fields are only looked at, and others not at all
     private: bool = False  # samples will be changed, so even unknown objects in them are copied
+    raw: frozenset[str] = frozenset()  # fields whose images a transform will decode by itself
+
+    @property
+    def as_given(self) -> bool:
+        "Whether a sample's tensors and images must stay what they are, and not become NumPy."
+        return self.form == "samples" or bool(self.exact or self.raw)
+
+
+@dataclass(frozen=True)
+class Files:
+    "The files that a source reads. It is false if there are none."
+
+    digest: str = ""  # of their names and row counts
+    sequential: bool = False  # some are fast to read only in chunk order
+    distant: bool = False  # some could be read at random, but each row would cost a request
+
+    def __bool__(self) -> bool:
+        return bool(self.digest)
+
+    def __add__(self, other: Files) -> Files:
+        return Files(
+            self.digest + other.digest,
+            self.sequential or other.sequential,
+            self.distant or other.distant,
+        )
 
 
 class Chunks(NamedTuple):
@@ -79,7 +106,7 @@ class Source(Shared):
     code: Literal["row", "rows", "batch", "steps", None] = None
     row_bytes = 0  # roughly, if pure
     arrays: Any = None  # the tree of NumPy arrays that it indexes, if that is all it does
-    files = ""  # a digest of the files that it reads, if any; those should be read in chunk order
+    files = Files()
     lists: ListRule = "structure"  # how its samples are stacked
     reopen: Any = None  # how a worker process gets it: a function and its arguments
 

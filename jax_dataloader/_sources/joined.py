@@ -21,6 +21,7 @@ from .._base.tree import leaves, tree_map
 from .arrays import tree_reader
 from jax_dataloader._sources.base import (
     Chunks,
+    Files,
     Piece,
     Reader,
     Source,
@@ -103,7 +104,7 @@ class Joined(Source):
     def __init__(self, parts: list[Source], columnar: bool) -> None:
         self.parts, self.columnar = parts, columnar
         self.starts = np.cumsum([0, *(part.size for part in parts)])
-        self.size, self.files = int(self.starts[-1]), "".join(part.files for part in parts)
+        self.size, self.files = int(self.starts[-1]), sum((part.files for part in parts), Files())
         self.pure = all(part.pure for part in parts)
         codes = {part.code for part in parts} - {None}
         self.code = None if not codes else "row" if codes == {"row"} else "steps"
@@ -164,7 +165,7 @@ class Joined(Source):
 
     def chunks(self) -> Chunks | None:
         found = [part.chunks() for part in self.parts]
-        if not any(found) or any(p.files and not c for p, c in zip(self.parts, found)):
+        if not any(found) or any(p.files.sequential and not c for p, c in zip(self.parts, found)):
             return None
         each = [c or even_chunks(p, chunk_length(p.size, 1024)) for p, c in zip(self.parts, found)]
         firsts = np.cumsum([0, *(len(c.bounds) - 1 for c in each)])

@@ -40,6 +40,10 @@ class Step(Shared):
     def __call__(self, source: Source) -> Source:
         return (MappedBatches if self.batched else MappedRows)(source, self)
 
+    def columnar(self, before: bool) -> bool:
+        "Whether data is columnar after this step, given whether it was before."
+        return self.batched
+
     def run(self, fn: Callable[[Any], Any], data: Any, rows: Array, visit: Visit | None) -> Any:
         "`fn` of a batch, or of each of a list of samples."
         if visit is None:
@@ -95,7 +99,7 @@ class MappedRows(Mapped):
 
     def reader(self, want: Want) -> Reader:
         read, step = self.inner.reader(Want("samples", private=True)), self.step
-        exact = want.form == "samples" or bool(want.exact)
+        exact = want.as_given
 
         def mapped(sample: Any) -> Any:
             if (result := step.fn(sample)) is None:

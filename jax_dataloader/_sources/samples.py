@@ -78,8 +78,7 @@ class SampleSource(OwnMethods):
         return snapshot(sample, convert, private)
 
     def reader(self, want: Want) -> Reader:
-        exact = want.form == "samples" or bool(want.exact)
-        read = partial(self._row, convert=not exact, private=want.private)
+        read = partial(self._row, convert=not want.as_given, private=want.private)
 
         def reader(rows: Array, visit: Visit | None) -> Any:
             if visit is None:

@@ -127,7 +127,7 @@ class MappedStream(Stream):
 
     def __init__(self, inner: Stream, step: Step) -> None:
         self.wrap(inner, "size", "counted", "indexed", "mixed", "has_lanes", "whole_batches")
-        self.step, self.columnar = step, step.batched
+        self.step, self.columnar = step, step.columnar(inner.columnar)
         self.examples = inner.examples and step(inner.examples)
 
     def open(self, run: Run, size: int, state: Any) -> Blocks:

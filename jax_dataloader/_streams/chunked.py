@@ -192,7 +192,7 @@ class Chunked(Stream):
         self.columnar, self.runs_code = source.columnar, source.code is not None
         self.conform = chunks.conform()
         digest = zlib.crc32(
-            chunks.bounds.astype("<i8").tobytes(), zlib.crc32(source.files.encode())
+            chunks.bounds.astype("<i8").tobytes(), zlib.crc32(source.files.digest.encode())
         )
         self.digest, count = f"#{digest:08x}", len(chunks.bounds) - 1
         if buffer and count < _FEW_CHUNKS and source.size > buffer:

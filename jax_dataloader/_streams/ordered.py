@@ -5,6 +5,7 @@
 # %% ../../nbs/internals/streams/ordered.ipynb #13846563
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from .._base.checks import Array
 from .._base.permute import Lookup, hash_key, permutation
 from .._base.tasks import Lane
-from .._sources.base import Source
+from .._sources.base import Files, Source
 from .._sources.joined import Joined
 from .._sources.mapped import Step
 from .base import Blocks, Run, Stream
@@ -56,8 +57,8 @@ class EachOnce(Order):
 
     length: int
 
-    def __init__(self, length: int, shuffle: bool) -> None:
-        self.length, self.shuffle = length, shuffle
+    def __init__(self, length: int, shuffle: bool, files: Files = Files()) -> None:  # noqa: B008
+        self.length, self.shuffle, self.files = length, shuffle, files
 
     def rows(self, seed: int, epoch: int, lane: Lane) -> Lookup:
         return (
@@ -67,7 +68,9 @@ class EachOnce(Order):
         )
 
     def describe(self) -> str:
-        return f"shuffle={self.shuffle}"
+        named = self.files and not self.files.sequential
+        files = f"files #{zlib.crc32(self.files.digest.encode()):08x}, " if named else ""
+        return f"{files}shuffle={self.shuffle}"
 
 
 class Ordered(Stream):

@@ -45,7 +45,7 @@ class Index:
         "One in the user's cache. It is named after the first file, so that datasets seldom share it."
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         name = hashlib.sha256(os.fsencode(files[0].key)).hexdigest()[:32]
-        return cls(Store(f"{cache}/jax_dataloader/{name}.json", {}), given=False)
+        return cls(Store(f"{cache}/jax_dataloader/{name}.json"), given=False)
 
     def _load(self) -> dict[str, Any]:
         try:

@@ -19,7 +19,7 @@ import numpy as np
 
 from ..._base.checks import Array
 from ..._base.draws import Visit
-from ..base import Chunks, Piece, Reader, Source, Want
+from ..base import Chunks, Files, Piece, Reader, Source, Want
 from .format import Format
 from .index import Index
 from .storage import File, threads_for, without_queries
@@ -68,7 +68,8 @@ class FileSource(Source):
         paths = [without_queries(file.path) for file in files]
         root = posixpath.dirname(posixpath.commonprefix(paths))
         names = [path[len(root) :] for path in paths]  # so that the data may move
-        self.files = hashlib.sha256(json.dumps([names, counts]).encode()).hexdigest()[:16]
+        digest = hashlib.sha256(json.dumps([names, counts]).encode()).hexdigest()[:16]
+        self.files = Files(digest, sequential=True)
         self.firsts = np.cumsum([0, *map(sum, counts)])  # of each file, and then the end
         # Each chunk that has rows: its file's number, its number in that file, and its rows.
         found = [

@@ -19,7 +19,7 @@ from ..._base.checks import is_a, require
 from ..._base.threads import count_cores
 
 # %% auto #0
-__all__ = ["Store", "File", "Handle", "threads_for"]
+__all__ = ["Storage", "Store", "File", "Handle", "threads_for"]
 
 # %% ../../../nbs/internals/sources/files/storage.ipynb #4e643b5b
 COMPRESSIONS = {
@@ -57,15 +57,28 @@ def _with_defaults(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
     return dict(options)
 
 
-# %% ../../../nbs/internals/sources/files/storage.ipynb #6dbc4ec7
+# %% ../../../nbs/internals/sources/files/storage.ipynb #16754153
+class Storage:
+    "The storage arguments, which every dataset of files takes."
+
+    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        self.options = options or {}
+
+    def check_needed(self, stores: Iterable[Store]) -> None:
+        "Refuse arguments that would have no effect."
+        if self.options and all(store.local for store in stores):
+            raise ValueError("storage_options is for remote files, but these are local. Omit it.")
+
+
 class Store:
     "The file system of a path or URL. `root` is that path within it."
 
-    def __init__(self, url: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str | os.PathLike[str], storage: Storage | None = None) -> None:
+        self.storage = storage or Storage()
         if not isinstance(url, str | os.PathLike):
             raise TypeError(f"A path must be a string or a Path, but got {url!r:.60}.")
         url, fsspec = os.fspath(url), require("fsspec", "files")
-        self.fs, root = fsspec.core.url_to_fs(url, **_with_defaults(url, options))
+        self.fs, root = fsspec.core.url_to_fs(url, **_with_defaults(url, self.storage.options))
         self.root: str = root
         self.local = is_a(self.fs, "fsspec.implementations.local", "LocalFileSystem")
         self.web = is_a(self.fs, "fsspec.implementations.http", "HTTPFileSystem")
