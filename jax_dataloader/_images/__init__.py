@@ -1,0 +1,1 @@
+"""Decoding images, and cutting and resizing them."""
