@@ -23,9 +23,13 @@ PACKAGES = [
     "spdl",
     "h5py",
     "webdataset",
+    "opencv-python-headless",
+    "pillow",
+    "turboloader",
 ]
 CHARTED = ["mnist", "tabular", "images", "hf-table", "hf-tokens", "hf-stream", "mixture"]
 CHARTED += ["parquet-table", "parquet-tokens", "hdf5", "text", "tar-jpeg", "jpeg", "python"]
+CHARTED += ["imagenet", "photos", "cifar"]
 
 # workload, contender, what it is compared with, the least ratio of their rates
 TARGETS = [
@@ -59,6 +63,13 @@ TARGETS = [
     ("text", "jdl jax", "floor", 0.8),
     ("tar-jpeg", "jdl jax", "WebDataset", 1),
     ("s3", "30 ms delay", "no delay", 0.5),
+    ("imagenet", "jdl jax", "Pillow", 2.3),
+    ("imagenet", "jdl jax", BEST, 1.2),
+    ("imagenet", "jdl jax", "one core", 1.8),
+    ("photos", "jdl jax", "Pillow", 2.3),
+    ("photos", "jdl jax", BEST, 1),
+    ("cifar", "jdl jax", "tf.data", 10),
+    ("open-folder", "jdl", "floor", 0.33),
     ("imports", "jax_dataloader", "numpy", 0.5),
     ("mapped", "600,000 rows", "60,000 rows", 0.5),
     ("poisson", "10**9 rows", "10**6 rows", 0.5),

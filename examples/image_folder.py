@@ -1,6 +1,7 @@
 """Train on a folder of JPEGs with one subfolder for each class, decoding and augmenting in workers."""
 
 import argparse
+import os
 import sys
 import tempfile
 import warnings
@@ -10,45 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from PIL import Image, ImageOps
+from PIL import Image
 from sklearn.datasets import load_sample_image
 
 import jax_dataloader as jdl
 
-SIZE, MARGIN = 32, 8
+SIZE = 32
+MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 Params = dict[str, jax.Array]
-
-
-class ImageFolder(jdl.Dataset):
-    """Every file that isn't hidden is a row, so one that is no image gets listed rather than overlooked."""
-
-    def __init__(self, root: Path, augment: bool) -> None:
-        found = (path.relative_to(root) for path in sorted(root.rglob("*")) if path.is_file())
-        self.files = [
-            path
-            for path in found
-            if not any(part.startswith((".", "__MACOSX")) for part in path.parts)
-        ]
-        self.classes = sorted({path.parts[0] for path in self.files if len(path.parts) > 1})
-        self.root, self.augment = root, augment
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, row: int) -> tuple[np.ndarray, int]:
-        path = self.files[row]
-        if len(path.parts) == 1:
-            raise ValueError("It is not in a class's subfolder.")
-        with Image.open(self.root / path) as image:
-            upright = ImageOps.exif_transpose(image).convert("RGB")
-        pixels = np.asarray(ImageOps.fit(upright, (SIZE + MARGIN, SIZE + MARGIN)))
-        top, left, flip = (
-            jdl.get_rng().integers([MARGIN + 1, MARGIN + 1, 2])
-            if self.augment
-            else (MARGIN // 2, MARGIN // 2, 0)
-        )
-        crop = pixels[top : top + SIZE, left : left + SIZE]
-        return crop[:, ::-1] if flip else crop, self.classes.index(path.parts[0])
 
 
 def cut_sample_folder(root: Path) -> None:
@@ -65,7 +35,7 @@ def cut_sample_folder(root: Path) -> None:
 
 
 def predict(params: Params, images: jax.Array) -> jax.Array:
-    x = images / 127.5 - 1
+    x = (images / 255 - MEAN) / STD  # on the device, which gets the images as uint8
     for name in ("first", "second"):
         x = jax.nn.relu(
             jax.lax.conv_general_dilated(
@@ -76,18 +46,19 @@ def predict(params: Params, images: jax.Array) -> jax.Array:
 
 
 def train(root: Path, epochs: int, workers: int) -> None:
-    augmented, plain = ImageFolder(root, augment=True), ImageFolder(root, augment=False)
-    if len(plain.classes) < 2 or len(plain) < 5:
+    photos = jdl.vision.ImageFolder(root)
+    if len(photos.classes) < 2 or len(photos) < 5:
         sys.exit(
             f"{root} must have two or more subfolders, one for each class, and at least five "
             "images."
         )
     options = {"batch_size": 32, "num_workers": workers, "on_error": "skip", "pad_batches": True}
-    train_rows, test_rows = jdl.random_split(augmented, [0.8, 0.2])
-    test_rows = jdl.Subset(plain, test_rows.indices)
+    train_rows, test_rows = jdl.random_split(photos, [0.8, 0.2])
+    augmented = train_rows.map(jdl.vision.RandomResizedCrop(SIZE, flip=True), field="image")
+    centered = test_rows.map(jdl.vision.CenterCrop(SIZE, resize=SIZE * 8 // 7), field="image")
 
     rng, optimizer = np.random.default_rng(0), optax.adam(1e-2)
-    shapes = {"first": (3, 3, 3, 16), "second": (3, 3, 16, 32), "out": (32, len(plain.classes))}
+    shapes = {"first": (3, 3, 3, 16), "second": (3, 3, 16, 32), "out": (32, len(photos.classes))}
     params = {name: jnp.asarray(rng.normal(0, 0.1, shape)) for name, shape in shapes.items()}
     state = optimizer.init(params)
 
@@ -97,7 +68,7 @@ def train(root: Path, epochs: int, workers: int) -> None:
     ) -> tuple[Params, optax.OptState]:
         def loss(params: Params) -> jax.Array:
             losses = optax.softmax_cross_entropy_with_integer_labels(
-                predict(params, batch.data), batch.label
+                predict(params, batch.data["image"]), batch.data["label"]
             )
             return losses.mean(where=batch.mask)
 
@@ -106,26 +77,25 @@ def train(root: Path, epochs: int, workers: int) -> None:
 
     with (
         warnings.catch_warnings(record=True) as reasons,
-        jdl.DataLoader(train_rows, shuffle=True, **options) as batches,
-        jdl.DataLoader(test_rows, **options) as held_out,
+        jdl.DataLoader(augmented, shuffle=True, **options) as batches,
+        jdl.DataLoader(centered, **options) as held_out,
     ):
         for _ in range(epochs):
             for batch in batches:
                 params, state = train_step(params, state, batch)
-        hits = [
-            hit
-            for b in held_out
-            for hit in np.asarray(predict(params, b.data).argmax(1) == b.label)[b.mask]
-        ]
+        hits = []
+        for batch in held_out:  # the mask leaves out the filler, so each image counts once
+            right = predict(params, batch.data["image"]).argmax(1) == batch.data["label"]
+            hits += np.asarray(right)[batch.mask].tolist()
 
     for rows, loader in ((train_rows, batches), (test_rows, held_out)):
         for row in loader.skipped:
-            print(f"Unreadable: {plain.files[rows.indices[row]]}")
+            print(f"Unreadable: {os.path.relpath(photos.files[rows.indices[row]], root)}")
     for reason in reasons:
         print(reason.message, file=sys.stderr)
     if not hits:
         sys.exit("No held-out image could be read.")
-    print(f"Held-out accuracy: {np.mean(hits):.2%} on {len(hits)} images of {plain.classes}")
+    print(f"Held-out accuracy: {np.mean(hits):.2%} on {len(hits)} images of {photos.classes}")
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """One data loader for JAX training loops, on a JAX, PyTorch or TensorFlow backend."""
 
-from . import core, datasets, loaders, utils
+from . import core, datasets, loaders, utils, vision
 from .batch import Batch
 from .chains import as_dataset
 from .collate import Cast, Compose, FieldCollate, default_collate, on_batch, on_samples, on_tensors
@@ -57,6 +57,7 @@ __all__ = [
     "random_split",
     "sequence_lengths",
     "utils",
+    "vision",
 ]
 
 

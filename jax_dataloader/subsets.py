@@ -18,14 +18,15 @@ from ._opening.opener import Opener
 from ._sources.base import Source
 from ._sources.joined import Joined
 from ._sources.views import Selected, as_samples
+from .chains import Composable
 from .random import to_seed
 
 # %% auto #0
 __all__ = ["Subset", "random_split", "ConcatDataset"]
 
 
-# %% ../nbs/subsets.ipynb #a97ec2ce
-class Subset(View):
+# %% ../nbs/subsets.ipynb #2ee936dd
+class Subset(View, Composable):
     "Some rows of a dataset, read as fast as the dataset itself."
 
     def __init__(self, dataset: Any, indices: Iterable[int]) -> None:
@@ -61,8 +62,8 @@ def random_split(
     return [Subset(dataset, part) for part in np.split(rows, np.cumsum(counts)[:-1])]
 
 
-# %% ../nbs/subsets.ipynb #230f6148
-class ConcatDataset(View):
+# %% ../nbs/subsets.ipynb #75b7dc13
+class ConcatDataset(View, Composable):
     "Datasets end to end. They may be of different kinds. A plain `collate_fn` gets the list of samples."
 
     def __init__(self, datasets: Iterable[Any]) -> None:

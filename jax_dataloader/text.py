@@ -21,6 +21,7 @@ from ._sources.base import Reader, Source, Want
 from ._sources.mapped import first_visit
 from ._text.best_fit import best_fit
 from ._text.shifting import Shift
+from .chains import Composable
 from .collate import Collate
 from .padding import Widths
 
@@ -150,8 +151,8 @@ class _Packed(Source):
         return reader
 
 
-# %% ../nbs/text.ipynb #f6e6cef1
-class PackedDataset(View):
+# %% ../nbs/text.ipynb #095ab8a1
+class PackedDataset(View, Composable):
     """Rows that each hold several documents: dicts of `inputs`, `targets`, `segment_ids` and
     `positions`."""
 

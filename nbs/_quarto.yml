@@ -28,6 +28,7 @@ website:
       - core.ipynb
       - datasets.ipynb
       - files.ipynb
+      - vision.ipynb
       - huggingface.ipynb
       - streams.ipynb
       - text: "---"

@@ -107,6 +107,6 @@ def test_an_object_that_is_rewritten(port, store):
 
 
 def test_as_many_requests_at_once_as_there_are_threads(proxy, tables):
-    proxy.delay = 0.1
+    proxy.delay = 0.5
     remote("tables", proxy.port)
     assert proxy.connections > 32
