@@ -381,6 +381,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'jax_dataloader/_images/decode.py'),
                                                'jax_dataloader._images.decode._pillow': ( 'internals/images/decode.html#_pillow',
                                                                                           'jax_dataloader/_images/decode.py'),
+                                               'jax_dataloader._images.decode._reduction': ( 'internals/images/decode.html#_reduction',
+                                                                                             'jax_dataloader/_images/decode.py'),
                                                'jax_dataloader._images.decode.check_layout': ( 'internals/images/decode.html#check_layout',
                                                                                                'jax_dataloader/_images/decode.py'),
                                                'jax_dataloader._images.decode.check_pixels': ( 'internals/images/decode.html#check_pixels',

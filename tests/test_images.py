@@ -154,7 +154,12 @@ def test_a_seed_keeps_its_crops():
         [36, 65, 36, 55],
     ]
     boxes = whole(dataset.map(RandomResizedCrop(128, flip=True)), generator=7)
-    assert boxes[:, [0, -1], [0, -1]].round().astype(int).reshape(4, 4).tolist() == "GOLD2"
+    assert boxes[:, [0, -1], [0, -1]].round().astype(int).reshape(4, 4).tolist() == [
+        [0, 62, 40, 25],
+        [0, 76, 21, 54],
+        [0, 72, 58, 19],
+        [0, 70, 56, 0],
+    ]
 
 
 @pytest.mark.parametrize("shape", [(9, 12), (9, 12, 3), (9, 12, 5)])

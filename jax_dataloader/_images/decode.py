@@ -54,14 +54,13 @@ class Picture:
         "The height and width when it is upright."
         return self.stored[::-1] if self.orientation in (5, 6, 7, 8) else self.stored
 
-    def pixels(self, box: Box, reduction: int) -> tuple[Array, Box]:
+    def pixels(self, box: Box, shrink: float) -> tuple[Array, Box]:
         "Pixels that cover a box of the stored image, at most so much smaller; and the box in those."
         return self.array, box
 
     def _draw_stored(self, box: Box, out: Array) -> None:
-        factor = min((box.bottom - box.top) / len(out), (box.right - box.left) / out.shape[1])
-        reduction = 8 if factor >= 8 else 4 if factor >= 4 else 2 if factor >= 2 else 1
-        resample(*self.pixels(box, reduction), out)
+        shrink = min((box.bottom - box.top) / len(out), (box.right - box.left) / out.shape[1])
+        resample(*self.pixels(box, shrink), out)
 
     def _draw_upright(self, box: Box, out: Array) -> None:
         if self.orientation not in _TURNS:
@@ -92,6 +91,11 @@ def check_pixels(height: int, width: int) -> tuple[int, int]:
     return height, width
 
 
+def _reduction(shrink: float) -> int:
+    "The scales that libjpeg-turbo has vectorised."
+    return 8 if shrink >= 8 else 4 if shrink >= 4 else 2 if shrink >= 2 else 1
+
+
 class _Jpeg(Picture):
     "Only the region that is asked for is decoded."
 
@@ -102,13 +106,13 @@ class _Jpeg(Picture):
     ) -> None:
         self.data, self.turbo, self.stored, self.channels = data, turbo, shape, channels
 
-    def pixels(self, box: Box, reduction: int) -> tuple[Array, Box]:
-        box = box.moved(0, 0, 1 / reduction)
+    def pixels(self, box: Box, shrink: float) -> tuple[Array, Box]:
+        box = box.moved(0, 0, 1 / (reduction := _reduction(shrink)))
         height, width = -(-self.stored[0] // reduction), -(-self.stored[1] // reduction)
         top, left, bottom, right = box.pixels(height, width)
         # Colours are interpolated from their neighbours, so the region's own edges would be off.
         edges = top, max(left - 1, 0), bottom, min(right + 2, width)
-        pixels, left = self.turbo.region(self.data, reduction, edges, self.channels)
+        pixels, left = self.turbo.region(self.data, reduction, edges, self.channels, shrink > 1)
         return pixels, box.moved(-top, -left)
 
 
@@ -141,8 +145,8 @@ class _Pillow(Picture):
                 self.stored = image.height, image.width
             self.orientation = image.getexif().get(_ORIENTATION, 1) if exif else 1
 
-    def pixels(self, box: Box, reduction: int) -> tuple[Array, Box]:
-        image, (height, width) = self.image, self.stored
+    def pixels(self, box: Box, shrink: float) -> tuple[Array, Box]:
+        image, (height, width), reduction = self.image, self.stored, _reduction(shrink)
         with _as_damage():
             smaller = width // reduction, height // reduction
             if self.own and reduction > 1 and (draft := image.draft(None, smaller)):

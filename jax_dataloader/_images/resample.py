@@ -58,7 +58,9 @@ def resample(image: Array, box: Box, out: Array) -> None:
             False,
             True,
         )
-    if halved or max(down, across) > 1.2:  # below that, the interpolation blurs enough
+    if min(down, across) > 1.7:  # the taps are about 1, 2, 1, for which there is a quicker kernel
+        image = cv2.GaussianBlur(image, (3, 3), 0, borderType=cv2.BORDER_REPLICATE)
+    elif halved or max(down, across) > 1.2:  # below that, the interpolation blurs enough
         taps = _taps(across, halved), _taps(down, halved)
         image = cv2.sepFilter2D(image, -1, *taps, borderType=cv2.BORDER_REPLICATE)
     if exact:
