@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import Any, Self, cast
 
 from ._base.checks import check_choice
-from .datasets import Dataset
+from ._base.dataset import Dataset
 from jax_dataloader.loaders import (
     BaseDataLoader,
     DataLoaderJAX,

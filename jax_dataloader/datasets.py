@@ -8,45 +8,20 @@ from __future__ import annotations
 from typing import Any
 
 from ._base.checks import check_flag
+from ._base.dataset import Dataset, common_length, count_rows
 from ._base.dtypes import exact_array
 from ._base.tree import is_array_like, is_numbers, to_numpy
+from .chains import Composable
 
 # %% auto #0
-__all__ = ["JAXDataset", "Dataset", "ArrayDataset"]
+__all__ = ["JAXDataset", "ArrayDataset", "Dataset"]
 
-
-# %% ../nbs/datasets.ipynb #2697aaa8
-class Dataset:
-    "Base class of datasets with `__len__` and `__getitem__`."
-
-    batched: bool = False  # Set to True if `__getitem__` takes an array of rows and returns a batch
-
-    def __len__(self) -> int:
-        raise NotImplementedError(f"{type(self).__name__} must define __len__.")
-
-    def __getitem__(self, index: Any) -> Any:
-        raise NotImplementedError(f"{type(self).__name__} must define __getitem__.")
-
-
+# %% ../nbs/datasets.ipynb #96f2cb57
 JAXDataset = Dataset
+_all_ = ["Dataset"]
 
 
-# %% ../nbs/datasets.ipynb #1c1094e8
-def count_rows(column: Any) -> int:
-    "The length of a column. Zarr and SciPy arrays have no `len`."
-    shape: Any = getattr(column, "shape", ())
-    return int(shape[0]) if len(shape) else len(column)
-
-
-def common_length(lengths: dict[Any, int]) -> int:
-    "The one length that all columns have."
-    if len(set(lengths.values())) != 1:
-        raise ValueError(
-            f"A dataset needs one or more arrays of the same length, but the lengths are {lengths}."
-        )
-    return next(iter(lengths.values()))
-
-
+# %% ../nbs/datasets.ipynb #7093d1ab
 def _as_column(values: Any) -> Any:
     if isinstance(values, list | tuple | range):
         values = list(values)
@@ -57,8 +32,8 @@ def _as_column(values: Any) -> Any:
     return to_numpy(values) if is_array_like(values) else values
 
 
-# %% ../nbs/datasets.ipynb #4546b19c
-class ArrayDataset(Dataset):
+# %% ../nbs/datasets.ipynb #cc993399
+class ArrayDataset(Dataset, Composable):
     "Arrays of one length. Samples and batches are tuples."
 
     def __init__(

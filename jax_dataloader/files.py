@@ -5,7 +5,6 @@
 # %% ../nbs/files.ipynb #68929b45
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,36 +17,34 @@ from ._sources.base import Source
 from ._sources.files.detect import choose_format, data_files, refuse_metadata
 from ._sources.files.format import ROW_BYTES, Custom
 from ._sources.files.index import Index
-from ._sources.files.listing import list_files
+from ._sources.files.listing import list_paths
+from ._sources.files.random import open_files
 from ._sources.files.source import FileSource
-from ._sources.files.storage import File, Storage, Store, without_queries
+from ._sources.files.storage import Storage, Store
 from .chains import Composable
 
 # %% auto #0
 __all__ = ["FileDataset"]
 
 
-# %% ../nbs/files.ipynb #42e2249a
-def _listings(paths: Any, storage: Storage, index: Store | None) -> list[list[File]]:
-    "The files that each of `paths` names, without the index."
-    one = isinstance(paths, str | os.PathLike) or not np.iterable(paths)
-    if not (paths := [paths] if one else list(paths)):
-        raise ValueError("paths is empty. Pass at least one file, folder or glob.")
-    listings = []
-    for path in paths:
-        found, named = list_files(Store(path, storage))
-        if index and (not index.root.endswith(".json") or (named and found[0].path == index.root)):
-            raise ValueError(
-                f"index must name a .json file that is not part of the data, but got {index.root!r}."
-            )
-        listings.append([file for file in found if not index or file.path != index.root])
-        if not listings[-1]:
-            raise FileNotFoundError(f"{without_queries(os.fspath(path))!r} matches no file.")
-    return listings
+# %% ../nbs/files.ipynb #aa43fe03
+class RowsOfFiles(View, Composable):
+    "What the datasets of files share."
+
+    def __init__(self, source: FileSource) -> None:
+        self.files, self._source = [file.url for file in source.listed], source
+
+    def _open(self, opener: Opener) -> Source:
+        return self._source
+
+    def locate(self, row: int) -> tuple[str, int]:
+        "The path of the file that holds a row, and the row's number in that file."
+        number, within = self._source.locate(int(check_rows("row", [row], len(self))[0]))
+        return self.files[number], within
 
 
-# %% ../nbs/files.ipynb #ce586a28
-class FileDataset(View, Composable):
+# %% ../nbs/files.ipynb #359d01c5
+class FileDataset(RowsOfFiles):
     "The rows of many files, in order. `.files` lists their paths."
 
     def __init__(
@@ -71,22 +68,13 @@ class FileDataset(View, Composable):
             raise ValueError("columns and max_row_bytes have no effect with read=. Omit them.")
         storage = Storage(storage_options)
         kept = None if index is None else Store(index, storage if "://" in str(index) else None)
-        listings = _listings(paths, storage, kept)
-        files = [file for found in listings for file in (found if read else data_files(found))]
-        storage.check_needed([file.store for file in files] + ([kept] if kept else []))
+        listings = list_paths(paths, storage, kept)
+        files = [file for each in listings for file in (each.files if read else data_files(each))]
         reader = (
             choose_format(files, options) if read is None else Custom(check_callable("read", read))
         )
-        source = FileSource(files, reader, Index(kept, True) if kept else Index.default(files))
+        source = open_files(files, reader, Index(kept, True) if kept else None)
         rows = dict(zip(files, np.diff(source.firsts).tolist()))
-        for found in listings:
-            refuse_metadata(found, rows)
-        self.files, self._source = [file.url for file in files], source
-
-    def _open(self, opener: Opener) -> Source:
-        return self._source
-
-    def locate(self, row: int) -> tuple[str, int]:
-        "The path of the file that holds a row, and the row's number in that file."
-        number, within = self._source.locate(int(check_rows("row", [row], len(self))[0]))
-        return self.files[number], within
+        for listing in listings:
+            refuse_metadata(listing.files, rows)
+        super().__init__(source)

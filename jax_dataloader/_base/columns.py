@@ -52,7 +52,8 @@ __all__ = [
 # %% ../../nbs/internals/base/columns.ipynb #05414b3f
 # How a list inside a value is stacked. As "structure", it is like a tuple unless it holds numbers.
 # As "values", it is never taken apart. As "ragged", the rows also stay apart if their lengths agree.
-ListRule: TypeAlias = Literal["structure", "values", "ragged"]
+# As "apart", so do rows that are arrays.
+ListRule: TypeAlias = Literal["structure", "values", "ragged", "apart"]
 Form: TypeAlias = Literal["samples", "columns", "batch"]
 
 
@@ -199,7 +200,7 @@ def _stack_leaf(leaf: Any, path: Path) -> Any:
     if leaf.lists == "ragged" and any(map(is_list, leaf.values)):
         flat = [is_list(row) and set(map(type, row)) <= {int, float, bool} for row in leaf.values]
         return [np.array(row) if numbers else row for row, numbers in zip(leaf.values, flat)]
-    if leaf.as_list or not leaf.values or not is_numeric(leaf.values):
+    if leaf.as_list or leaf.lists == "apart" or not leaf.values or not is_numeric(leaf.values):
         return list(leaf.values)
     values = [
         v if isinstance(v, (int, float, list, np.generic)) else to_numpy(v) for v in leaf.values

@@ -126,6 +126,8 @@ class Pieces:
             return self._whole(self.span).take(places)
         if not (len(places) and width):
             return np.empty((len(places), width), self.dtype)
+        if self.span * width >= 2**59:  # more than NumPy allows, even for a view
+            return self.runs(places, np.full(len(places), width)).reshape(-1, width)
         rows: Array = self._whole(self.span - width + 1, width)[places]
         return rows
 

@@ -66,9 +66,9 @@ def _count(columns: Any) -> int:
     return next((len(leaf) for leaf, _ in leaves(columns)), 0)
 
 
-def _python_values(leaf: Any) -> list[Any]:
+def python_values(leaf: Any) -> list[Any]:
     if isinstance(leaf, Ragged):
-        return [row if is_list(row) else _python_values(row) for row in leaf.tolist()]
+        return [row if is_list(row) else python_values(row) for row in leaf.tolist()]
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "Mm":
         return list(leaf.tolist())
     return unstack(leaf)
@@ -80,7 +80,7 @@ def _join_leaves(pieces: list[Any], path: Path) -> Any:
         return np.concatenate(arrays, dtype=common_dtype(arrays, path))
     columns = [piece for piece in pieces if isinstance(piece, Column)]
     if any(column.as_list for column in columns):
-        return Column([value for piece in pieces for value in _python_values(piece)], as_list=True)
+        return Column([value for piece in pieces for value in python_values(piece)], as_list=True)
     if any(isinstance(piece, Ragged) for piece in pieces):
         each = [as_ragged(p, path) for p in pieces if len(p) or not isinstance(p, Column)]
         if ragged := [piece for piece in each if piece is not None] if None not in each else []:

@@ -11,12 +11,12 @@ from typing import Any, cast
 
 import numpy as np
 
+from .._base.dataset import Dataset
 from .._base.tasks import Task
 from .opener import Opener
 from .._runners.base import EpochResources, LoaderResources, Payload, Runner
 from .._sources.base import Source, Want
 from .._streams.base import Context, Cursor, Run, Stream
-from ..datasets import Dataset
 from ..random import get_config
 
 # %% auto #0

@@ -115,11 +115,17 @@ class Opener:
             )
         if chunks:
             source = ReadAhead(source, BUFFER)
-        else:
+        elif self.shuffle or source.files.sequential:
             self.warn_of_random_reads(source)
         return Ordered(source, EachOnce(source.size, self.shuffle, source.files), address)
 
     def warn_of_random_reads(self, source: Source) -> None:
+        if source.files.distant and self.known is not None:
+            warnings.warn(
+                "The remote files will be read at random, which costs a request for each row. Pass "
+                "cache= to the dataset, or shuffle=True and shuffle_buffer=10_000 to the loader.",
+                stacklevel=2,
+            )
         if source.files.sequential and self.known is not None:
             warnings.warn(
                 "The files will be read at random, which decodes much of a chunk for each row. "

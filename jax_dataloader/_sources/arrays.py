@@ -14,6 +14,7 @@ import numpy as np
 
 from .._base.checks import Array, is_a, reads_like
 from .._base.columns import Column, unstack
+from .._base.dataset import Dataset, common_length, count_rows
 from .._base.gather import gatherer, mapped_file
 from .._base.joining import keep_fields, take_rows
 from jax_dataloader._base.tree import (
@@ -48,7 +49,6 @@ from jax_dataloader._sources.foreign import (
     refuse_unknown_frame,
 )
 from .held import Columns, whole
-from ..datasets import ArrayDataset, Dataset, common_length, count_rows
 
 # %% auto #0
 __all__ = ["tree_reader", "ArraySource", "open_arrays"]
@@ -234,7 +234,7 @@ def _holds_columns(dataset: tuple[Any, ...]) -> bool:
 
 # %% ../../nbs/internals/sources/arrays.ipynb #a46bfd4f
 def open_arrays(dataset: Any, opener: Any) -> Source | None:
-    if reads_like(dataset, ArrayDataset.__module__, "ArrayDataset"):
+    if reads_like(dataset, "jax_dataloader.datasets", "ArrayDataset"):
         return ArraySource(dataset.arrays)
     if reads_like(dataset, "torch.utils.data", "TensorDataset"):
         return ArraySource(tuple(dataset.tensors))

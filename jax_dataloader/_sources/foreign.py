@@ -16,11 +16,11 @@ import numpy as np
 
 from .._base.checks import Array, is_a, reads_like
 from .._base.columns import Column
+from .._base.dataset import Dataset
 from .._base.tree import snapshot
 from .arrow import ArrowSource, holds_objects
 from .base import Source, Want
 from .huggingface import open_column
-from ..datasets import Dataset
 
 # %% auto #0
 __all__ = [

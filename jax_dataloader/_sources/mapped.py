@@ -151,7 +151,7 @@ def _keep_lists(columns: Any, given: Any) -> Any:
         if isinstance(leaf, Column) and isinstance(was, Column):
             same = was.as_list and set(map(type, leaf.values)) == set(map(type, was.values))
             return Column(
-                leaf.values, leaf.rows, same, "ragged" if was.lists == "ragged" else "values"
+                leaf.values, leaf.rows, same, "values" if was.lists == "structure" else was.lists
             )
         return leaf
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from .._base.checks import Array, reads_like
 from .._base.columns import Column, convert
+from .._base.dataset import Dataset
 from .._base.draws import Visit
 from .._base.failures import add_note
 from .._base.naming import Rows
@@ -27,7 +28,6 @@ from jax_dataloader._base.tree import (
 )
 from .base import ColumnSource, Reader, Source, Want
 from .foreign import array_column, refuse_unknown_frame
-from ..datasets import ArrayDataset, Dataset
 
 # %% auto #0
 __all__ = [
@@ -176,7 +176,7 @@ def uses_getitems(dataset: Any) -> bool:
 
 def open_batched(dataset: Any, opener: Any) -> Source | None:
     batched = isinstance(dataset, Dataset) and dataset.batched
-    arrays = reads_like(dataset, ArrayDataset.__module__, "ArrayDataset")
+    arrays = reads_like(dataset, "jax_dataloader.datasets", "ArrayDataset")
     return BatchedSource(dataset) if batched and not arrays else None
 
 

@@ -12,7 +12,10 @@ from typing import Any, cast
 from .format import Format
 from .ipc import Ipc
 from .jsonl import Json
+from .listing import Listing
+from .npy import Npy
 from .parquet import Parquet
+from .saved import Saved
 from .storage import File
 from .tar import Tar
 
@@ -23,21 +26,29 @@ __all__ = ["FORMATS", "format_of", "data_files", "choose_format", "refuse_metada
 _DOCUMENTS = ("", "md", "txt", "rst", "py", "ipynb", "log", "yaml", "yml")
 
 # %% ../../../nbs/internals/sources/files/detect.ipynb #b18576b2
-FORMATS: list[type[Format]] = [Parquet, Ipc, Json, Tar]
+FORMATS: list[type[Format]] = [Parquet, Saved, Ipc, Json, Tar, Npy]
 
 
 def format_of(file: File) -> type[Format] | None:
     return next((kind for kind in FORMATS if kind.claims(file)), None)
 
 
-def data_files(found: list[File]) -> list[File]:
-    "Those of a folder's files that are of a known format."
+def data_files(listing: Listing) -> list[File]:
+    "Those of the files that are of a known format, and that don't yield to another."
+    found = listing.files
+    Saved.check_listing(listing)  # an unfinished save may have no files yet
     if not (known := list(filter(format_of, found))):
         raise ValueError(
             f"{found[0].url} is not of a known format: "
             f"{', '.join(suffix for kind in FORMATS for suffix in kind.suffixes)}. Pass a glob of "
-            "such files, or a function as read=. For CSV, load it with pandas and pass the DataFrame."
+            "such files, or a function as read=. For CSV, load it with pandas and pass the DataFrame; "
+            "for .bin files of tokens, use jdl.TokenDataset."
         )
+    yielding = {file: None for file in known if cast("type[Format]", format_of(file)).yields}
+    if yielding and (firm := [file for file in known if file not in yielding]):
+        small = all(file.suffix == "json" and file.size < 16 << 20 for file in firm)
+        rows = {file: sum(Json().explained(Json().count, file)["counts"]) for file in firm if small}
+        return list(yielding) if small and _described(found, rows) else firm
     return known
 
 
@@ -59,12 +70,12 @@ def choose_format(files: list[File], options: dict[str, Any]) -> Format:
     return kind(**options)
 
 
-def refuse_metadata(found: list[File], rows: Mapping[File, int]) -> None:
-    """Refuse a folder whose only data is a few JSON objects beside files of another format, unless
-    those go by the same names, as images do beside their captions."""
+def _described(found: list[File], rows: Mapping[File, int]) -> File | None:
+    """A shard of another format, if the only data is a few JSON objects beside such shards. Files of
+    the same names are no shards: images lie so beside their captions."""
     data = [file for file in found if file in rows]
-    if any(file.suffix != "json" or rows[file] > 1 for file in data):
-        return
+    if not data or any(file.suffix != "json" or rows[file] > 1 for file in data):
+        return None
     stems = {file.path.rpartition(".")[0] for file in data}
     shards = [
         file
@@ -73,9 +84,14 @@ def refuse_metadata(found: list[File], rows: Mapping[File, int]) -> None:
         and (file.suffix not in _DOCUMENTS or re.search(r"\d\d$", file.name))
         and file.path.rpartition(".")[0] not in stems
     ]
-    if len(data) <= 4 * len(shards):
+    return shards[0] if len(data) <= 4 * len(shards) else None
+
+
+def refuse_metadata(found: list[File], rows: Mapping[File, int]) -> None:
+    if shard := _described(found, rows):
+        metadata = next(file for file in found if file in rows)
         raise ValueError(
-            f"{data[0].url} seems only to describe shards such as {shards[0].url}, whose format is "
+            f"{metadata.url} seems only to describe shards such as {shard.url}, whose format is "
             "not known. Pass a glob of the shards with a function as read=, or to read the JSON "
             "itself, a glob such as '*.json'."
         )

@@ -12,24 +12,36 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from ..._base.checks import Array
 from ..._base.columns import ListRule
 from ..._base.failures import annotate
 from ..._base.tree import snapshot
 from ..base import Source
+from .listing import Listing
 from .storage import File, without_queries
 from ..foreign import frame_columns
 from ..held import Items
 
 # %% auto #0
-__all__ = ["Entry", "Format", "runs_of", "rows_of_run", "in_lists", "Custom"]
+__all__ = [
+    "Entry",
+    "Format",
+    "RandomFormat",
+    "even_counts",
+    "runs_of",
+    "rows_of_run",
+    "in_lists",
+    "Custom",
+]
 
 # %% ../../../nbs/internals/sources/files/format.ipynb #e81ba4a9
 _MOST_CHUNKS, _LONGEST_RUN = 256, 16384
 ROW_BYTES = 2**28  # the default of max_row_bytes
+T = TypeVar("T")
 
 
 def _code_digest(value: Any, depth: int = 3) -> str:
@@ -72,6 +84,7 @@ class Format:
     suffixes: tuple[str, ...] = ()  # that its files have
     compressible = False  # its files may also end with the suffix of a compression
     options: tuple[str, ...] = ()  # the arguments of `FileDataset` that it takes, as keywords
+    yields = False  # its files are passed over where a folder has data of a format that doesn't
     identity: str  # entries that were made under another identity are not used
     columnar = False
     lists: ListRule = "values"
@@ -80,6 +93,10 @@ class Format:
     def claims(cls, file: File) -> bool:
         "Whether the file is named as one of this format."
         return file.suffix in cls.suffixes and (cls.compressible or not file.compression)
+
+    @classmethod
+    def check_listing(cls, listing: Listing) -> None:
+        "Refuse a folder that is seen to be incomplete. It may hold files of any format."
 
     def count(self, file: File) -> Entry:
         raise NotImplementedError
@@ -108,6 +125,31 @@ class Format:
         )
         explained.__cause__ = error if file.key == file.url else None  # it may hold the query
         return explained
+
+    def explained(self, read: Callable[[File], T], file: File) -> T:
+        "`read(file)`, with an error that names the file."
+        try:
+            return read(file)
+        except Exception as error:
+            raise self.explain(file, error)  # noqa: B904
+
+
+class RandomFormat(Format):
+    "A format whose rows are as quick to read at random as in runs, where the files are local."
+
+    def open_local(self, files: list[File], entries: list[Entry]) -> Source:
+        "The rows of local files, end to end. None of the files is without rows."
+        raise NotImplementedError
+
+    def take(self, file: File, entry: Entry, rows: Array) -> Source | None:
+        "Increasing rows of one chunk, numbered within the file; `None` if it must be scanned."
+        return None
+
+
+def even_counts(rows: int, row_bytes: int) -> list[int]:
+    "Chunks of about a megabyte, for a file that has none of its own."
+    length = max(1, min((1 << 20) // max(row_bytes, 1), max(rows // _MOST_CHUNKS, 64)))
+    return [min(length, rows - first) for first in range(0, rows, length)]
 
 
 def runs_of(rows: Iterator[Any], least: int, compressed: bool) -> Entry:

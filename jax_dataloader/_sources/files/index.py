@@ -116,10 +116,7 @@ class Index:
 
 # %% ../../../nbs/internals/sources/files/index.ipynb #24360059
 def _count_one(reader: Format, file: File) -> Entry:
-    try:
-        return reader.count(file) if file.size else {"counts": []}
-    except Exception as error:
-        raise reader.explain(file, error)  # noqa: B904
+    return reader.explained(reader.count, file) if file.size else {"counts": []}
 
 
 def _count_all(files: list[File], reader: Format) -> Iterator[Entry]:

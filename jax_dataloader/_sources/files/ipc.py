@@ -26,10 +26,7 @@ def _open(file: File, mapped: bool = False) -> tuple[Any, Any]:
     "The file's bytes, and its reader."
     import pyarrow as pa
 
-    source: Any = Handle(file)
-    if mapped:
-        with pa.memory_map(file.path) as memory:
-            source = pa.BufferReader(memory.read_buffer())
+    source: Any = pa.BufferReader(file.mapped()) if mapped else Handle(file)
     is_file = source.read(6) == b"ARROW1"
     source.seek(0)
     return source, (pa.ipc.open_file if is_file else pa.ipc.open_stream)(source)

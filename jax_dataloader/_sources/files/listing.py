@@ -10,13 +10,15 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import import_module
-from typing import Any, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
+
+import numpy as np
 
 from ..._base.threads import in_threads
-from .storage import REQUESTS, File, Store, without_queries
+from .storage import REQUESTS, File, Storage, Store, without_queries
 
 # %% auto #0
-__all__ = ["walk", "is_folder", "describe_all", "list_files"]
+__all__ = ["walk", "is_folder", "describe_all", "Listing", "list_files", "list_paths"]
 
 # %% ../../../nbs/internals/sources/files/listing.ipynb #5d9644f9
 Info: TypeAlias = Mapping[str, Any] | None  # fsspec's description of a file, if listing gave one
@@ -128,23 +130,56 @@ def _numbered(path: str) -> Iterator[str]:
         yield from _numbered(path.replace(found[0], f"{number:0{len(found[1])}}", 1))
 
 
-# %% ../../../nbs/internals/sources/files/listing.ipynb #5bbd1119
-def list_files(store: Store) -> tuple[list[File], bool]:
-    "The files that a store's `root` names, sorted unless it is a range; and whether it is one file."
+# %% ../../../nbs/internals/sources/files/listing.ipynb #20862578
+class Listing(NamedTuple):
+    "The files that one path names, sorted unless it is a range."
+
+    files: list[File]
+    of: Literal["file", "folder", "pattern"]
+
+
+def list_files(store: Store) -> Listing:
+    "The files that a store's `root` names."
     path = store.root
     store.fs.invalidate_cache()
     try:
         if is_folder(store, path):
-            found = dict(walk(store, path, _HIDDEN))
-        elif store.fs.exists(path):
-            return [store.file(path)], True
-        elif next(_numbered(path), "") != path:
-            return describe_all(store, ((each, None) for each in _numbered(path))), False
-        elif re.search(r"[*?\[]", without_queries(path)):
-            found = dict(_glob(store, path))
-        else:
+            return Listing(
+                describe_all(store, sorted(dict(walk(store, path, _HIDDEN)).items())), "folder"
+            )
+        if store.fs.exists(path):
+            return Listing([store.file(path)], "file")
+        if next(_numbered(path), "") != path:
+            return Listing(
+                describe_all(store, ((each, None) for each in _numbered(path))), "pattern"
+            )
+        if not re.search(r"[*?\[]", without_queries(path)):
             raise FileNotFoundError(path)
-        return describe_all(store, sorted(found.items())), False
+        return Listing(describe_all(store, sorted(dict(_glob(store, path)).items())), "pattern")
     except FileNotFoundError as error:
         missing = without_queries(store.address(error.filename or str(error)))
         raise FileNotFoundError(f"There is no file or folder {missing!r}.") from None
+
+
+def list_paths(paths: object, storage: Storage, index: Store | None = None) -> list[Listing]:
+    "The files that each of `paths` names, without the index."
+    one = isinstance(paths, str | os.PathLike) or not np.iterable(paths)
+    if not (each := [paths] if one else list(cast("Iterable[Any]", paths))):
+        raise ValueError("paths is empty. Pass at least one file, folder or glob.")
+    listings = []
+    for path in cast("list[str]", each):
+        found, of = list_files(Store(path, storage))
+        if index and (
+            not index.root.endswith(".json") or (of == "file" and found[0].path == index.root)
+        ):
+            raise ValueError(
+                f"index must name a .json file that is not part of the data, but got {index.root!r}."
+            )
+        listings.append(
+            Listing([file for file in found if not index or file.path != index.root], of)
+        )
+        if not listings[-1].files:
+            raise FileNotFoundError(f"{without_queries(os.fspath(path))!r} matches no file.")
+    stores = [listing.files[0].store for listing in listings]
+    storage.check_needed([*stores, index] if index else stores)
+    return listings

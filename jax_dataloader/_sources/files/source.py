@@ -6,12 +6,13 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import math
 import posixpath
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -33,6 +34,11 @@ __all__ = ["FileSource"]
 # %% ../../../nbs/internals/sources/files/source.ipynb #9ece2ffc
 _OPEN_CHUNKS = 16  # that reads by number keep their place in
 _TRUSTED = {True: 0.05, False: 5.0}  # seconds after a look at a local or remote file until the next
+
+
+def check_unchanged(file: File) -> None:
+    if file.has_changed():
+        raise ValueError("it has changed since its rows were counted. Build the FileDataset again.")
 
 
 class _Place:
@@ -101,10 +107,7 @@ class FileSource(Source):
         if (opening and file.local) or now - self.checked.get(number, -math.inf) > _TRUSTED[
             file.local
         ]:
-            if file.has_changed():
-                raise ValueError(
-                    "it has changed since its rows were counted. Build the FileDataset again."
-                )
+            check_unchanged(file)
             self.checked[number] = now
 
     def _scan(self, chunk: int, skip: int, size: int) -> Iterator[Piece]:
@@ -139,18 +142,25 @@ class FileSource(Source):
     def _layouts(self) -> list[Any]:
         return next(self._scan(0, 0, 1))[0].layouts()
 
+    def _take(self, chunk: int, wanted: Array) -> list[Source]:
+        "Increasing rows of a chunk, numbered within it."
+        place = self.places.pop(chunk, None)  # while it is out, no other thread has it
+        if place is None or place.start > wanted[0]:
+            start = int(wanted[0]) // 256 * 256
+            place = _Place(self._scan(chunk, start, 256), start)
+        parts = list(place.take(wanted))
+        self.places[chunk] = place
+        return parts
+
+    def _take_each(self, groups: list[tuple[int, Array]]) -> Iterable[list[Source]]:
+        return itertools.starmap(self._take, groups)
+
     def reader(self, want: Want) -> Reader:
         def reader(rows: Array, visit: Visit | None) -> Any:
-            order = rows.argsort()
-            rows, parts = rows[order], list[Source]()
-            for chunk, picks in group_by(self.bounds.searchsorted(rows, "right") - 1):
-                wanted = rows[picks] - self.bounds[chunk]
-                place = self.places.pop(chunk, None)  # while it is out, no other thread has it
-                if place is None or place.start > wanted[0]:
-                    start = int(wanted[0]) // 256 * 256
-                    place = _Place(self._scan(chunk, start, 256), start)
-                parts += place.take(wanted)
-                self.places[chunk] = place
+            rows = rows[order := rows.argsort()]
+            chunks = group_by(self.bounds.searchsorted(rows, "right") - 1)
+            groups = [(chunk, rows[picks] - self.bounds[chunk]) for chunk, picks in chunks]
+            parts = [part for each in self._take_each(groups) for part in each]
             for chunk in list(self.places)[:-_OPEN_CHUNKS]:
                 self.places.pop(chunk, None)
             which, numbers = Joined(parts, self.columnar).locate(order.argsort())

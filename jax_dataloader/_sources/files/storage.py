@@ -13,10 +13,13 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from importlib import import_module
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
 
 from ..._base.checks import is_a, require
 from ..._base.threads import count_cores
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 # %% auto #0
 __all__ = ["Storage", "Store", "File", "Handle", "threads_for"]
@@ -161,11 +164,19 @@ class File(NamedTuple):
         return COMPRESSIONS.get("gz" if last == "tgz" else last) if dot else None
 
     def has_changed(self) -> bool:
+        if self.local:  # this runs for every batch of mapped files
+            now = os.stat(self.path)
+            return (now.st_size, str(now.st_mtime)) != (self.size, self.version)
         self.store.fs.invalidate_cache(self.path)
         return self.store.file(self.path) != self
 
     def read(self, start: int, stop: int) -> bytes:
         return self.store.read(self, start, stop) if stop > start else b""
+
+    def mapped(self) -> pa.Buffer:
+        "A local file's bytes. Unlike an `mmap`, this keeps no file open."
+        with require("pyarrow", "files").memory_map(self.path) as memory:
+            return memory.read_buffer()
 
     def open(self, start: int = 0, stop: int | None = None) -> BinaryIO:
         "Its bytes, decompressed. `stop` says where reading is expected to end."
