@@ -14,6 +14,7 @@ from .random import Config, Generator, get_config, get_rng, manual_seed
 from .samplers import BucketBatchSampler, PoissonBatchSampler, WeightedSampler
 from .subsets import ConcatDataset, Subset, random_split
 from .text import CausalLMCollate, PackedDataset, sequence_lengths
+from .tokens import TokenDataset
 from .utils import asnumpy
 from .windows import WindowDataset
 
@@ -38,6 +39,7 @@ __all__ = [
     "Padded",
     "PoissonBatchSampler",
     "Subset",
+    "TokenDataset",
     "WeightedSampler",
     "WindowDataset",
     "as_dataset",

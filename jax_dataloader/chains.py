@@ -5,13 +5,14 @@
 # %% ../nbs/chains.ipynb #5fd6699c
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ._base.checks import check_callable, check_flag, check_int
+from ._base.checks import check_callable, check_flag, check_int, check_optional_int
 from ._base.dealing import Schedule
 from ._base.transform import Transform
 from ._opening.datasets import Chain, View
@@ -44,7 +45,7 @@ class Composable:
         if not isinstance(field, str | None):
             field = str(check_int("field, unless it is a name,", field, 0))
         step = partial(_map, check_callable("fn", fn), check_flag("batched", batched), field)
-        return (_Indexed if isinstance(self, View) else _Streamed)(self, step)
+        return (_Streamed if isinstance(self, Chain) else _Indexed)(self, step)
 
     def filter(
         self,
@@ -83,6 +84,24 @@ class Composable:
         repeated = _Streamed(self, _repeat)
         Opener().open(repeated)  # refuses now what can't be repeated
         return repeated
+
+    def save(
+        self,
+        path: str | os.PathLike[str],  # A new or empty folder, local or any fsspec URL
+        *,
+        num_workers: int = 0,  # As for `DataLoader`
+        worker_type: str | None = None,  # As for `DataLoader`
+        on_error: str = "raise",  # With `"skip"`, rows that can't be read are left out, with a warning
+        rows_per_file: int | None = None,  # By default, a file has about 256 MB
+        resume: bool = False,  # Complete an earlier save of this dataset to this folder
+        storage_options: Mapping[str, Any] | None = None,  # For fsspec, such as a store's keys
+    ) -> None:
+        "Write one unshuffled pass to a folder, which `FileDataset` and `TokenDataset` read."
+        from jax_dataloader._saving.save import save
+
+        reading = {"num_workers": num_workers, "worker_type": worker_type, "on_error": on_error}
+        limit = check_optional_int("rows_per_file", rows_per_file)
+        save(self, path, reading, limit, check_flag("resume", resume), storage_options)
 
 
 def repeatable(opener: Opener, dataset: Any, name: str) -> Stream:
@@ -163,7 +182,11 @@ class _Streamed(_Link, Chain, Composable):
 
 # %% ../nbs/chains.ipynb #d339664e
 def as_dataset(data: Any) -> Composable:
-    "Any data that a loader reads, as a dataset with the methods `map`, `filter`, `pack` and `repeat`."
-    if isinstance(data, Composable):
+    "Any data that a loader reads, as a dataset with the methods `map`, `filter`, `pack`, `repeat` and `save`."
+    # A subclass may have attributes of its own under those names.
+    if isinstance(data, Composable) and all(
+        getattr(getattr(data, name, None), "__func__", None) is getattr(Composable, name)
+        for name in ("map", "filter", "pack", "repeat", "save")
+    ):
         return data
     return (_Indexed if isinstance(Opener().open(data), Source) else _Streamed)(data, _unchanged)

@@ -33,6 +33,7 @@ website:
       - streams.ipynb
       - text: "---"
       - chains.ipynb
+      - tokens.ipynb
       - mixing.ipynb
       - collate.ipynb
       - ragged.ipynb

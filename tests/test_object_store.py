@@ -110,3 +110,29 @@ def test_as_many_requests_at_once_as_there_are_threads(proxy, tables):
     proxy.delay = 0.5
     remote("tables", proxy.port)
     assert proxy.connections > 32
+
+
+def test_a_save_is_written_resumed_and_read(port, store, tmp_path):
+    from tests.test_save import Failing, contents
+
+    dataset, options = jdl.as_dataset(np.arange(5000)), {"storage_options": options_for(port)}
+    with pytest.raises(KeyboardInterrupt):
+        dataset.map(Failing(4000)).save("s3://data/save", rows_per_file=900, **options)
+    with pytest.raises(ValueError, match="unfinished"):
+        remote("save", port)
+    with pytest.raises(FileExistsError):
+        dataset.save("s3://data/save", **options)
+    dataset.map(Failing()).save("s3://data/save", rows_per_file=900, resume=True, **options)
+    dataset.map(Failing()).save(tmp_path, rows_per_file=900)
+    store.invalidate_cache()
+    assert {p.split("/")[-1]: data for p, data in store.cat("data/save/*").items()} == contents(
+        tmp_path
+    )
+    for there, here in [
+        (remote("save", port), jdl.FileDataset(tmp_path)),
+        (jdl.TokenDataset("s3://data/save", 16, **options), jdl.TokenDataset(tmp_path, 16)),
+    ]:
+        loaders = (jdl.DataLoader(d, "jax", 64, True, shuffle_buffer=500) for d in (there, here))
+        assert_same_tree(*map(list, loaders))
+        with pytest.warns(UserWarning, match="read at random"):
+            assert_same_tree(*(next(jdl.DataLoader(d, "jax", 64, True)) for d in (there, here)))

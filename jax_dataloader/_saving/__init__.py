@@ -1,0 +1,1 @@
+"""Writing a dataset to a folder."""
