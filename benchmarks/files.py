@@ -112,11 +112,9 @@ def packed(documents: Any) -> Iterator[np.ndarray]:
             del tokens[:8192]
 
 
-def text(folder: Path) -> Race:
-    """Tokens per second."""
-    import datasets
+def tokenized(folder: Path) -> tuple[Any, list[str], Any, Any]:
+    """The documents that are long enough, as tokens; their files; and the chain's two functions."""
     import fsspec
-    import grain
     from transformers import AutoTokenizer
 
     tokenizer, texts = AutoTokenizer.from_pretrained("openai-community/gpt2"), standard_library()
@@ -135,6 +133,18 @@ def text(folder: Path) -> Race:
     def long_enough(row: dict[str, Any]) -> bool:
         return len(row["input_ids"]) >= 8
 
+    chain = jdl.FileDataset(files).map(tokenize, batched=True).filter(long_enough)
+    return chain, files, tokenize, long_enough
+
+
+def text(folder: Path) -> Race:
+    """Tokens per second."""
+    import datasets
+    import fsspec
+    import grain
+
+    (documents, files, tokenize, long_enough), texts = tokenized(folder), standard_library()
+
     def alone() -> Iterator[None]:
         batches = (tokenize({"text": texts[i : i + 512]}) for i in range(0, len(texts), 512))
         return repeat(
@@ -149,12 +159,7 @@ def text(folder: Path) -> Race:
                 .to_iter_dataset(grain.ReadOptions(0, 0))
             )
 
-    chain = (
-        jdl.FileDataset(files)
-        .map(tokenize, batched=True)
-        .filter(long_enough)
-        .pack(1024, split=True)
-    )
+    chain = documents.pack(1024, split=True)
     stream = datasets.IterableDataset.from_json(files).shuffle(buffer_size=BUFFER)
     stream = stream.map(tokenize, batched=True, batch_size=512, remove_columns="text").filter(
         long_enough

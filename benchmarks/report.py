@@ -29,7 +29,7 @@ PACKAGES = [
 ]
 CHARTED = ["mnist", "tabular", "images", "hf-table", "hf-tokens", "hf-stream", "mixture"]
 CHARTED += ["parquet-table", "parquet-tokens", "hdf5", "text", "tar-jpeg", "jpeg", "python"]
-CHARTED += ["imagenet", "photos", "cifar"]
+CHARTED += ["imagenet", "photos", "imagenet-saved", "cifar", "tokens"]
 
 # workload, contender, what it is compared with, the least ratio of their rates
 TARGETS = [
@@ -70,6 +70,9 @@ TARGETS = [
     ("photos", "jdl jax", BEST, 1),
     ("cifar", "jdl jax", "tf.data", 10),
     ("open-folder", "jdl", "floor", 0.33),
+    ("tokens", "jdl jax", "nanoGPT's loop", 2),
+    ("imagenet-saved", "jdl jax", "tf.data", 5),
+    ("saving", "jdl", "floor", 0.9),
     ("imports", "jax_dataloader", "numpy", 0.5),
     ("mapped", "600,000 rows", "60,000 rows", 0.5),
     ("poisson", "10**9 rows", "10**6 rows", 0.5),

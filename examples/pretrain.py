@@ -1,9 +1,9 @@
-"""Pretrain a tiny transformer on a mixture of folders of text. Run it again to resume.
+"""Tokenize folders of text once, and pretrain a tiny transformer on their mixture. Run it again to resume.
 
 Each folder holds Parquet or JSON Lines files with a "text" field. With no folder, two are made from
 the standard library's sources and docstrings. For several hosts, run it on each with the same
 --coordinator and --hosts, and that host's --host. A checkpoint resumes on any number of hosts that
-divides 4.
+divides 4. The tokens are saved beside the checkpoints, in a folder that all hosts must see.
 """
 
 import argparse
@@ -23,6 +23,7 @@ import optax
 import orbax.checkpoint as ocp
 import pyarrow as pa
 import pyarrow.parquet as pq
+from jax.experimental.multihost_utils import sync_global_devices
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 from transformers import AutoTokenizer
@@ -30,6 +31,7 @@ from transformers import AutoTokenizer
 import jax_dataloader as jdl
 
 LENGTH, GLOBAL_BATCH, LANES, WIDTH, HEADS, VOCABULARY = 48, 8, 4, 32, 2, 50257
+END = 50256
 Params = dict[str, jax.Array]
 optimizer = optax.adam(1e-2)
 
@@ -49,21 +51,25 @@ def make_folders(root: Path) -> list[str]:
     return [f"{root}/code", f"{root}/prose"]
 
 
-def make_loader(folders: list[str], anneal_from: int, mesh: Mesh) -> jdl.DataLoader:
+def tokenize_once(folders: list[str], root: Path) -> list[Path]:
+    """The hosts share the folders. A save that is finished is only checked, and one that was killed goes on."""
     tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
 
-    def tokenize(batch: dict[str, Any]) -> dict[str, Any]:
-        return {"input_ids": tokenizer(batch["text"], verbose=False)["input_ids"]}
+    def tokenize(batch: dict[str, Any]) -> list[np.ndarray]:
+        documents = tokenizer([text or "" for text in batch["text"]], verbose=False)["input_ids"]
+        return [np.array([*ids, END], np.uint16) for ids in documents]
 
-    # Each source is packed before it is mixed, so the weights count tokens, and a row has one source.
-    sources = [
-        jdl.FileDataset(folder)
-        .map(lambda row: {"text": row["text"] or ""})
-        .map(tokenize, batched=True)
-        .filter(lambda row: len(row["input_ids"]) >= 8)
-        .pack(LENGTH, split=True)
-        for folder in folders
-    ]
+    saves = [root / f"{i}-{Path(folder).name}" for i, folder in enumerate(folders)]
+    for i in range(jax.process_index(), len(folders), jax.process_count()):
+        documents = jdl.FileDataset(folders[i], columns=["text"]).map(tokenize, batched=True)
+        documents.filter(lambda ids: len(ids) > 8).save(saves[i], num_workers=2, resume=True)
+    sync_global_devices("tokenized")
+    return saves
+
+
+def make_loader(saves: list[Path], anneal_from: int, mesh: Mesh) -> jdl.DataLoader:
+    # All rows have one length, so the weights count tokens.
+    sources = [jdl.TokenDataset(path, LENGTH, eos_token_id=END) for path in saves]
     # The folders have equal shares at first. Later the last one has three times the share of another.
     equal = [1] * len(sources)
     schedule = [(0, equal), (anneal_from * GLOBAL_BATCH, [*equal[1:], 3])]
@@ -72,7 +78,6 @@ def make_loader(folders: list[str], anneal_from: int, mesh: Mesh) -> jdl.DataLoa
         batch_size=GLOBAL_BATCH // jax.process_count(),
         shuffle=True,
         num_lanes=LANES,
-        num_workers=2,
         with_info=True,
         microbatches=2,
         device=NamedSharding(mesh, PartitionSpec("data")),
@@ -119,7 +124,7 @@ def train_step(model: tuple[Params, Any], batch: jdl.Batch) -> tuple[Any, Any]:
 
 def train(args: argparse.Namespace, folders: list[str]) -> None:
     mesh, quiet = Mesh(np.array(jax.devices()), "data"), jax.process_index() > 0
-    everywhere = NamedSharding(mesh, PartitionSpec())
+    everywhere, root = NamedSharding(mesh, PartitionSpec()), args.checkpoints.resolve()
     model, step = (
         jax.jit(init, out_shardings=everywhere)(),
         jax.jit(train_step, out_shardings=everywhere),
@@ -128,8 +133,8 @@ def train(args: argparse.Namespace, folders: list[str]) -> None:
         max_to_keep=2, enable_async_checkpointing=False, cleanup_tmp_directories=True
     )
     with (
-        make_loader(folders, args.anneal_from, mesh) as loader,
-        ocp.CheckpointManager(args.checkpoints.resolve(), options=options) as saves,
+        make_loader(tokenize_once(folders, root / "tokens"), args.anneal_from, mesh) as loader,
+        ocp.CheckpointManager(root / "steps", options=options) as saves,
     ):
         if latest := saves.latest_step():
             parts = ocp.args.Composite(
@@ -146,7 +151,7 @@ def train(args: argparse.Namespace, folders: list[str]) -> None:
             history.append(np.reshape(jax.device_get(results), (3, -1)))
             if loader.step % args.save_every and loader.step < args.steps:
                 continue
-            position = ocp.args.JsonSave(loader.state_dict(all_shards=True))
+            position = ocp.args.JsonSave(loader.state_dict())
             saves.save(
                 loader.step,
                 args=ocp.args.Composite(model=ocp.args.StandardSave(model), loader=position),
