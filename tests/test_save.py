@@ -261,7 +261,7 @@ def test_resuming_makes_the_rest_with_no_replay(tmp_path, chain):
             with pytest.raises(ValueError, match="unfinished.*resume=True"):
                 read(path)
     then(dataset.map(fn := Failing())).save(tmp_path / "a", rows_per_file=1000, resume=True)
-    assert not {2100, 2500} & set(fn.seen)
+    assert not {3000, 3200} & set(fn.seen)
     then(dataset.map(Failing())).save(tmp_path / "b", rows_per_file=1000, resume=True)
     assert (done := contents(tmp_path / "a")) == contents(tmp_path / "b")
     then(dataset.map(Failing())).save(tmp_path / "a", resume=True)

@@ -120,8 +120,8 @@ def save(
         raise ValueError(
             "An endless dataset can't be saved. Save it before repeat, or each source of a mixture."
         )
-    # A look at the rows of a user's stream might use them up.
-    size = 64 if opener.streams else _batch_size(dataset, reading["on_error"])
+    # A look at other rows would cost a whole block of them, or use up a user's stream.
+    size = _batch_size(dataset, reading["on_error"]) if stream.counted else 64
     done = bool(folder.parts) and folder.header(folder.parts - 1)["last"]
     total = stream.size if reading["on_error"] == "raise" and stream.counted else None
     saved = sum(sum(folder.header(number)["counts"]) for number in range(folder.parts))
