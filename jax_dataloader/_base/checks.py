@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import import_module
 from operator import attrgetter
 from typing import Any, TypeAlias
@@ -24,6 +24,7 @@ __all__ = [
     "option",
     "check_ints",
     "check_rows",
+    "check_names",
     "check_widths",
     "is_a",
     "reads_like",
@@ -102,6 +103,14 @@ def check_rows(name: str, values: Any, size: int) -> Array:
     return rows
 
 
+def check_names(name: str, values: Iterable[str] | None) -> list[str] | None:
+    "One name or several, as a list; letting `None` through."
+    names = [values] if isinstance(values, str) else None if values is None else list(values)
+    if names is not None and not (names and all(isinstance(each, str) for each in names)):
+        raise ValueError(f"{name} must list one or more names, but got {names!r}.")
+    return names
+
+
 def check_widths(name: str, values: Any) -> tuple[int, ...]:
     "Bucket widths, as an increasing tuple."
     if not np.iterable(values) or not (widths := {check_int(name, v) for v in values}):
@@ -135,7 +144,7 @@ def require(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        if error.name not in (module, module.partition(".")[0]):
+        if not f"{module}.".startswith(f"{error.name}."):
             raise
         raise ModuleNotFoundError(
             f"This needs {module}, which is not installed. "

@@ -37,6 +37,7 @@ __all__ = [
     "Column",
     "Ragged",
     "ranges",
+    "consecutive",
     "split",
     "transpose",
     "is_numeric",
@@ -108,7 +109,15 @@ def ranges(starts: Array, lengths: Array) -> Array:
     return out
 
 
-# %% ../../nbs/internals/base/columns.ipynb #793f444c
+# %% ../../nbs/internals/base/columns.ipynb #01bd57c1
+def consecutive(rows: Array) -> list[tuple[int, int]]:
+    "Sorted numbers as runs, each with its first number and the one after its last."
+    ends = np.flatnonzero(np.diff(rows) != 1)
+    return list(
+        zip(rows[np.append(0, ends + 1)].tolist(), (rows[np.append(ends, -1)] + 1).tolist())
+    )
+
+
 def split(node: Any, path: Path = ()) -> tuple[Any, Mapping[Any, Any] | None]:
     "One level of a tree of columns: a node to `rebuild` from, and its fields (`None` for a leaf)."
     if not isinstance(node, Column):

@@ -14,7 +14,7 @@ from .checks import Array
 from .tree import Path, field_name, is_list
 
 # %% auto #0
-__all__ = ["exact_array", "common_dtype", "checked_cast"]
+__all__ = ["exact_array", "common_dtype", "checked_cast", "named_dtype"]
 
 
 # %% ../../nbs/internals/base/dtypes.ipynb #8706a824
@@ -87,3 +87,11 @@ def checked_cast(array: Array, dtype: Any, path: Path, fix: str) -> Array:
             f"{array[lost].flat[0]} does not fit. {fix}"
         )
     return out
+
+
+# %% ../../nbs/internals/base/dtypes.ipynb #d5698dff
+def named_dtype(name: str) -> np.dtype[Any]:
+    "Also of the types that NumPy lacks, such as bfloat16."
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name, name))

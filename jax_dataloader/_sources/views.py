@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,11 +14,11 @@ from .._base.checks import Array, check_rows, reads_like
 from .._base.columns import convert
 from .._base.draws import Draws, Visit
 from .._base.joining import join_columns
-from .base import Chunks, Piece, Reader, Source, Want
+from .base import Chunks, Files, Piece, Reader, Source, Want
 from .samples import uses_getitems
 
 # %% auto #0
-__all__ = ["Wrapper", "Selected", "Sliced", "join_reads", "as_samples", "open_torch_subset"]
+__all__ = ["Wrapper", "Selected", "Span", "Sliced", "join_reads", "as_samples", "open_torch_subset"]
 
 
 # %% ../../nbs/internals/sources/views.ipynb #e6c2276e
@@ -87,6 +87,32 @@ class Selected(Wrapper):
 
         in_order = (order[1:] > order[:-1]).all()
         return inner._replace(bounds=bounds, scan=scan, rows=None if in_order else order)
+
+
+class Span(Wrapper):
+    "The rows from `start` to `stop` of a source whose chunks are in order. It needs no list of them."
+
+    def __init__(self, inner: Source, start: int, stop: int) -> None:
+        super().__init__(inner)
+        self.start, self.size = start, stop - start
+        self.files += Files(f"[{start}:{stop}]")
+
+    def reader(self, want: Want) -> Reader:
+        read = self.inner.reader(want)
+        return lambda rows, visit: read(rows + self.start, visit)
+
+    def where(self, row: int) -> tuple[str, str] | None:
+        return self.inner.where(row + self.start)
+
+    def chunks(self) -> Chunks:
+        inner = cast(Chunks, self.inner.chunks())
+        bounds = np.unique((inner.bounds - self.start).clip(0, self.size))
+
+        def scan(chunk: int, skip: int, size: int) -> Iterator[Piece]:
+            start, stop = (bounds[chunk : chunk + 2] + self.start).tolist()
+            return inner.span(start + skip, stop, size)
+
+        return inner._replace(bounds=bounds, scan=scan)
 
 
 class Sliced(Wrapper):

@@ -9,6 +9,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, cast
 
+from ..._base.checks import check_choice
+from .array_record import ArrayRecord
 from .format import Format
 from .ipc import Ipc
 from .jsonl import Json
@@ -18,30 +20,44 @@ from .parquet import Parquet
 from .saved import Saved
 from .storage import File
 from .tar import Tar
+from .tfrecord import TFRecord
 
 # %% auto #0
-__all__ = ["FORMATS", "format_of", "data_files", "choose_format", "refuse_metadata"]
+__all__ = ["FORMATS", "format_of", "named_format", "data_files", "choose_format", "refuse_metadata"]
 
 # %% ../../../nbs/internals/sources/files/detect.ipynb #d33a331f
 _DOCUMENTS = ("", "md", "txt", "rst", "py", "ipynb", "log", "yaml", "yml")
 
 # %% ../../../nbs/internals/sources/files/detect.ipynb #b18576b2
-FORMATS: list[type[Format]] = [Parquet, Saved, Ipc, Json, Tar, Npy]
+FORMATS: list[type[Format]] = [Parquet, Saved, Ipc, Json, Tar, Npy, TFRecord, ArrayRecord]
 
 
 def format_of(file: File) -> type[Format] | None:
     return next((kind for kind in FORMATS if kind.claims(file)), None)
 
 
-def data_files(listing: Listing) -> list[File]:
-    "Those of the files that are of a known format, and that don't yield to another."
+def named_format(name: object) -> type[Format]:
+    kinds = {suffix: kind for kind in FORMATS for suffix in kind.suffixes}
+    return kinds[
+        check_choice(
+            "format", name.removeprefix(".") if isinstance(name, str) else name, tuple(kinds)
+        )
+    ]
+
+
+def data_files(listing: Listing, given: type[Format] | None) -> list[File]:
+    "Those of the files that are of the `given` format; or else of a known one that doesn't yield to another."
     found = listing.files
     Saved.check_listing(listing)  # an unfinished save may have no files yet
+    if given:
+        named = [file for file in found if given.claims(file) or not file.suffix]
+        others = [file for file in found if file.suffix not in (*_DOCUMENTS, "json")]
+        return (named or others or found) if listing.of == "folder" else found
     if not (known := list(filter(format_of, found))):
         raise ValueError(
             f"{found[0].url} is not of a known format: "
             f"{', '.join(suffix for kind in FORMATS for suffix in kind.suffixes)}. Pass a glob of "
-            "such files, or a function as read=. For CSV, load it with pandas and pass the DataFrame; "
+            "such files, their format=, or a function as read=. For CSV, load it with pandas and pass the DataFrame; "
             "for .bin files of tokens, use jdl.TokenDataset."
         )
     yielding = {file: None for file in known if cast("type[Format]", format_of(file)).yields}
@@ -52,9 +68,9 @@ def data_files(listing: Listing) -> list[File]:
     return known
 
 
-def choose_format(files: list[File], options: dict[str, Any]) -> Format:
+def choose_format(files: list[File], given: type[Format] | None, options: dict[str, Any]) -> Format:
     "The format of all the files, with the `options` that the user has given."
-    examples = {cast("type[Format]", format_of(file)): file for file in files}
+    examples = {given or cast("type[Format]", format_of(file)): file for file in files}
     (kind, example), *others = examples.items()
     if others:
         raise ValueError(
@@ -92,6 +108,6 @@ def refuse_metadata(found: list[File], rows: Mapping[File, int]) -> None:
         metadata = next(file for file in found if file in rows)
         raise ValueError(
             f"{metadata.url} seems only to describe shards such as {shard.url}, whose format is "
-            "not known. Pass a glob of the shards with a function as read=, or to read the JSON "
+            "not known. Pass a glob of the shards with format= or read=, or to read the JSON "
             "itself, a glob such as '*.json'."
         )

@@ -21,7 +21,6 @@ from ..._base.columns import ListRule
 from ..._base.failures import annotate
 from ..._base.tree import snapshot
 from ..base import Source
-from .listing import Listing
 from .storage import File, without_queries
 from ..foreign import frame_columns
 from ..held import Items
@@ -32,6 +31,7 @@ __all__ = [
     "Format",
     "RandomFormat",
     "even_counts",
+    "chunk_span",
     "runs_of",
     "rows_of_run",
     "in_lists",
@@ -94,10 +94,6 @@ class Format:
         "Whether the file is named as one of this format."
         return file.suffix in cls.suffixes and (cls.compressible or not file.compression)
 
-    @classmethod
-    def check_listing(cls, listing: Listing) -> None:
-        "Refuse a folder that is seen to be incomplete. It may hold files of any format."
-
     def count(self, file: File) -> Entry:
         raise NotImplementedError
 
@@ -146,10 +142,17 @@ class RandomFormat(Format):
         return None
 
 
-def even_counts(rows: int, row_bytes: int) -> list[int]:
+def even_counts(rows: int, row_bytes: int, multiple: int = 1) -> list[int]:
     "Chunks of about a megabyte, for a file that has none of its own."
     length = max(1, min((1 << 20) // max(row_bytes, 1), max(rows // _MOST_CHUNKS, 64)))
+    length = -(-length // multiple) * multiple
     return [min(length, rows - first) for first in range(0, rows, length)]
+
+
+def chunk_span(entry: Entry, chunk: int, skip: int) -> tuple[int, int]:
+    "The rows of a file of `even_counts` that are left of a chunk."
+    first = entry["counts"][0] * chunk
+    return first + skip, first + entry["counts"][chunk]
 
 
 def runs_of(rows: Iterator[Any], least: int, compressed: bool) -> Entry:

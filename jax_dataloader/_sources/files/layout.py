@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from ..._base.dtypes import named_dtype
+
 if TYPE_CHECKING:
     import pyarrow as pa
 
@@ -24,7 +26,6 @@ __all__ = [
     "UNFINISHED",
     "part_name",
     "part_number",
-    "named_dtype",
     "stored_dtype",
     "Field",
     "Layout",
@@ -42,12 +43,6 @@ def part_name(number: int) -> str:
 def part_number(name: str) -> int | None:
     found = re.fullmatch(rf"part-(\d+){re.escape(SAVE_SUFFIX)}", name)
     return int(found[1]) if found else None
-
-
-def named_dtype(name: str) -> np.dtype[Any]:
-    import ml_dtypes
-
-    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

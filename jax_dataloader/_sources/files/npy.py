@@ -11,16 +11,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..._base.checks import Array
+from ..._base.columns import consecutive
 from ..arrays import ArraySource
 from ..base import Source
-from .format import Entry, RandomFormat, even_counts
+from .format import Entry, RandomFormat, chunk_span, even_counts
 from .storage import File
 from ..foreign import array_column
 from ..held import Columns
 from ..joined import Joined
 
 # %% auto #0
-__all__ = ["NPY_MAGIC", "npy_header", "consecutive", "chunk_span", "Npy"]
+__all__ = ["NPY_MAGIC", "npy_header", "Npy"]
 
 # %% ../../../nbs/internals/sources/files/npy.ipynb #44446d0d
 NPY_MAGIC = b"\x93NUMPY"
@@ -40,18 +41,6 @@ def npy_header(file: File) -> Entry:
     if (expected := offset + math.prod(shape) * dtype.itemsize) != file.size:
         raise ValueError(f"its header promises {expected:,} bytes, but it has {file.size:,}.")
     return {"dtype": dtype.str, "shape": shape, "order": "F" if fortran else "C", "offset": offset}
-
-
-def consecutive(rows: Array) -> list[tuple[int, int]]:
-    "Sorted numbers as runs, each with its first number and the one after its last."
-    runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
-    return [(int(run[0]), int(run[-1]) + 1) for run in runs]
-
-
-def chunk_span(entry: Entry, chunk: int, skip: int) -> tuple[int, int]:
-    "The rows of a file of `even_counts` that are left of a chunk."
-    first = entry["counts"][0] * chunk
-    return first + skip, first + entry["counts"][chunk]
 
 
 # %% ../../../nbs/internals/sources/files/npy.ipynb #f4072e11

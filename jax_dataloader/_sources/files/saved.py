@@ -16,6 +16,7 @@ import numpy as np
 
 from ..._base.checks import Array, require
 from ..._base.columns import Column, Ragged, unstack
+from ..._base.dtypes import named_dtype
 from ..._base.gather import Pieces
 from ..._base.joining import keep_fields, python_values
 from ..._base.tree import leaves, tree_map
@@ -28,7 +29,6 @@ from jax_dataloader._sources.files.layout import (
     SAVE_SUFFIX,
     UNFINISHED,
     Layout,
-    named_dtype,
     part_name,
     part_number,
 )

@@ -15,12 +15,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..._base.checks import Array
+from ..._base.columns import consecutive
 from ..._base.gather import Pieces
 from ..base import ColumnSource, Source, Want
 from .detect import format_of
-from .format import Entry, RandomFormat, even_counts
+from .format import Entry, RandomFormat, chunk_span, even_counts
 from .listing import Listing
-from .npy import NPY_MAGIC, chunk_span, consecutive, npy_header
+from .npy import NPY_MAGIC, npy_header
 from .saved import Saved, save_header
 from .storage import File
 from ..held import Columns
