@@ -63,4 +63,46 @@ def saving(folder: Path) -> Race:
     return Race(1, {name: Timed(lambda fn=fn: rate(fn)) for name, fn in ways.items()})
 
 
-ALL = {"tokens": tokens, "imagenet-saved": imagenet_saved, "saving": saving}
+def tfds_folder(folder: Path) -> Race:
+    import grain
+    import tensorflow as tf
+    import tensorflow_datasets as tfds
+    from sklearn.datasets import load_sample_image
+
+    from tests.prepared import prepare
+
+    photo, kinds = load_sample_image("china.jpg"), tfds.features
+    features = {
+        "image": kinds.Image(shape=(32, 32, 3)),
+        "label": kinds.ClassLabel(num_classes=10),
+        "id": kinds.Text(),
+    }
+    rows = [
+        {"image": photo[top : top + 32, left : left + 32], "label": i % 10, "id": f"train_{i:05}"}
+        for i, (top, left) in enumerate(rng.integers(0, (395, 608), (8192, 2)))
+    ]
+    records, arrays = (
+        prepare(folder / name, features, {"train": rows}, name, 8, ordered=False)
+        for name in ("tfrecord", "array_record")
+    )
+
+    def decoded(builder: Any) -> Any:
+        return jdl.TFDSDataset(builder.data_dir, "train").map(jdl.vision.Decode(), field="image")
+
+    theirs = records.as_dataset(
+        split="train", shuffle_files=True, read_config=tfds.ReadConfig(try_autocache=False)
+    )
+    source = grain.MapDataset.source(arrays.as_data_source(split="train")).shuffle(0)
+    contenders = {
+        **ours(decoded(records), 128, num_workers=2),
+        "jdl jax, ArrayRecord": jdl.DataLoader(
+            decoded(arrays), "jax", 128, True, num_workers=2
+        ).__iter__,
+        "tf.data": theirs.shuffle(10_000).batch(128).prefetch(tf.data.AUTOTUNE).as_numpy_iterator,
+        "Grain": source.batch(128).to_iter_dataset(grain.ReadOptions(0, 0)).__iter__,
+        "Grain, threads": source.batch(128).to_iter_dataset(grain.ReadOptions(2, 4)).__iter__,
+    }
+    return Race(128, contenders, cut_after=30, turn=1)
+
+
+ALL = {"tokens": tokens, "imagenet-saved": imagenet_saved, "saving": saving, "tfds": tfds_folder}

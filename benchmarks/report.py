@@ -26,10 +26,11 @@ PACKAGES = [
     "opencv-python-headless",
     "pillow",
     "turboloader",
+    "tensorflow-datasets",
 ]
 CHARTED = ["mnist", "tabular", "images", "hf-table", "hf-tokens", "hf-stream", "mixture"]
 CHARTED += ["parquet-table", "parquet-tokens", "hdf5", "text", "tar-jpeg", "jpeg", "python"]
-CHARTED += ["imagenet", "photos", "imagenet-saved", "cifar", "tokens"]
+CHARTED += ["imagenet", "photos", "imagenet-saved", "cifar", "tfds", "tokens"]
 
 # workload, contender, what it is compared with, the least ratio of their rates
 TARGETS = [
@@ -73,6 +74,9 @@ TARGETS = [
     ("tokens", "jdl jax", "nanoGPT's loop", 2),
     ("imagenet-saved", "jdl jax", "tf.data", 5),
     ("saving", "jdl", "floor", 0.9),
+    ("tfds", "jdl jax", "tf.data", 1.2),
+    ("tfds", "jdl jax, ArrayRecord", "Grain", 2.5),
+    ("tfds", "jdl jax, ArrayRecord", "Grain, threads", 2.5),
     ("imports", "jax_dataloader", "numpy", 0.5),
     ("mapped", "600,000 rows", "60,000 rows", 0.5),
     ("poisson", "10**9 rows", "10**6 rows", 0.5),

@@ -11,6 +11,7 @@ from .files import FileDataset
 from .mixing import MixedDataset
 from .padding import PadCollate, Padded
 from .random import Config, Generator, get_config, get_rng, manual_seed
+from .records import ParseExample, TFDSDataset
 from .samplers import BucketBatchSampler, PoissonBatchSampler, WeightedSampler
 from .subsets import ConcatDataset, Subset, random_split
 from .text import CausalLMCollate, PackedDataset, sequence_lengths
@@ -37,8 +38,10 @@ __all__ = [
     "PackedDataset",
     "PadCollate",
     "Padded",
+    "ParseExample",
     "PoissonBatchSampler",
     "Subset",
+    "TFDSDataset",
     "TokenDataset",
     "WeightedSampler",
     "WindowDataset",

@@ -29,6 +29,7 @@ website:
       - datasets.ipynb
       - files.ipynb
       - vision.ipynb
+      - records.ipynb
       - huggingface.ipynb
       - streams.ipynb
       - text: "---"

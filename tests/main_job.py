@@ -49,6 +49,14 @@ assert list(jdl.FileDataset("lines.jsonl.zst")) == [1, 2]
 for data in (np.arange(200), jax.device_put(np.arange(200))):
     assert [int(batch[0]) for batch in jdl.DataLoader(data, device="cpu")] == list(range(200))
 
+jdl.as_dataset([{"input_ids": [1, 2, 3], "x": x[:2]}, {"input_ids": [4, 5], "x": x[:3]}]).save(
+    "saved"
+)
+assert jdl.FileDataset("saved")[1]["x"].tolist() == x[:3].tolist()
+assert jdl.TokenDataset("saved", 4)[0]["targets"].tolist() == [2, 3, 4, 5]
+fsspec.filesystem("memory").put("saved", "/saved", recursive=True)
+assert jdl.TokenDataset("memory://saved", 2, cache="cache")[1]["inputs"].tolist() == [3, 4]
+
 packed = jdl.PackedDataset([[1, 2], [3]], 4, pad_token_id=9)
 assert next(jdl.DataLoader(packed))["targets"].tolist() == [[2, 9, 9, -100]]
 for dataset in (np.arange(20), range(10**12)):

@@ -136,3 +136,10 @@ def test_a_save_is_written_resumed_and_read(port, store, tmp_path):
         assert_same_tree(*map(list, loaders))
         with pytest.warns(UserWarning, match="read at random"):
             assert_same_tree(*(next(jdl.DataLoader(d, "jax", 64, True)) for d in (there, here)))
+
+
+def test_tfrecord(port, store, tmp_path):
+    from tests.test_records import RECORDS, tfrecord
+
+    store.put(str(tfrecord(tmp_path / "a.tfrecord")), "data/records/a.tfrecord")
+    assert whole(remote("records", port)) == RECORDS

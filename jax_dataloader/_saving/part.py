@@ -11,8 +11,9 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, BinaryIO
 
+from .._base.dtypes import named_dtype
 from .encode import Encoded, same_values
-from .._sources.files.layout import SAVE_FORMAT, SAVE_KEY, Layout, named_dtype
+from .._sources.files.layout import SAVE_FORMAT, SAVE_KEY, Layout
 
 if TYPE_CHECKING:
     import pyarrow as pa

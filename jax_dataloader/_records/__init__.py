@@ -1,0 +1,1 @@
+"""tf.train.Example, and what TFDS builds on it."""
