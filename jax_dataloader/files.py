@@ -5,15 +5,23 @@
 # %% ../nbs/files.ipynb #68929b45
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ._base.checks import check_callable, check_int, check_names, check_rows
+from jax_dataloader._base.checks import (
+    check_callable,
+    check_choice,
+    check_int,
+    check_names,
+    check_rows,
+)
 from ._opening.datasets import View
 from ._opening.opener import Opener
 from ._sources.base import Source
+from ._sources.files.arguments import Storage
 from jax_dataloader._sources.files.detect import (
     choose_format,
     data_files,
@@ -26,7 +34,7 @@ from ._sources.files.listing import list_paths
 from ._sources.files.random import open_files
 from ._sources.files.records import Records
 from ._sources.files.source import FileSource
-from ._sources.files.storage import Storage, Store
+from ._sources.files.storage import Store
 from .chains import Composable
 
 # %% auto #0
@@ -55,7 +63,7 @@ class RowsOfFiles(View, Composable):
 
 # %% ../nbs/files.ipynb #359d01c5
 class FileDataset(RowsOfFiles):
-    "The rows of many files, in order. `.files` lists their paths."
+    "The rows of many files, in order. `.files` lists their paths, and `.skipped` those that were left out."
 
     def __init__(
         self,
@@ -65,6 +73,10 @@ class FileDataset(RowsOfFiles):
         format: str | None = None,  # A format's suffix, for files that have none
         read: Callable[[str], Iterable[Any]] | None = None,  # Gives the rows of another format
         storage_options: Mapping[str, Any] | None = None,  # For fsspec, such as a store's keys
+        cache: str | os.PathLike[str] | None = None,  # A local folder that keeps what was fetched
+        cache_bytes: int | None = None,  # The most that it holds; by default half the free space
+        retry_for: float = 120,  # Seconds for which a request that may succeed later is made again
+        on_error: str = "raise",  # With `"skip"`, a file that can't be counted is left out
         index: Any = None,  # A `.json` file to keep the row counts in; by default one in your cache
         max_row_bytes: int = 2**28,  # A longer row of JSON, tar or TFRecord is refused
     ) -> None:
@@ -78,7 +90,8 @@ class FileDataset(RowsOfFiles):
             raise ValueError(
                 "format, columns and max_row_bytes have no effect with read=. Omit them."
             )
-        storage = Storage(storage_options)
+        storage = Storage(storage_options, cache, cache_bytes, retry_for)
+        skip = check_choice("on_error", on_error, ("raise", "skip")) == "skip"
         kept = None if index is None else Store(index, storage if "://" in str(index) else None)
         listings = list_paths(paths, storage, kept)
         files = [
@@ -92,8 +105,9 @@ class FileDataset(RowsOfFiles):
         if isinstance(reader, Records):
             for listing in listings:
                 reader.check_listing(listing)
-        source = open_files(files, reader, Index(kept, True) if kept else None)
-        rows = dict(zip(files, np.diff(source.firsts).tolist()))
+        source = open_files(files, reader, Index(kept, True) if kept else None, skip)
+        rows = dict(zip(source.listed, np.diff(source.firsts).tolist()))
         for listing in () if given else listings:
             refuse_metadata(listing.files, rows)
         super().__init__(source)
+        self.skipped = list(source.skipped)

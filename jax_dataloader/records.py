@@ -16,7 +16,8 @@ from ._records.example import Examples, Parser, Shape, example_type, shaped
 from ._records.features import ParseFeatures
 from ._sources.base import Source
 from ._sources.fields import FieldStep
-from ._sources.files.storage import Storage, Store
+from ._sources.files.arguments import Storage
+from ._sources.files.storage import Store
 from ._sources.files.tfds import TFDSFolder
 from ._sources.views import Span
 from .files import RowsOfFiles
@@ -35,10 +36,14 @@ class TFDSDataset(RowsOfFiles):
         split: str,  # A name, or a slice in rows or percent, such as `"train[:90%]"`
         *,
         columns: Sequence[str] | None = None,  # Read only these top-level features
-        storage_options: Mapping[str, Any] | None = None,  # As for `FileDataset`
+        storage_options: Mapping[str, Any]
+        | None = None,  # This and the next three: as for `FileDataset`
+        cache: str | os.PathLike[str] | None = None,
+        cache_bytes: int | None = None,
+        retry_for: float = 120,
     ) -> None:
-        store = Store(path, storage := Storage(storage_options))
-        storage.check_needed([store])
+        store = Store(path, storage := Storage(storage_options, cache, cache_bytes, retry_for))
+        storage.check_needed(not store.local)
         self._folder = folder = TFDSFolder(store)
         self._parser = ParseFeatures(folder.json("features.json"), check_names("columns", columns))
         source, rows = folder.open(split)

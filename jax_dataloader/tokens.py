@@ -5,6 +5,7 @@
 # %% ../nbs/tokens.ipynb #fd0b4437
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -13,9 +14,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ._base.checks import check_int, check_optional_int
+from ._sources.files.arguments import Storage
 from ._sources.files.listing import list_paths
 from ._sources.files.random import open_files
-from ._sources.files.storage import Storage
 from ._sources.files.tokens import Tokens, token_files
 from ._text.cutting import Cut
 from .files import RowsOfFiles
@@ -36,7 +37,11 @@ class TokenDataset(RowsOfFiles):
         dtype: DTypeLike | None = None,  # Of the tokens, for files that have no header
         eos_token_id: int | None = None,  # The token with which each document ends
         ignore_index: int = -100,  # The target of that token
-        storage_options: Mapping[str, Any] | None = None,  # As for `FileDataset`
+        storage_options: Mapping[str, Any]
+        | None = None,  # This and the next three: as for `FileDataset`
+        cache: str | os.PathLike[str] | None = None,
+        cache_bytes: int | None = None,
+        retry_for: float = 120,
     ) -> None:
         self.length, eos = (
             check_int("length", length),
@@ -51,7 +56,7 @@ class TokenDataset(RowsOfFiles):
         reader = Tokens(
             Cut(self.length, eos, int(ignore_index)), None if dtype is None else np.dtype(dtype)
         )
-        listings = list_paths(paths, Storage(storage_options))
+        listings = list_paths(paths, Storage(storage_options, cache, cache_bytes, retry_for))
         source = open_files([file for each in listings for file in token_files(each)], reader)
         if eos is not None and not reader.finds(eos, source.listed, source.entries):
             warnings.warn(

@@ -19,8 +19,9 @@ from ._images.transform import ImageTransform, check_range, check_shape, check_s
 from ._opening.datasets import View
 from ._opening.opener import Opener
 from ._sources.base import Source
+from ._sources.files.arguments import Storage
 from ._sources.files.images import ImageFiles, list_images
-from ._sources.files.storage import Storage, Store, without_queries
+from ._sources.files.storage import Store, without_queries
 from .chains import Composable
 
 # %% auto #0
@@ -37,10 +38,14 @@ class ImageFolder(View, Composable):
         root: str | os.PathLike[str],  # A folder, local or any fsspec URL
         *,
         classes: Sequence[str] | None = None,  # The subfolders' names in the order of their labels
-        storage_options: Mapping[str, Any] | None = None,  # As for `FileDataset`
+        storage_options: Mapping[str, Any]
+        | None = None,  # This and the next three: as for `FileDataset`
+        cache: str | os.PathLike[str] | None = None,
+        cache_bytes: int | None = None,
+        retry_for: float = 120,
     ) -> None:
-        store = Store(root, storage := Storage(storage_options))
-        storage.check_needed([store])
+        store = Store(root, storage := Storage(storage_options, cache, cache_bytes, retry_for))
+        storage.check_needed(not store.local)
         (found, loose), url = list_images(store), without_queries(os.fspath(root))
         if not (any(found.values()) or loose):
             raise FileNotFoundError(f"There are no images under {url!r}.")

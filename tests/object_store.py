@@ -29,16 +29,20 @@ def options_for(port):
     }
 
 
-@contextmanager
-def s3_server(folder: Path):
-    """Yields the port of a server that has the bucket `data`."""
-    import s3fs
-
+def free_ports():
     with ExitStack() as probes:
-        ports = [
+        return [
             probes.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
             for _ in range(8)
         ]
+
+
+@contextmanager
+def s3_server(folder: Path, ports=None):
+    """Yields the port of a server that has the bucket `data`, and then kills it."""
+    import s3fs
+
+    ports = ports or free_ports()
     names = [
         f"-{part}.port{kind}"
         for part in ("s3", "master", "volume", "filer")

@@ -1,7 +1,8 @@
 """Files in a real S3 server."""
 
 import gzip
-from contextlib import closing
+import threading
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pytest
 import s3fs
 
 import jax_dataloader as jdl
-from tests.object_store import Proxy, options_for, s3_server
+from tests.object_store import Proxy, free_ports, options_for, s3_server
 from tests.support import assert_same_tree, first, saved, whole
 from tests.test_files import FORMATS, numbers, write
 
@@ -85,11 +86,10 @@ def test_dropped_connections(proxy, tables):
 
 def test_a_store_that_is_gone(proxy, tables, monkeypatch):
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
-    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    dataset, seen = remote("tables", proxy.port), []
+    dataset, seen = remote("tables", proxy.port, retry_for=0), []
     seen += first(batches := iter(loader := shuffled(dataset)), 3)
     proxy.gone = True
-    with pytest.raises((OSError, ValueError), match=r"Cannot read s3://data/tables/\d+.parquet"):
+    with pytest.raises(OSError, match=r"Cannot read s3://data/tables/\d+.parquet"):
         seen.extend(batches)
     proxy.gone = False
     loader.load_state_dict(saved(loader))
@@ -138,8 +138,42 @@ def test_a_save_is_written_resumed_and_read(port, store, tmp_path):
             assert_same_tree(*(next(jdl.DataLoader(d, "jax", 64, True)) for d in (there, here)))
 
 
-def test_tfrecord(port, store, tmp_path):
-    from tests.test_records import RECORDS, tfrecord
+def test_records(port, store, tmp_path):
+    from tests.test_records import RECORDS, array_record, tfrecord
 
-    store.put(str(tfrecord(tmp_path / "a.tfrecord")), "data/records/a.tfrecord")
-    assert whole(remote("records", port)) == RECORDS
+    store.put(str(tfrecord(tmp_path / "a")), "data/a.tfrecord")
+    store.put(str(array_record(tmp_path / "b")), "data/b.array_record")
+    assert whole(remote("a.tfrecord", port)) == RECORDS
+    with pytest.raises(ValueError, match="only local files. Pass cache="):
+        remote("b.array_record", port)
+    assert whole(dataset := remote("b.array_record", port, cache=tmp_path)) == RECORDS
+    (copy,) = tmp_path.glob("*/*.whole")
+    copy.write_bytes(copy.read_bytes().replace(b"99\0", b"00\0")[::-1])
+    assert whole(dataset) == RECORDS
+
+
+def test_the_server_is_killed_and_restarted_in_mid_epoch(tables, tmp_path):
+    ports, seen = free_ports(), []
+    with s3_server(tmp_path, ports) as port:
+        s3fs.S3FileSystem(**options_for(port)).put(f"{tables}/", "data/tables/", recursive=True)
+        batches = iter(shuffled(remote("tables", port)))
+        seen += first(batches, 3)
+    with ExitStack() as stack, pytest.warns(UserWarning, match="retry_for=120") as caught:
+        (later := threading.Timer(3, stack.enter_context, [s3_server(tmp_path, ports)])).start()
+        try:
+            seen += batches
+        finally:
+            later.join()
+    assert_same_tree(seen, list(shuffled(jdl.FileDataset(tables))))
+    assert sum("retry_for" in str(each.message) for each in caught) == 1
+
+
+def test_fsspecs_own_caches_are_replaced(proxy, tables, tmp_path):
+    for kind in ("simplecache", "filecache", "blockcache"):
+        options, before = (
+            {"s3": options_for(proxy.port), kind: {"cache_storage": str(tmp_path)}},
+            proxy.sent,
+        )
+        dataset = jdl.FileDataset(f"{kind}::s3://data/tables", storage_options=options)
+        assert numbers(shuffled(dataset)) == numbers(shuffled(jdl.FileDataset(tables)))
+        assert (proxy.sent - before > 5e6) == (kind == "simplecache")

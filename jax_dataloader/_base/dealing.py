@@ -25,9 +25,9 @@ _ALMOST_ONE = 1 - 2.0**-16
 class Schedule:
     "Weights for each stage, and the mixture's row at which each stage starts."
 
-    def __init__(self, firsts: list[int], weights: Array) -> None:
+    def __init__(self, firsts: list[int], weights: Array, rounded: bool = False) -> None:
         # Rounded, so that 70/30 and 0.7/0.3 are the same to the last bit.
-        shares = weights / weights.sum(1, keepdims=True)
+        shares = weights if rounded else weights / weights.sum(1, keepdims=True)
         self.firsts = firsts
         self.shares = np.array([[float(f"{share:.12g}") for share in stage] for stage in shares])
         stages = (

@@ -12,7 +12,18 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 # %% auto #0
-__all__ = ["add_note", "annotate", "Failure", "attempt", "unwrap"]
+__all__ = [
+    "portable",
+    "add_note",
+    "annotate",
+    "Unskippable",
+    "Outage",
+    "Changed",
+    "is_damage",
+    "Failure",
+    "attempt",
+    "unwrap",
+]
 
 
 # %% ../../nbs/internals/base/failures.ipynb #97c0eb0b
@@ -42,7 +53,7 @@ class _Parts:
     def __reduce__(self) -> Any:
         args = tuple(arg if _travels(arg) else repr(arg) for arg in self.error.args)
         if isinstance(self.error, BaseExceptionGroup):
-            args = self.error.message, list(map(_portable, self.error.exceptions))
+            args = self.error.message, list(map(portable, self.error.exceptions))
         return _revive, (
             type(self.error),
             args,
@@ -50,8 +61,8 @@ class _Parts:
         )
 
 
-# %% ../../nbs/internals/base/failures.ipynb #d5eff2ae
-def _portable(error: BaseException) -> object:
+# %% ../../nbs/internals/base/failures.ipynb #0d7d6448
+def portable(error: BaseException) -> object:
     "What unpickles as the error."
     plain = isinstance(error, OSError) or not hasattr(type(error).__init__, "__code__")
     whole = plain and not isinstance(error, BaseExceptionGroup) and _travels(error)
@@ -73,6 +84,25 @@ def annotate(error: Exception, note: str) -> Exception:
     return error
 
 
+class Unskippable(Exception):
+    "An error that is not the fault of some rows, so that leaving rows out is no answer to it."
+
+
+class Outage(OSError, Unskippable):
+    "A store or a disk did not give what was asked for."
+
+
+class Changed(ValueError, Unskippable):
+    "A file is no longer the one whose rows were counted."
+
+
+def is_damage(error: BaseException) -> bool:
+    "Whether an error in reading a file tells of its content."
+    return isinstance(error, Exception) and not isinstance(
+        error, OSError | Unskippable | MemoryError | ImportError
+    )
+
+
 class Failure:
     "An exception in its place among the batches."
 
@@ -87,7 +117,7 @@ class Failure:
         error = self.error
         frames = "".join(traceback.format_exception(error))
         add_note(error, f"In worker process {os.getpid()}:\n{frames}")
-        return Failure, (_portable(error),)
+        return Failure, (portable(error),)
 
 
 def attempt(fn: Callable[[Any], Any], value: Any) -> Any:

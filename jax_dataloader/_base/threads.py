@@ -12,11 +12,11 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from itertools import islice
 from typing import Any, TypeAlias, TypeVar
 
-from .failures import attempt, unwrap
+from .failures import Unskippable, attempt, unwrap
 
 # %% auto #0
 __all__ = ["count_cores", "closed_error", "Threads", "in_threads"]
@@ -28,7 +28,36 @@ POLL = 0.1  # seconds between looks at whether the work can still finish
 Outcome: TypeAlias = "queue.SimpleQueue[Any]"  # gets one value, or its Failure
 
 
-def _serve(inbox: queue.SimpleQueue[Any], first: list[Any]) -> None:
+_own = threading.local()  # `stops`: the events that say that nobody waits for this thread's work
+
+
+@contextmanager
+def until(stop: threading.Event) -> Iterator[None]:
+    "Within this, the thread's long waits end with an error once the event is set."
+    before = getattr(_own, "stops", ())
+    _own.stops = *before, stop
+    try:
+        yield
+    finally:
+        _own.stops = before
+
+
+def _stopped() -> bool:
+    return any(stop.is_set() for stop in getattr(_own, "stops", ()))
+
+
+def pause(seconds: float) -> None:
+    "As `time.sleep`, but not for longer than the thread's work is wanted."
+    end = time.monotonic() + seconds
+    while not _stopped():
+        if (left := end - time.monotonic()) <= 0:
+            return
+        time.sleep(min(left, POLL))
+    raise closed_error()
+
+
+def _serve(inbox: queue.SimpleQueue[Any], first: list[Any], stop: threading.Event) -> None:
+    _own.stops = (stop,)
     while item := first.pop() if first else inbox.get():
         item[0].put(attempt(item[1], item[2]))
         del item
@@ -41,7 +70,13 @@ def _drain(inbox: queue.SimpleQueue[Any]) -> None:
             inbox.get_nowait()
 
 
-def _stop(inbox: queue.SimpleQueue[Any], threads: list[threading.Thread], wait: float = 1) -> None:
+def _stop(
+    inbox: queue.SimpleQueue[Any],
+    threads: list[threading.Thread],
+    stop: threading.Event,
+    wait: float = 1,
+) -> None:
+    stop.set()
     _drain(inbox)
     inbox.put(None)
     deadline = time.monotonic() + wait  # a thread that hangs is abandoned
@@ -56,8 +91,12 @@ def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+class _Closed(RuntimeError, Unskippable):
+    pass
+
+
 def closed_error() -> RuntimeError:
-    return RuntimeError(
+    return _Closed(
         "The loader was closed during this epoch, or this process is a fork of the one that began "
         "it. Call iter(loader) to start another."
     )
@@ -70,7 +109,8 @@ class Threads:
         self.count, self.name, self.pid = count, name, os.getpid()
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.threads: list[threading.Thread] = []
-        self._stop = weakref.finalize(self, _stop, self.inbox, self.threads)
+        self.stop = threading.Event()
+        self._stop = weakref.finalize(self, _stop, self.inbox, self.threads, self.stop)
 
     @property
     def closed(self) -> bool:
@@ -84,7 +124,9 @@ class Threads:
             self.inbox.put((outcome, fn, value))
         else:
             name, first = f"{self.name}-{len(self.threads)}", [(outcome, fn, value)]
-            thread = threading.Thread(None, _serve, name, (self.inbox, first), daemon=True)
+            thread = threading.Thread(
+                None, _serve, name, (self.inbox, first, self.stop), daemon=True
+            )
             thread.start()
             self.threads.append(thread)
         return outcome
@@ -94,6 +136,7 @@ class Threads:
         while not self.closed:
             with suppress(queue.Empty):
                 return outcome.get(timeout=POLL)
+            pause(0)
         raise closed_error()
 
     def cancel(self) -> None:
@@ -103,7 +146,7 @@ class Threads:
 
     def close(self, wait: float = 1) -> None:
         if self._stop.detach():
-            _stop(self.inbox, self.threads, wait)
+            _stop(self.inbox, self.threads, self.stop, wait)
 
 
 def in_threads(fn: Callable[[T], R], values: Iterable[T], count: int, name: str) -> Iterator[R]:

@@ -18,7 +18,7 @@ from typing import Any
 
 from .._base.failures import Failure, attempt, unwrap
 from .._base.tasks import Task
-from .._base.threads import POLL, T, Threads, closed_error
+from .._base.threads import POLL, T, Threads, closed_error, until
 from .base import EpochResources, Job, Results, Runner, WorkerOptions
 from .settings import seeded_by
 
@@ -130,7 +130,8 @@ def run_ahead(
     thread, end, left = resources.loader_resources.ahead(), object(), threading.Event()
 
     def advance(items: Iterator[T]) -> object:
-        return end if left.is_set() else next(items, end)
+        with until(left):
+            return end if left.is_set() else next(items, end)
 
     submit = partial(thread.submit, partial(resources.call, advance), items)
     pending = deque(submit() for _ in range(depth))

@@ -109,7 +109,9 @@ class Folder:
             with open(f"{scratch}/part", "wb") as file:
                 fill(file)
             if self.fs.async_impl:  # an object appears whole or not at all
-                self.fs.put_file(file.name, path)
+                self.store.storage.retries(
+                    lambda: self.fs.put_file(file.name, path), self.url, repr
+                )
             else:
                 self.fs.put_file(file.name, partial)
                 self.fs.mv(partial, path)

@@ -17,8 +17,9 @@ from .._opening.opener import Opener
 from .encode import Encode, Encoded
 from .folder import Folder
 from .part import merged, write_part
+from .._sources.files.arguments import Storage
 from .._sources.files.layout import Layout, part_name
-from .._sources.files.storage import Storage, Store
+from .._sources.files.storage import Store
 from ..core import DataLoader
 
 # %% auto #0
@@ -114,7 +115,7 @@ def save(
 ) -> None:
     require("pyarrow", "files")
     store = Store(path, storage := Storage(storage_options))
-    storage.check_needed([store])
+    storage.check_needed(not store.local)
     folder, stream = Folder(store, resume), (opener := Opener()).stream(dataset)
     if stream.endless:
         raise ValueError(

@@ -13,7 +13,7 @@ import numpy as np
 from .._base.checks import Array
 from .._base.columns import Column, Form, convert, focus, unstack
 from .._base.draws import Visit, current_draws
-from .._base.failures import Failure, annotate, attempt, unwrap
+from .._base.failures import Failure, annotate, attempt, is_damage, unwrap
 from .._base.joining import take_rows
 from .._base.naming import FileRows, Rows, name_keys, name_rows
 from .._base.permute import hash_key, uniform
@@ -138,7 +138,11 @@ class MappedField(Mapped):
     ) -> Any:
         draws = self.step.draw(transform.draws, rows, visit)
         outcome = attempt(lambda values: transform.column(values, draws), values)
-        if type(outcome) is not Failure or not isinstance(outcome.error, Exception):
+        if (
+            type(outcome) is not Failure
+            or not is_damage(outcome.error)
+            and not isinstance(outcome.error, OSError)
+        ):
             return unwrap(outcome)
         for picks in np.arange(len(rows))[:, None]:  # to find the row that is to blame
             try:

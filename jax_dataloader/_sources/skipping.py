@@ -5,24 +5,50 @@
 # %% ../../nbs/internals/sources/skipping.ipynb #6c8ec763
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from .._base.checks import Array
 from .._base.columns import Column, convert, stack
 from .._base.draws import Visit
-from .._base.failures import Failure, attempt
+from .._base.failures import Failure, Unskippable, attempt, portable
 from .._base.joining import join_columns, take_rows
 from .._base.naming import name_files
-from .base import Source, Want
+from .base import Reader, Source, Want
 from .views import join_reads
 
 # %% auto #0
-__all__ = ["Skipped", "read_skipping", "identify"]
+__all__ = ["Skipped", "Unreadable", "OfChunk", "read_skipping", "identify"]
 
 # %% ../../nbs/internals/sources/skipping.ipynb #93934446
 Skipped: TypeAlias = dict[int | tuple[int, int], str]  # errors by row, or by source and row
+
+
+class Unreadable(Source):
+    "Stands for the rows of a chunk that can't be decoded. Reading any of them raises the error."
+
+    def __init__(self, error: Exception, size: int, columnar: bool) -> None:
+        vars(error)["of_chunk"] = True
+        self.error, self.size, self.columnar, self.origin = (
+            error,
+            size,
+            columnar,
+            error.__traceback__,
+        )
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Unreadable, (portable(self.error), self.size, self.columnar)
+
+    def reader(self, want: Want) -> Reader:
+        def reader(rows: Array, visit: Visit | None) -> NoReturn:
+            raise self.error.with_traceback(self.origin)
+
+        return reader
+
+
+class OfChunk(str):
+    "The error of a skipped row, where it is that of its whole chunk, and so is told only once."
 
 
 def read_skipping(
@@ -41,14 +67,17 @@ def read_skipping(
         whole = attempt(lambda _: read(rows, visit), None)
         if type(whole) is not Failure:
             return stack(whole) if want.form == "batch" else whole, np.arange(len(rows)), {}
-        if not isinstance(whole.error, Exception):
+        if not isinstance(whole.error, Exception) or isinstance(whole.error, Unskippable):
             whole.throw()
     for i in range(len(rows)):
         try:
             pieces.append(read(rows[i : i + 1], visit.select(slice(i, i + 1))))
             kept.append(i)
+        except Unskippable:
+            raise
         except Exception as error:
-            skipped[i] = f"{error!r}{name_files(visit.select(slice(i, i + 1)).rows)}"
+            where = name_files(visit.select(slice(i, i + 1)).rows)
+            skipped[i] = OfChunk(repr(error)) if "of_chunk" in vars(error) else f"{error!r}{where}"
     picks = np.array(kept, np.int64)
     if not one_by_one and not skipped:  # no single row is to blame
         whole.throw()

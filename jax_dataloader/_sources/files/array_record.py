@@ -9,13 +9,15 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache, lru_cache, partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from ..._base.checks import Array, require
 from ..._base.columns import Column
+from ..._base.failures import Changed
 from ..base import ColumnSource, Source, Want
 from .format import Entry, RandomFormat, chunk_span, even_counts
 from .records import Records, held_records
@@ -23,9 +25,10 @@ from .storage import File
 from ..joined import group_by
 
 # %% auto #0
-__all__ = ["ArrayRecord"]
+__all__ = ["T", "ArrayRecord"]
 
-# %% ../../../nbs/internals/sources/files/array_record.ipynb #0732a343
+# %% ../../../nbs/internals/sources/files/array_record.ipynb #3dd5f816
+T = TypeVar("T")
 _LARGE_GROUP = 64  # records that are compressed together, from which reading at random is slow
 
 
@@ -44,19 +47,22 @@ def _readers() -> Callable[[str, str], Any]:
     return lru_cache(min(os.sysconf("SC_OPEN_MAX") // 4, 4096))(_open)
 
 
-def _reader(file: File) -> Any:
-    if not file.local:
-        raise ValueError(
-            "array-record reads only local files. Pass cache= with a folder to keep copies in, or "
-            "mount the store."
-        )
-    return _readers()(file.path, file.version)
+def _using(file: File, use: Callable[[Any], T]) -> T:
+    "What `use` makes of the file's reader."
+    if file.local:
+        return use(_readers()(file.path, file.version))
+    with suppress(RuntimeError, FileNotFoundError):  # the copy may be damaged, or just removed
+        return use(_readers()(path := file.copy(), str(os.stat(path).st_mtime_ns)))
+    return use(_readers()(path := file.copy(renew=True), str(os.stat(path).st_mtime_ns)))
 
 
 def _read(file: File, entry: Entry, rows: Array) -> list[bytes]:
-    if (found := (reader := _reader(file)).num_records()) != entry["rows"]:
-        raise ValueError(f"it has {found} rows, but should have {entry['rows']}.")
-    return cast("list[bytes]", reader.read(rows.tolist()))
+    def read(reader: Any) -> list[bytes]:
+        if (found := reader.num_records()) != entry["rows"]:
+            raise Changed(f"it has {found} rows, but should have {entry['rows']}.")
+        return cast("list[bytes]", reader.read(rows.tolist()))
+
+    return _using(file, read)
 
 
 class _LocalRecords(ColumnSource):
@@ -80,11 +86,20 @@ class _LocalRecords(ColumnSource):
 class ArrayRecord(Records, RandomFormat):
     suffixes, identity = ("array_record", "arrayrecord"), "array_record"
 
+    def check_files(self, files: list[File]) -> None:
+        for file in files:
+            if not (file.local or file.cache):
+                raise ValueError(
+                    f"Cannot read {file.url}: array-record opens only local files. Pass cache= with "
+                    "a folder to keep copies in, or mount the store."
+                )
+
     def count(self, file: File) -> Entry:
-        found = re.search(
-            r"group_size:(\d+)", (reader := _reader(file)).writer_options_string() or ""
+        rows, options = _using(
+            file, lambda reader: (reader.num_records(), reader.writer_options_string())
         )
-        return self.of_length(file, reader.num_records(), int(found[1]) if found else 1)
+        found = re.search(r"group_size:(\d+)", options or "")
+        return self.of_length(file, rows, int(found[1]) if found else 1)
 
     def of_length(self, file: File, rows: int, group: int = 1) -> Entry:
         counts = even_counts(rows, file.size // max(rows, 1), group)

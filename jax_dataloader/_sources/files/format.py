@@ -8,6 +8,8 @@ from __future__ import annotations
 import gc
 import hashlib
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice
@@ -18,10 +20,11 @@ import numpy as np
 
 from ..._base.checks import Array
 from ..._base.columns import ListRule
-from ..._base.failures import annotate
+from ..._base.failures import Changed, Outage, annotate
+from ..._base.threads import closed_error
 from ..._base.tree import snapshot
 from ..base import Source
-from .storage import File, without_queries
+from .storage import File, Handle, without_queries
 from ..foreign import frame_columns
 from ..held import Items
 
@@ -97,6 +100,9 @@ class Format:
     def count(self, file: File) -> Entry:
         raise NotImplementedError
 
+    def check_files(self, files: list[File]) -> None:
+        "Refuse, before counting, files that can't be read where they lie."
+
     def may_be_empty(self, file: File) -> bool:
         "Whether the file is whole with 0 bytes."
         return False
@@ -114,7 +120,11 @@ class Format:
 
     def explain(self, file: File, error: Exception) -> Exception:
         "The error to raise for one that reading a file has met."
-        kind = OSError if isinstance(error, OSError) else ValueError
+        if isinstance(error, MemoryError | ImportError) or type(error) is type(closed_error()):
+            return error
+        # Decoders raise OSError for damage too, but only the system's errors have a number.
+        outage = isinstance(error, Outage) or (isinstance(error, OSError) and error.errno)
+        kind = Outage if outage else Changed if isinstance(error, Changed) else ValueError
         cause = without_queries(str(error)) or type(error).__name__
         explained = kind(
             cause if cause.startswith("Cannot read") else f"Cannot read {file.url}: {cause}"
@@ -192,7 +202,15 @@ class Custom(Format):
         )
 
     def _items(self, file: File) -> Iterator[Any]:
-        items = self.read(file.store.address(file.path))
+        if not file.cache:
+            yield from self._checked(self.read(file.store.address(file.path)))
+            return
+        with tempfile.TemporaryDirectory() as folder:  # what is in the cache may go at any time
+            with open(path := os.path.join(folder, file.name), "wb") as copy:
+                shutil.copyfileobj(Handle(file), copy, 16 << 20)
+            yield from self._checked(self.read(path))
+
+    def _checked(self, items: Any) -> Iterator[Any]:
         if (
             isinstance(items, str | bytes | Mapping)
             or not np.iterable(items)

@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any, cast
 
 from ..._base.checks import require
-from ..._base.failures import Failure, attempt
+from ..._base.failures import Failure, attempt, is_damage
 from ..._base.threads import in_threads
 from .format import Entry, Format
 from .storage import File, Store, threads_for
@@ -92,8 +92,8 @@ class Index:
     def drop(self, file: File, reader: Format) -> None:
         self._save({f"{reader.identity} {file.key}": None})
 
-    def entries(self, files: list[File], reader: Format) -> list[Entry]:
-        "Each file's entry. Those that are missing or stale are counted now."
+    def entries(self, files: list[File], reader: Format, skip: bool = False) -> list[Entry]:
+        "Each file's entry, counted now if it is missing or stale. With `skip`, a bad file's is an `error`."
         saved, found, uncounted = self._load(), {}, {}
         for file in files:
             key = f"{reader.identity} {file.key}"
@@ -105,7 +105,12 @@ class Index:
                 uncounted[file] = key
         counted = {}
         try:
-            for entry, (file, key) in zip(_count_all(list(uncounted), reader), uncounted.items()):
+            for entry, (file, key) in zip(
+                _count_all(list(uncounted), reader, skip), uncounted.items()
+            ):
+                if "error" in entry:  # it is not kept, so the next run tries again
+                    found[file] = entry
+                    continue
                 record = [file.size, file.version, json.loads(json.dumps(entry))]
                 counted[key], found[file] = [*record, _checksum(record)], record[2]
         finally:  # what was counted before an error or Ctrl-C is kept
@@ -115,12 +120,25 @@ class Index:
 
 
 # %% ../../../nbs/internals/sources/files/index.ipynb #24360059
-def _count_one(reader: Format, file: File) -> Entry:
-    return reader.explained(reader.count, file) if file.size else {"counts": []}
+def _count_one(reader: Format, skip: bool, file: File) -> Entry:
+    if not file.size:
+        return (
+            {"error": "it has 0 bytes"}
+            if skip and not reader.may_be_empty(file)
+            else {"counts": []}
+        )
+    try:
+        return reader.explained(reader.count, file)
+    except Exception as error:
+        if skip and is_damage(error):
+            return {"error": repr(error)}
+        raise
 
 
-def _count_all(files: list[File], reader: Format) -> Iterator[Entry]:
+def _count_all(files: list[File], reader: Format, skip: bool) -> Iterator[Entry]:
     if files:
-        entries = in_threads(partial(_count_one, reader), files, threads_for(files), "jdl-count")
+        entries = in_threads(
+            partial(_count_one, reader, skip), files, threads_for(files), "jdl-count"
+        )
         progress = require("tqdm", "files").tqdm
         yield from progress(entries, "Counting rows", len(files), unit="file", leave=False)

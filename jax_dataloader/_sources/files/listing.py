@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import import_module
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
@@ -15,7 +16,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias, cast
 import numpy as np
 
 from ..._base.threads import in_threads
-from .storage import REQUESTS, File, Storage, Store, without_queries
+from .arguments import Storage
+from .storage import REQUESTS, File, Store, without_queries
 
 # %% auto #0
 __all__ = ["walk", "is_folder", "describe_all", "Listing", "list_files", "list_paths"]
@@ -180,6 +182,12 @@ def list_paths(paths: object, storage: Storage, index: Store | None = None) -> l
         )
         if not listings[-1].files:
             raise FileNotFoundError(f"{without_queries(os.fspath(path))!r} matches no file.")
-    stores = [listing.files[0].store for listing in listings]
-    storage.check_needed([*stores, index] if index else stores)
+    files = [file for listing in listings for file in listing.files]
+    storage.check_needed(not all(file.local for file in files) or bool(index and not index.local))
+    if file := next((file for file in files if file.store.cache and not file.cache), None):
+        warnings.warn(
+            f"{file.url} will not be cached, as its store gives no time or tag that shows when it "
+            "is replaced.",
+            stacklevel=3,
+        )
     return listings

@@ -28,10 +28,12 @@ __all__ = ["RandomFileSource", "open_files"]
 class RandomFileSource(FileSource):
     format: RandomFormat
 
-    def __init__(self, files: list[File], reader: RandomFormat, index: Index) -> None:
-        super().__init__(files, reader, index)
+    def __init__(self, files: list[File], reader: RandomFormat, index: Index, skip: bool) -> None:
+        super().__init__(files, reader, index, skip)
         self.local = all(file.local for file in files)
-        self.files = Files(self.files.digest, distant=not self.local)
+        self.files = Files(
+            self.files.digest, distant=not all(file.local or file.cache for file in files)
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_opened"}
@@ -80,8 +82,10 @@ class RandomFileSource(FileSource):
         return reader if self.local else by_chunks
 
 
-def open_files(files: list[File], reader: Format, index: Index | None = None) -> FileSource:
+def open_files(
+    files: list[File], reader: Format, index: Index | None = None, skip: bool = False
+) -> FileSource:
     index = index or Index.default(files)
     if isinstance(reader, RandomFormat):
-        return RandomFileSource(files, reader, index)
-    return FileSource(files, reader, index)
+        return RandomFileSource(files, reader, index, skip)
+    return FileSource(files, reader, index, skip)

@@ -20,12 +20,14 @@ import numpy as np
 
 from ..._base.checks import Array
 from ..._base.draws import Visit
+from ..._base.failures import Changed, is_damage
 from ..base import Chunks, Files, Piece, Reader, Source, Want
 from .format import Format
 from .index import Index
-from .storage import File, threads_for, without_queries
+from .storage import File, changed, threads_for, without_queries
 from ..held import whole
 from ..joined import Joined, PartsReader, group_by
+from ..skipping import Unreadable
 from ..views import Selected
 
 # %% auto #0
@@ -38,7 +40,7 @@ _TRUSTED = {True: 0.05, False: 5.0}  # seconds after a look at a local or remote
 
 def check_unchanged(file: File) -> None:
     if file.has_changed():
-        raise ValueError("it has changed since its rows were counted. Build the FileDataset again.")
+        raise changed()
 
 
 class _Place:
@@ -59,9 +61,18 @@ class _Place:
 
 # %% ../../../nbs/internals/sources/files/source.ipynb #ac3cbc89
 class FileSource(Source):
-    def __init__(self, files: list[File], reader: Format, index: Index) -> None:
+    def __init__(self, files: list[File], reader: Format, index: Index, skip: bool = False) -> None:
+        reader.check_files(files)
+        entries = index.entries(files, reader, skip)
+        self.skipped = {
+            file.url: entry["error"] for file, entry in zip(files, entries) if "error" in entry
+        }
+        if not (files := [file for file in files if file.url not in self.skipped]):
+            raise ValueError(f"None of the files can be read. The first: {entries[0]['error']}")
+        for url, cause in self.skipped.items():
+            warnings.warn(f"Skipped {url}: {cause}. See dataset.skipped.", stacklevel=3)
         self.listed, self.format, self.index = files, reader, index
-        self.entries = index.entries(files, reader)
+        self.entries = [entry for entry in entries if "error" not in entry]
         reader.agree(files, self.entries)
         if empty := [file.url for file in files if not (file.size or reader.may_be_empty(file))]:
             warnings.warn(
@@ -113,6 +124,7 @@ class FileSource(Source):
     def _scan(self, chunk: int, skip: int, size: int) -> Iterator[Piece]:
         number, within, left = self.table[chunk].tolist()
         file, left = self.listed[number], left - skip
+        owed = left
         try:
             self._check_unchanged(number, True)
             sources = self.format.scan(file, self.entries[number], within, skip, size)
@@ -123,24 +135,29 @@ class FileSource(Source):
                 ):
                     break
                 self._check_unchanged(number, False)
+                owed = left
                 yield whole(source)
             else:
                 if left == 0:
                     return
             self.index.drop(file, self.format)
-            raise ValueError(
+            raise Changed(
                 f"it has {'fewer' if left > 0 else 'more'} rows than when they were counted. It "
                 "must give the same rows every time. Build the FileDataset again to count anew."
             )
         except Exception as error:
-            raise self.format.explain(file, error)  # noqa: B904
+            if not is_damage(explained := self.format.explain(file, error)) or not owed:
+                raise explained  # noqa: B904
+        # The rows keep their places, so that all hosts take the same steps if they are skipped.
+        yield whole(Unreadable(explained, owed, self.columnar))
 
     def layouts(self) -> list[Any]:
         return self._layouts if self.columnar and self.size else []
 
     @cached_property
     def _layouts(self) -> list[Any]:
-        return next(self._scan(0, 0, 1))[0].layouts()
+        firsts = (next(self._scan(chunk, 0, 1))[0] for chunk in range(min(len(self.table), 8)))
+        return next((each.layouts() for each in firsts if not isinstance(each, Unreadable)), [])
 
     def _take(self, chunk: int, wanted: Array) -> list[Source]:
         "Increasing rows of a chunk, numbered within it."

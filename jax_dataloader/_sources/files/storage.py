@@ -11,18 +11,23 @@ import os
 import posixpath
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar, cast
 
 from ..._base.checks import is_a, require
+from ..._base.failures import Changed, Outage, Unskippable, is_damage
 from ..._base.threads import count_cores
+from .arguments import Storage
+from .cache import Cache
+from .retrying import may_pass
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 # %% auto #0
-__all__ = ["Storage", "Store", "File", "Handle", "threads_for"]
+__all__ = ["Store", "File", "Handle", "threads_for"]
 
 # %% ../../../nbs/internals/sources/files/storage.ipynb #4e643b5b
 COMPRESSIONS = {
@@ -37,6 +42,13 @@ REQUESTS = 64  # that run at once on a remote store, as they mostly wait
 _WHOLE_REPLY = 32 << 20  # the largest file that may come whole each time a range of it is asked for
 _VERSIONS = ("ETag", "etag", "generation", "blob_id", "CRC", "mtime", "LastModified")
 _VERSIONS_OF_LAST_RESORT = ("last_modified", "Last-Modified", "Content-MD5", "Digest", "created")
+
+
+T = TypeVar("T")
+
+
+def changed() -> Changed:
+    return Changed("it has changed since its rows were counted. Build the FileDataset again.")
 
 
 def _version(info: Mapping[str, Any]) -> str:
@@ -55,22 +67,22 @@ def _with_defaults(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
     if url.startswith(("http://", "https://")):  # ranges must count the bytes as they are stored
         return {**options, "headers": {"Accept-Encoding": "identity", **options.get("headers", {})}}
     if url.startswith(("s3://", "s3a://")):  # botocore's own pool holds ten connections
-        config = {"max_pool_connections": REQUESTS, **options.get("config_kwargs", {})}
+        config = {
+            "max_pool_connections": REQUESTS,
+            "retries": {"total_max_attempts": 1},
+        }  # we retry
+        config |= options.get("config_kwargs", {})
         return {**options, "config_kwargs": config}
     return dict(options)
 
 
-# %% ../../../nbs/internals/sources/files/storage.ipynb #16754153
-class Storage:
-    "The storage arguments, which every dataset of files takes."
-
-    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
-        self.options = options or {}
-
-    def check_needed(self, stores: Iterable[Store]) -> None:
-        "Refuse arguments that would have no effect."
-        if self.options and all(store.local for store in stores):
-            raise ValueError("storage_options is for remote files, but these are local. Omit it.")
+# %% ../../../nbs/internals/sources/files/storage.ipynb #3249432a
+def _cause(error: Exception) -> str:
+    "An HTTP file system reports any failure as a missing file, with the true one as its cause."
+    error = (
+        cast(Exception, error.__cause__ or error) if isinstance(error, FileNotFoundError) else error
+    )
+    return without_queries(f"{type(error).__name__}: {error}").removesuffix(": ")
 
 
 class Store:
@@ -80,11 +92,15 @@ class Store:
         self.storage = storage or Storage()
         if not isinstance(url, str | os.PathLike):
             raise TypeError(f"A path must be a string or a Path, but got {url!r:.60}.")
-        url, fsspec = os.fspath(url), require("fsspec", "files")
-        self.fs, root = fsspec.core.url_to_fs(url, **_with_defaults(url, self.storage.options))
+        (url, options, folder), fsspec = (
+            self.storage.resolve(os.fspath(url)),
+            require("fsspec", "files"),
+        )
+        self.fs, root = fsspec.core.url_to_fs(url, **_with_defaults(url, options))
         self.root: str = root
         self.local = is_a(self.fs, "fsspec.implementations.local", "LocalFileSystem")
         self.web = is_a(self.fs, "fsspec.implementations.http", "HTTPFileSystem")
+        self.cache = None if self.local else self.storage.cache_in(folder)
         # As in zip://member::archive.zip, where the member's path alone names no file.
         self.archive = "".join(url.partition("::")[1:]) if hasattr(self.fs, "fo") else ""
         # fsspec's own `cat_file` opens the file, which would then read megabytes ahead.
@@ -106,18 +122,41 @@ class Store:
             )
         return File(self, path, info["size"], _version(info))
 
-    def read(self, file: File, start: int, stop: int) -> bytes:
-        "A range of a file's bytes."
+    def ask(self, request: Callable[[], T], path: str) -> T:
+        "The answer to a request about a file. What keeps it from coming is an `Outage`."
+        url = without_queries(self.address(path))
         try:
-            data: bytes = self.fs.cat_file(file.path, start=start, end=stop, **self.unbuffered)
-        except OSError:
-            raise
+            return request() if self.local else self.storage.retries(request, url, _cause)
         except Exception as error:  # each client has types of its own
-            raise OSError(str(error)) from error
-        if len(data) == stop - start:
+            if isinstance(error, Unskippable) or (
+                self.archive and not may_pass(error) and is_damage(error)
+            ):
+                raise
+            hint = " Raise retry_for to wait longer. A saved state resumes." * (
+                may_pass(error) and not self.local
+            )
+            raise Outage(f"Cannot read {url}: {_cause(error)}.{hint}") from (
+                error if url == self.address(path) else None
+            )
+
+    def _request(self, file: File, start: int, stop: int) -> bytes:
+        data: bytes = self.fs.cat_file(file.path, start=start, end=stop, **self.unbuffered)
+        if len(data) not in (stop - start, file.size):
+            self.fs.invalidate_cache(file.path)
+            if self.file(file.path) != file:
+                raise changed()
+            raise ConnectionError(
+                f"asked for {stop - start} bytes at offset {start}, but got {len(data)}"
+            )
+        return data
+
+    def read(self, file: File, start: int, stop: int) -> bytes:
+        "A range of a file's bytes, from the store itself."
+        if (
+            len(data := self.ask(partial(self._request, file, start, stop), file.path))
+            == stop - start
+        ):
             return data
-        if len(data) != file.size:
-            raise OSError(f"asked for {stop - start} bytes at offset {start}, but got {len(data)}")
         if file.size > _WHOLE_REPLY:
             raise ValueError("its server sends the whole file when asked for a part. Download it.")
         return data[start:stop]
@@ -168,10 +207,32 @@ class File(NamedTuple):
             now = os.stat(self.path)
             return (now.st_size, str(now.st_mtime)) != (self.size, self.version)
         self.store.fs.invalidate_cache(self.path)
-        return self.store.file(self.path) != self
+        return self.store.ask(partial(self.store.file, self.path), self.path) != self
+
+    @property
+    def cache(self) -> Cache | None:
+        "A file is cached only if its store can tell when it is replaced."
+        return self.store.cache if self.version else None
+
+    def _cache_key(self) -> str:
+        return hashlib.sha256(os.fsencode(f"{self.key} {self.size} {self.version}")).hexdigest()[
+            :32
+        ]
 
     def read(self, start: int, stop: int) -> bytes:
-        return self.store.read(self, start, stop) if stop > start else b""
+        if stop > self.size and stop > start:
+            raise ValueError("it is cut short: what it says of itself reaches past its end.")
+        if stop <= start or not self.cache:
+            return self.store.read(self, start, stop) if stop > start else b""
+        return self.cache.read(
+            self._cache_key(), self.size, start, stop, partial(self.store.read, self)
+        )
+
+    def copy(self, renew: bool = False) -> str:
+        "The path of a whole copy in the cache."
+        return cast(Cache, self.cache).whole(
+            self._cache_key(), self.size, partial(self.store.read, self), renew
+        )
 
     def mapped(self) -> pa.Buffer:
         "A local file's bytes. Unlike an `mmap`, this keeps no file open."

@@ -57,7 +57,7 @@ class _Lengths(Index):
     def __init__(self, lengths: list[int]) -> None:
         self.lengths = lengths
 
-    def entries(self, files: list[File], reader: Format) -> list[Entry]:
+    def entries(self, files: list[File], reader: Format, skip: bool = False) -> list[Entry]:
         return list(map(cast(Records, reader).of_length, files, self.lengths))
 
     def drop(self, file: File, reader: Format) -> None:
