@@ -6,13 +6,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ._base.checks import check_callable, check_flag, check_int, check_optional_int
+from jax_dataloader._base.checks import (
+    check_callable,
+    check_flag,
+    check_int,
+    check_names,
+    check_optional_int,
+)
 from ._base.dealing import Schedule
 from ._base.transform import Transform
 from ._opening.datasets import Chain, View
@@ -70,6 +76,8 @@ class Composable:
         loss_mask: str | None = None,  # A field with a 0 or 1 for each token, or `"labels"`
         eos_token_id: int | None = None,  # Each document's last target; by default `pad_token_id`
         append_eos: bool = True,  # With `False`, a document's last token is only a target
+        keep: Sequence[str]
+        | None = None,  # Fields with a number for each document, to carry to its tokens
     ) -> Composable:
         "Rows like those of `PackedDataset`, made without measuring the data first."
         if check_flag("split", split) & check_flag("truncate", truncate):
@@ -77,7 +85,14 @@ class Composable:
                 "With split=True no document is too long, so truncate has no effect. Omit one."
             )
         shift = Shift(pad_token_id, ignore_index, mask_prompt, loss_mask, eos_token_id, append_eos)
-        return _Streamed(self, partial(_pack, shift, check_int("length", length), split, truncate))
+        names = list(dict.fromkeys(check_names("keep", keep or None) or ()))
+        if taken := {"inputs", "targets", "segment_ids", "positions"}.intersection(names):
+            raise ValueError(
+                f"keep has {taken.pop()!r}, which is a field of packed rows. Rename it."
+            )
+        return _Streamed(
+            self, partial(_pack, shift, check_int("length", length), split, truncate, names)
+        )
 
     def repeat(self) -> Composable:
         "Endless passes over the rows."
@@ -150,11 +165,17 @@ def _filter(fn: Any, batched: bool, opener: Opener, dataset: Any) -> Stream:
 
 
 def _pack(
-    shift: Shift, length: int, split: bool, truncate: bool, opener: Opener, dataset: Any
+    shift: Shift,
+    length: int,
+    split: bool,
+    truncate: bool,
+    keep: list[str],
+    opener: Opener,
+    dataset: Any,
 ) -> Stream:
-    work = ShiftDocuments(shift, None if split else length, truncate)
+    work = ShiftDocuments(shift, None if split else length, truncate, keep)
     documents = _processed(opener, opener.stream(dataset), work, "pack", False)
-    return Packed(documents, shift, length, split, opener.shuffle)
+    return Packed(documents, shift, length, split, opener.shuffle, keep)
 
 
 def _repeat(opener: Opener, dataset: Any) -> Stream:

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import math
 import zlib
+from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
 
 from .._base.checks import Array
-from .._base.columns import Ragged, find_field, split
+from .._base.columns import Ragged, find_field, split, stack
 from .._base.draws import Visit
 from .._base.joining import keep_fields
 from .._base.naming import name_rows
@@ -22,7 +23,7 @@ from .._sources.base import Source, Want
 from .._sources.held import Columns
 from .._sources.joined import group_by
 from .base import Blocks, Cursor, Run, Stream
-from .block import CHECK, PART, POSITION, ROW, Block
+from .block import CHECK, INDEX, ORIGIN, PART, POSITION, ROW, Block
 from .filter import BlockWork, Processed
 from .._text.best_fit import best_fit
 from .._text.shifting import Shift
@@ -30,7 +31,8 @@ from .._text.shifting import Shift
 # %% auto #0
 __all__ = ["ShiftDocuments", "Packed"]
 
-# %% ../../nbs/internals/streams/pack.ipynb #b1f05e17
+# %% ../../nbs/internals/streams/pack.ipynb #2132ca3e
+_OWN_FIELDS = ("__row__", "__source__")  # that `keep` may name
 _WINDOW = 128
 
 
@@ -38,21 +40,33 @@ _WINDOW = 128
 class ShiftDocuments(BlockWork):
     "Gives the inputs and targets of each document that has any."
 
-    def __init__(self, shift: Shift, limit: int | None, truncate: bool) -> None:
+    def __init__(self, shift: Shift, limit: int | None, truncate: bool, keep: list[str]) -> None:
         self.shift, self.limit, self.truncate = shift, limit, truncate
+        self.keep = [name for name in keep if name not in _OWN_FIELDS]
+        self.fields = shift.fields | {*self.keep, *(name.partition(".")[0] for name in self.keep)}
+
+    def _numbers(self, columns: Any, name: str) -> Array:
+        values = stack(find_field(columns, name), (name,))
+        if not (
+            isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf"
+        ):
+            raise TypeError(
+                f"keep takes fields with one number for each document, but {name!r} has "
+                f"{values[0]!r:.60}. Keep '__row__', and look the field up by that."
+            )
+        return values
 
     def process(
         self, source: Source, rows: Array, visit: Visit, skipped: dict[int, str]
     ) -> tuple[Array, Source | None]:
-        columns, read = self.read(
-            source, Want("columns", only=self.shift.fields), rows, visit, skipped
-        )
+        columns, read = self.read(source, Want("columns", only=self.fields), rows, visit, skipped)
         if not len(read):
             return read, None
-        columns = keep_fields(columns, self.shift.fields)
-        if (fields := split(columns)[1]) is not None and "input_ids" not in fields:
-            # The error should list all the fields that there are, and not only those that were read.
-            find_field(source.reader(Want("columns"))(rows[read], visit.select(read)), "input_ids")
+        fields = split(columns := keep_fields(columns, self.fields))[1]
+        for name in self.keep if fields is None else ["input_ids", *self.keep]:
+            if not {name, name.partition(".")[0]} & set(fields or ()):
+                # The error should list all the fields that there are, and not only those that were read.
+                find_field(source.reader(Want("columns"))(rows[read], visit.select(read)), name)
         inputs, targets = self.shift(columns, self.limit if self.truncate else None)
         too_long = inputs.lengths > (self.limit or math.inf)
         for i in np.flatnonzero(too_long).tolist():
@@ -68,15 +82,27 @@ class ShiftDocuments(BlockWork):
             select(each, kept) if too_long.any() else Ragged(each.values, each.lengths[kept])
             for each in (inputs, targets)
         ]
-        return read[kept], Columns(tuple(pair), len(kept))
+        numbers = [self._numbers(columns, name)[kept] for name in self.keep]
+        return read[kept], Columns((*pair, *numbers), len(kept))
 
 
 class Packed(Stream):
     "Rows that each hold several of a stream's shifted documents."
 
     def __init__(
-        self, documents: Processed, shift: Shift, length: int, split: bool, shuffle: bool
+        self,
+        documents: Processed,
+        shift: Shift,
+        length: int,
+        split: bool,
+        shuffle: bool,
+        keep: list[str],
     ) -> None:
+        if "__row__" in keep and not documents.indexed:
+            raise ValueError(
+                "keep has '__row__', but the documents come from a stream. Keep a field of theirs."
+            )
+        self.keep, self.of_mixture = keep, documents.mixed
         self.wrap(documents)
         self.examples = None
         self.shift, self.length, self.split, self.shuffle = shift, length, split, shuffle
@@ -108,11 +134,15 @@ class Packed(Stream):
             cursor.take(count)
         return Block.join(blocks), 0
 
-    def _rows(self, inputs: Ragged, targets: Ragged, offset: int) -> dict[str, Array]:
+    def _rows(
+        self, inputs: Ragged, targets: Ragged, offset: int
+    ) -> tuple[dict[str, Array], Array, Array]:
+        "The rows; and the documents in the order in which they stand there, each with its tokens' count."
         if not self.split:
             order, starts = best_fit(inputs.lengths, self.length)
             pair: Any = select(inputs, order), select(targets, order)
-            return self.shift.rows(pair[0], pair[1], np.diff(starts), self.length)
+            rows = self.shift.rows(pair[0], pair[1], np.diff(starts), self.length)
+            return rows, order, pair[0].lengths
         total = min(len(inputs.values) - offset, _WINDOW * self.length)
         ends = np.append(
             inputs.lengths.cumsum() - offset, np.arange(self.length, total, self.length)
@@ -122,9 +152,19 @@ class Packed(Stream):
         )  # of the pieces: each lies in one document and one row
         lengths, kept = np.diff(ends, prepend=0), slice(offset, offset + total)
         pair = [Ragged(cast(Array, each.values)[kept], lengths) for each in (inputs, targets)]
-        return self.shift.rows(
+        rows = self.shift.rows(
             pair[0], pair[1], np.bincount((ends - 1) // self.length), self.length
         )
+        return rows, (inputs.lengths.cumsum() - offset).searchsorted(ends), lengths
+
+    def _kept(
+        self, documents: Block, numbers: list[Array], run: Run
+    ) -> Iterator[tuple[str, Array]]:
+        "Each field of `keep`, with a number for each document."
+        table, given = documents.table, iter(numbers)
+        origin = table[:, ORIGIN] if self.of_mixture else np.full(len(table), run.origin or 0)
+        own = {"__row__": table[:, INDEX], "__source__": origin.astype(np.int32)}
+        return ((name, own[name] if name in own else next(given)) for name in self.keep)
 
     def open(self, run: Run, size: int, state: Any) -> Blocks:
         cursor = Cursor(self.inner, run, size, state and state["documents"])
@@ -133,8 +173,11 @@ class Packed(Stream):
             checkpoint = {"documents": cursor.position(), "offset": offset, "count": count}
             documents, following = self._window(cursor, offset)
             documents.conform = []
-            inputs, targets = documents.read(Want("columns"), None)
-            rows = self._rows(inputs, targets, offset)
+            inputs, targets, *numbers = documents.read(Want("columns"), None)
+            rows, placed, lengths = self._rows(inputs, targets, offset)
+            for name, values in self._kept(documents, numbers, run) if self.keep else ():
+                rows[name] = np.full(rows["inputs"].shape, -(name in _OWN_FIELDS), values.dtype)
+                rows[name][rows["segment_ids"] > 0] = values[placed].repeat(lengths)
             order = np.arange(len(rows["inputs"]))
             if self.shuffle:  # best fit puts the longest documents first
                 key = hash_key(run.seed, run.epoch, "packed", run.lane.number, count)
