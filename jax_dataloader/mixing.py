@@ -15,7 +15,7 @@ import numpy as np
 from ._base.checks import check_int
 from ._base.dealing import Schedule
 from ._opening.datasets import Chain
-from ._opening.mixing import mix
+from ._opening.mixing import open_mixture
 from ._opening.opener import Opener
 from ._streams.base import Stream
 from .chains import Composable, repeatable
@@ -79,13 +79,14 @@ class MixedDataset(Chain, Composable):
             raise TypeError(
                 f"datasets must be a list or dict of one or more datasets, but got {datasets!r:.60}."
             )
-        by_name = isinstance(datasets, Mapping)
+        self._by_name = by_name = isinstance(datasets, Mapping)
         self.names: list[Any] = list(datasets) if by_name else list(range(len(datasets)))
         self.datasets = [datasets[name] for name in self.names]
         self._schedule = _schedule(weights, self.names, by_name)
         self._open(Opener())  # refuses now what can't be mixed
 
     def _open(self, opener: Opener) -> Stream:
-        names = [f"source {name!r}" for name in self.names]
-        streams = [repeatable(opener, dataset, name) for dataset, name in zip(self.datasets, names)]
-        return mix(opener, streams, self._schedule, names)
+        def open_source(number: int, label: str) -> Stream:
+            return repeatable(opener, self.datasets[number], label)
+
+        return open_mixture(opener, self.names, open_source, self._schedule, self._by_name)

@@ -5,6 +5,8 @@
 # %% ../../nbs/internals/opening/mixing.ipynb #57b9d3e5
 from __future__ import annotations
 
+import zlib
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import numpy as np
@@ -23,10 +25,11 @@ from jax_dataloader._streams.mixture import (
     weights_so_far,
 )
 from .._streams.ordered import EachOnce, Order, Ordered
+from .._streams.recipe import Ingredient, Recipe
 from .._streams.repeat import Repeated
 
 # %% auto #0
-__all__ = ["Mixed", "mix"]
+__all__ = ["Mixed", "mix", "open_mixture"]
 
 
 # %% ../../nbs/internals/opening/mixing.ipynb #a06d4ea1
@@ -35,7 +38,15 @@ class Mixed(Order):
 
     length = None
 
-    def __init__(self, orders: list[Order], starts: Array, schedule: Schedule, mixed: bool) -> None:
+    def __init__(
+        self,
+        orders: list[Order],
+        starts: Array,
+        schedule: Schedule,
+        mixed: bool,
+        first: int = 0,  # The number of the first order, on which its shuffle depends
+    ) -> None:
+        self.first = first
         self.orders, self.starts, self.schedule = orders, starts, schedule
         self.mixed, self.sizes = mixed, np.diff(starts)
         self.nested = {i: order for i, order in enumerate(orders) if isinstance(order, Mixed)}
@@ -51,7 +62,7 @@ class Mixed(Order):
     def rows(self, seed: int, epoch: int, lane: Lane) -> Lookup:
         dealer, key = Dealer(self.schedule, lane), hash_key(seed, epoch, "passes")
         inner = {
-            i: order.rows(int(hash_key(seed, "source", i).view("<u8")[0]), epoch, lane)
+            i: order.rows(int(hash_key(seed, "source", self.first + i).view("<u8")[0]), epoch, lane)
             for i, order in self.nested.items()
         }
 
@@ -60,7 +71,7 @@ class Mixed(Order):
             sizes = self.sizes.take(which)
             passes, rows = lane.dealt(count, sizes)
             if self.shuffle:
-                rows = permute_each(rows, sizes, key, which, passes)
+                rows = permute_each(rows, sizes, key, self.first + which, passes)
             for i, picks in group_by(which) if inner else ():
                 if i in inner:
                     rows[picks] = inner[i](count[picks])
@@ -102,3 +113,57 @@ def mix(
         for s, n in zip(streams, names or ["the dataset"])
     ]
     return Mixture(endless, schedule) if names else endless[0]
+
+
+# %% ../../nbs/internals/opening/mixing.ipynb #06c0aaac
+def _digest(stream: Stream) -> str:
+    text = f"{stream.size} {stream.describe()} {stream.weights_so_far(0, Lane())}"
+    return f"{zlib.crc32(text.encode()):08x}"
+
+
+def _passes(opener: Opener, stream: Stream, source: Ingredient) -> Stream:
+    "A source's endless rows, in the order that it had in the mixture where it began."
+    if source.ordered and isinstance(stream, Ordered):
+        starts, alone = np.array([0, stream.source.size]), Schedule([0], np.ones((1, 1)))
+        return Ordered(
+            stream.source,
+            Mixed([stream.order], starts, alone, False, source.number),
+            stream.address,
+        )
+    return stream if stream.endless else Repeated(stream, f"source {source.name!r}", opener.shuffle)
+
+
+def open_mixture(
+    opener: Opener,
+    names: Sequence[object],
+    open_source: Callable[[int, str], Stream],  # Takes a source's number, and its name for errors
+    schedule: Schedule,
+    by_name: bool,
+) -> Stream:
+    "A mixture, which goes on from the opener's `recipe` if it has one."
+    earlier, opener.recipe = opener.recipe, None
+    known = earlier.sources if earlier and len(earlier.sources) == len(names) else []
+    labels, streams, places, end = [f"source {name!r}" for name in names], [], [], opener.next_place
+    for i, label in enumerate(labels):
+        opener.next_place = known[i].place if known else end
+        places.append(opener.next_place)
+        streams.append(open_source(i, label))
+        opener.next_place = end = max(end, opener.next_place)
+    if known:
+        mixture: Stream = Mixture(
+            [_passes(opener, *each) for each in zip(streams, known)], schedule
+        )
+    else:
+        mixture = mix(opener, streams, schedule, labels)
+    if by_name:
+        sources = [
+            Ingredient(
+                str(name),
+                _digest(stream),
+                *(known[i][2:] if known else (i, places[i], isinstance(mixture, Ordered))),
+            )
+            for i, (name, stream) in enumerate(zip(names, streams))
+        ]
+        kept = (earlier.numbers_used, earlier.change) if earlier and known else (len(names), None)
+        mixture.recipe = Recipe(sources, schedule.firsts, schedule.shares.tolist(), *kept)
+    return mixture

@@ -27,6 +27,7 @@ from .._streams.detect import open_adapter
 from .._streams.ordered import EachOnce, Ordered
 from .._streams.passes import Passes
 from .._streams.presplit import WorkerSplit
+from .._streams.recipe import Recipe
 from .._streams.replay import Replayed
 
 # %% auto #0
@@ -64,6 +65,10 @@ class Opener:
         self.shared: list[Shared] = []  # what else worker processes should get only once
         self.passes: list[Passes] = []
         self.buffer_used, self.addresses = False, Addresses()
+        self.next_place = 0  # of a step
+        self.recipe: Recipe | None = (
+            None  # of the outermost mixture, if it was changed at a restore
+        )
 
     def open(self, dataset: Any) -> Source | Stream:
         "What reads `dataset`."
@@ -157,9 +162,10 @@ class Opener:
     ) -> Step:
         "Steps are numbered from the bottom of the chain, so that each has draws of its own."
         if field is None and not isinstance(fn, Transform):
-            self.steps.append(Step(fn, batched, name, len(self.steps)))
+            self.steps.append(Step(fn, batched, name, self.next_place))
         else:
-            self.steps.append(FieldStep(fn, batched, name, len(self.steps), field))
+            self.steps.append(FieldStep(fn, batched, name, self.next_place, field))
+        self.next_place += 1
         return self.steps[-1]
 
     def resized(self) -> bool:

@@ -21,6 +21,7 @@ from .._sources.base import Source
 from .._sources.views import Sliced
 from .._streams.base import Context, Stream
 from .._streams.ordered import Ordered
+from .._streams.recipe import Recipe
 from ..samplers import BatchSampler, Group
 
 # %% auto #0
@@ -47,6 +48,7 @@ class Plan:
     columnar = True
     indexed = True  # `labels` gives row numbers
     mixed = False  # `labels` gives sources too
+    recipe: Recipe | None = None  # of a mixture that can change at a restore
 
     @property
     def steps(self) -> int | None:
@@ -71,6 +73,24 @@ class Plan:
     def labels(self, rows: Any) -> tuple[Array, Array | None]:
         "A task's rows as the user numbers them, and in a mixture the number of each one's source."
         return rows, None
+
+    def check_reachable(self, at: Position) -> None:
+        "Refuse a step that only the mixture before a change could lead to."
+        if (
+            (change := self.recipe and self.recipe.change)
+            and change.epoch == at.epoch
+            and change.row
+        ):
+            if at.row(self.stride) < change.row:
+                raise ValueError(
+                    f"The mixture was changed after step {at.step}, so that step can't be made again. "
+                    "Load an earlier state into a loader of the earlier mixture."
+                )
+            if not (self.counted or at.stream_state):
+                raise ValueError(
+                    f"The mixture was changed, and filters or packs, so it can't go back to step "
+                    f"{at.step}. Load a state from that step or before."
+                )
 
     def passes(self) -> dict[str, Any]:
         "What the epochs so far have done to a stream or sampler of the user's."
@@ -105,7 +125,7 @@ class SteadyPlan(Plan):
             stream.counted,
         )
         self.columnar, self.indexed, self.mixed = stream.columnar, stream.indexed, stream.mixed
-        self.whole_batches = stream.whole_batches
+        self.whole_batches, self.recipe = stream.whole_batches, stream.recipe
 
     def _steps_for(self, rows: int) -> int:
         return rows // self.stride if self.drop_last else -(-rows // self.stride)

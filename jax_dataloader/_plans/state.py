@@ -19,10 +19,11 @@ from .position import Position
 # %% auto #0
 __all__ = ["plain", "sealed", "encode", "combine", "decode", "gather_states"]
 
-# %% ../../nbs/internals/plans/state.ipynb #1be7f3da
-FORMAT = 2
+# %% ../../nbs/internals/plans/state.ipynb #fb360ab7
+FORMAT = 3
 _KEYS = {1: {"format", "seed", "epoch", "step", "plan", "mark", "checksum"}}
 _KEYS[2] = _KEYS[1] | {"then", "origin", "passes"}
+_KEYS[3] = _KEYS[2] | {"mixture"}
 _BATCH_SIZE = "global batch size"
 
 
@@ -63,11 +64,11 @@ def _checked(state: Any) -> dict[str, Any]:
             f"The state has format {version}, which is newer than this release reads ({FORMAT}). "
             "Upgrade jax_dataloader."
         )
-    missing = sorted(_KEYS[1 if version == 1 else FORMAT] - state.keys())
+    missing = sorted(_KEYS[version if version in (1, 2) else FORMAT] - state.keys())
     if missing or state["checksum"] != _checksum(state):
         cause = f"it lacks {missing}" if missing else "its checksum does not match its content"
         raise ValueError(f"The state is damaged: {cause}. Load it exactly as state_dict() gave it.")
-    return _from_format_1(state) if version == 1 else dict(state)
+    return {"mixture": None, **(_from_format_1(state) if version == 1 else state)}
 
 
 # %% ../../nbs/internals/plans/state.ipynb #2a58e16c
@@ -82,9 +83,7 @@ def sealed(state: Mapping[str, Any]) -> dict[str, Any]:
     return {**state, "checksum": _checksum(state)}
 
 
-def encode(
-    seed: int, at: Position, next_epoch: int, plan: dict[str, Any], passes: Any
-) -> dict[str, Any]:
+def encode(seed: int, at: Position, next_epoch: int, plan: Plan) -> dict[str, Any]:
     "A JSON-ready state."
     place = {
         "epoch": at.epoch,
@@ -93,7 +92,12 @@ def encode(
         "origin": at.origin,
         "mark": at.stream_state,
     }
-    return sealed({"format": FORMAT, "seed": str(seed), **place, "plan": plan, "passes": passes})
+    about = {
+        "plan": plan.describe(at),
+        "passes": {} if at.stream_state else plan.passes(),
+        "mixture": plan.recipe and plan.recipe.to_json(),
+    }
+    return sealed({"format": FORMAT, "seed": str(seed), **place, **about})
 
 
 def combine(states: Any) -> dict[str, Any]:
@@ -115,7 +119,22 @@ def combine(states: Any) -> dict[str, Any]:
     return first
 
 
-def decode(state: dict[str, Any], plan: Plan, strict: bool) -> Position:
+def _way_out(state: dict[str, Any], plan: Plan, names: list[str]) -> str:
+    if names == [_BATCH_SIZE] and not plan.whole_batches:
+        return ", or pass strict=False"
+    if not (plan.mixed or "a mixture" in str(state["plan"]["order"])) or not {
+        "order",
+        "weights so far",
+    } & {*names}:
+        return ""
+    if plan.recipe and state["mixture"]:
+        return ", or pass strict=False to change the mixture"
+    if plan.recipe and state["format"] < 3:
+        return ". The state has no names for its sources: to change the mixture, restore it so, and save it again"
+    return ". Only a mixture by name, with no filter or pack on top, can change at a restore"
+
+
+def decode(state: dict[str, Any], plan: Plan, strict: bool, remixed: bool = False) -> Position:
     "The position in a whole state, provided that it was saved for this plan."
     saved, (step, row) = state["plan"], state["origin"]
     at = Position(state["epoch"], state["step"], state["mark"], (step, row))
@@ -128,16 +147,16 @@ def decode(state: dict[str, Any], plan: Plan, strict: bool) -> Position:
         at.origin = at.step, at.row(saved[_BATCH_SIZE])
         saved = {**saved, _BATCH_SIZE: plan.stride}
     here = plain(plan.describe(at))
-    if names := [name for name in {**saved, **here} if saved.get(name) != here.get(name)]:
+    free = ("order", "weights so far") if remixed else ()
+    if names := [n for n in {**saved, **here} if saved.get(n) != here.get(n) and n not in free]:
         if (
             _BATCH_SIZE in names and len(names) > 1
         ):  # the rows so far were counted with the wrong size
             names = [name for name in names if name != "weights so far"]
         found = [f"{n} is {here.get(n)!r} here but {saved.get(n)!r} in the state" for n in names]
-        resized = names == [_BATCH_SIZE] and not plan.whole_batches
         raise ValueError(
             f"The state is for another loader: {'; '.join(found)}. Build the loader as it was when "
-            f"the state was saved{', or pass strict=False' * resized}."
+            f"the state was saved{_way_out(state, plan, names)}."
         )
     return at
 

@@ -65,6 +65,8 @@ class StreamPlan(SteadyPlan):
 
     def tasks(self, at: Position, context: Context) -> Iterator[Task]:
         size, row, end = self.stride // (self.lanes or 1), at.row(self.stride), self.end(at)
+        if context.purpose in ("train", "exact"):
+            self.check_reachable(at)
         cursors = self._cursors(at, context, size)
         behind = 0 if self.counted else row - (at.stream_state["row"] if at.stream_state else 0)
         for _ in range(behind // self.stride):

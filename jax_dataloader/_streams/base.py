@@ -21,6 +21,7 @@ from .._sources.base import Source
 from .._sources.mapped import Step
 from .._sources.skipping import Skipped
 from .block import POSITION, Block
+from .recipe import Recipe
 
 # %% auto #0
 __all__ = [
@@ -89,6 +90,7 @@ class Stream:
     has_lanes = False  # even where it is finite, each host should read only its own part
     whole_batches = False  # each block is a batch, whatever its size
     runs_code = False  # reading its blocks runs the user's code
+    recipe: Recipe | None = None  # if it is a mixture by name, with at most functions on top
     examples: Source | None = None  # rows like its own, for a batch that has lost all of its rows
 
     def open(self, run: Run, size: int, state: Any) -> Blocks:
@@ -126,7 +128,9 @@ class MappedStream(Stream):
     runs_code = True
 
     def __init__(self, inner: Stream, step: Step) -> None:
-        self.wrap(inner, "size", "counted", "indexed", "mixed", "has_lanes", "whole_batches")
+        self.wrap(
+            inner, "size", "counted", "indexed", "mixed", "has_lanes", "whole_batches", "recipe"
+        )
         self.step, self.columnar = step, step.columnar(inner.columnar)
         self.examples = inner.examples and step(inner.examples)
 

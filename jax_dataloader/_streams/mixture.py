@@ -5,6 +5,8 @@
 # %% ../../nbs/internals/streams/mixture.ipynb #39d8c676
 from __future__ import annotations
 
+import itertools
+import operator
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -77,25 +79,35 @@ class Mixture(Stream):
     def period(self) -> int | None:
         return mixture_period(self.schedule, [source.period for source in self.sources])
 
+    def _branch(self, run: Run, i: int) -> Run:
+        source = self.recipe.sources[i] if self.recipe else None
+        branch = run.branch("source", source.number if source else i)
+        seed = run.seed if source and source.ordered else branch.seed
+        return branch._replace(seed=seed, origin=i if run.origin is None else run.origin)
+
     def open(self, run: Run, size: int, state: Any) -> Blocks:
         at: Any = {"count": state, "sources": {}} if self.counted else state
         start, saved = (at["count"], at["sources"]) if at else (0, dict[str, Any]())
         dealer, cursors = Dealer(self.schedule, run.lane), {}
-        for i, count in enumerate(dealer.counts(start)):
+        offsets = (
+            self.recipe.offsets(run.epoch, run.lane, start) if self.recipe else itertools.repeat(0)
+        )
+        for i, count in enumerate(map(operator.add, dealer.counts(start), offsets)):
             if self.schedule.shares[:, i].any():
-                branch = run.branch("source", i)._replace(
-                    origin=i if run.origin is None else run.origin
-                )
-                cursors[i] = Cursor(
-                    self.sources[i], branch, 64, saved.get(str(i)) or {"count": count}
-                )
+                position = saved.get(str(i)) or {"count": count}
+                cursors[i] = Cursor(self.sources[i], self._branch(run, i), 64, position)
+                cursors[i].take(
+                    count - cursors[i].count
+                )  # after a change, it was saved a block earlier
         # Every batch must have the same types, so each source shows its own now.
         conform = distinct_layouts(
             each for c in cursors.values() if c.has_rows() for each in c.block.layouts()
         )
-        positions = {str(i): c.position() for i, c in cursors.items() if not c.stream.counted}
+        positions = saved | {
+            str(i): c.position() for i, c in cursors.items() if not c.stream.counted
+        }
         # A saved block comes again as it was, though the batch size may have changed.
-        end = start + run.block_size if saved else start - start % size + size
+        end = start + run.block_size if saved and run.block_size else start - start % size + size
         while True:
             stop = end - end % size + size * max(1, 4096 // size)
             dealt, first = dealer.deal(np.arange(start, stop))[0], start

@@ -105,7 +105,9 @@ class Ordered(Stream):
             count += len(rows)
 
     def apply(self, step: Step) -> Stream:
-        return Ordered(step(self.source), self.order, self.address)
+        mapped = Ordered(step(self.source), self.order, self.address)
+        mapped.recipe = self.recipe
+        return mapped
 
     def describe(self) -> str:
         return self.order.describe()

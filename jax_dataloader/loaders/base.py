@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
@@ -16,6 +17,7 @@ from typing import Any, Self, cast
 from .._base.checks import check_flag, check_int
 from .._base.tasks import Task
 from .._plans.position import Position, Progress
+from .._plans.remix import remix
 from .._plans.state import combine, decode, encode, gather_states, plain, sealed
 from .._runners.base import EpochResources, LoaderResources, Runner, WorkerOptions
 from .._runners.pools import ThreadPool
@@ -232,6 +234,7 @@ class BaseDataLoader:
             else Position(int(epoch))
         )
         at = at.moved(check_int("step", step, 0), plan.stride)
+        plan.check_reachable(at)
         end = plan.end(at) if plan.counted or at.origin[0] else plan.steps
         if end is not None and at.step > end - last:
             raise IndexError(f"step is {step}, but epoch {at.epoch} has {end} steps.")
@@ -280,9 +283,7 @@ class BaseDataLoader:
     def state_dict(self, *, all_shards: bool = False) -> dict[str, Any]:
         at, next_epoch = self._progress.current()
         plan = (self._pipeline if at.step and self._pipeline else self._current()).plan
-        state = encode(
-            self._seed, at, next_epoch, plan.describe(at), {} if at.stream_state else plan.passes()
-        )
+        state = encode(self._seed, at, next_epoch, plan)
         if not (check_flag("all_shards", all_shards) and plan.lanes and not plan.counted):
             return state
         if plan.shard.total > 1 and import_module("jax").process_count() == 1:
@@ -297,9 +298,12 @@ class BaseDataLoader:
     ) -> None:
         saved, pipeline = combine(state), self._current(thorough=True)
         seed, lanes, next_epoch = int(saved["seed"]), saved["plan"].get("num_lanes"), saved["then"]
-        if lanes and pipeline.plan.lanes not in (None, lanes):
-            pipeline = Pipeline(self._data, dataclasses.replace(self._parts, lanes=lanes))
-        at, opened = decode(saved, pipeline.plan, check_flag("strict", strict)), None
+        saved, recipe, changes = remix(saved, pipeline.plan, check_flag("strict", strict))
+        if recipe != self._parts.recipe or (lanes and pipeline.plan.lanes not in (None, lanes)):
+            pipeline = Pipeline(
+                self._data, dataclasses.replace(self._parts, lanes=lanes, recipe=recipe)
+            )
+        at, opened = decode(saved, pipeline.plan, strict, bool(changes)), None
         context = self._context(pipeline, seed, at)
         pipeline.plan.repeat_passes(saved["passes"], context)
         if (
@@ -313,6 +317,8 @@ class BaseDataLoader:
             at, next_epoch = Position(next_epoch), next_epoch + 1
         if not opened:
             context.resources.release()
+        if changes:
+            warnings.warn(changes, stacklevel=3)
         self._move(at, next_epoch)
         self._seed, self._pipeline, self._parts, self._opened = (
             seed,

@@ -33,7 +33,7 @@ from jax_dataloader._runners.base import (
 )
 from .._runners.pools import run_ahead
 from .._sources.base import Source, Want
-from .._sources.skipping import identify
+from .._sources.skipping import OfChunk, identify
 from .._stages.base import Read, Stage, Work
 from .._stages.collate import Collating
 from .._stages.describe import Describe
@@ -45,6 +45,7 @@ from .._streams.base import Context
 from .._streams.block import Block
 from .._streams.passes import Passes
 from .._streams.presplit import WorkerSplit
+from .._streams.recipe import Recipe
 from ..collate import Collate
 from .options import Options
 from ..samplers import PoissonBatchSampler
@@ -77,6 +78,7 @@ class Parts:
     workers: WorkerOptions | None
     pins: bool
     lanes: int | None = None  # from a restored state
+    recipe: Recipe | None = None  # likewise, of a mixture that was changed
     passes: list[Passes] = dataclasses.field(default_factory=list)
     skipped: dict[Any, str] = dataclasses.field(default_factory=dict)
     warned: set[str] = dataclasses.field(default_factory=set)
@@ -86,6 +88,14 @@ class Parts:
         for row, error in skipped.items():
             if row not in self.skipped:
                 self.skipped[row] = error
+                if isinstance(error, OfChunk):
+                    if error not in self.warned:
+                        self.warned.add(error)
+                        warnings.warn(
+                            f"Skipping the rows of a chunk, which raised {error}.{copy} See loader.skipped.",
+                            stacklevel=2,
+                        )
+                    continue
                 name = (
                     f"row {row[1]} of source {row[0]}" if isinstance(row, tuple) else f"row {row}"
                 )
@@ -101,6 +111,7 @@ class Pipeline:
         self.parts, self.options = parts, (options := parts.options)
         self.target = None if options.device is None else Target(options.device)
         self.opener = options.opener(options.num_workers, parts.passes)
+        self.opener.recipe = parts.recipe
         self.plan = plan = options.plan(
             dataset, self.opener, options.shard(self.target), parts.lanes
         )
