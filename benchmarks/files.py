@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 import jax_dataloader as jdl
 from benchmarks import peers
-from benchmarks.timing import CUT_AFTER, Race, Timed
+from benchmarks.timing import CUT_AFTER, Race, Timed, epoch_rate
 from benchmarks.workloads import Photographs, ours, pad, rng, token_table
 
 BUFFER = 20_000
@@ -244,13 +244,28 @@ def s3(folder: Path) -> Race:
     port = servers.enter_context(s3_server(folder / "server"))
     s3fs.S3FileSystem(**options_for(port)).put(files, "data/tables/")
 
-    def epoch(delay: float) -> peers.Epoch:
-        dataset = jdl.FileDataset(
-            "s3://data/tables", storage_options=options_for(Proxy(port, delay).port)
+    def epoch(at: int, **options: Any) -> peers.Epoch:
+        return loader(
+            jdl.FileDataset("s3://data/tables", storage_options=options_for(at), **options)
         )
+
+    def loader(dataset: jdl.FileDataset) -> peers.Epoch:
         return jdl.DataLoader(dataset, "jax", 128, True, True, shuffle_buffer=BUFFER).__iter__
 
-    return Race(128, {"no delay": epoch(0), "30 ms delay": epoch(0.03)}, cut_after=30)
+    def fill() -> float:
+        for path in (folder / "cold").glob("*/*"):
+            path.unlink()
+        return epoch_rate(cold, 30)
+
+    direct, cold = Proxy(port).port, epoch(Proxy(port).port, cache=folder / "cold")
+    contenders = {
+        "no delay": epoch(direct),
+        "30 ms delay": epoch(Proxy(port, 0.03).port),
+        "filling the cache": Timed(fill),
+        "warm cache": epoch(direct, cache=folder / "warm"),
+        "local files": loader(jdl.FileDataset(files)),
+    }
+    return Race(128, contenders, cut_after=30, turn=CUT_AFTER)
 
 
 ALL = {

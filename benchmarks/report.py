@@ -64,6 +64,8 @@ TARGETS = [
     ("text", "jdl jax", "floor", 0.8),
     ("tar-jpeg", "jdl jax", "WebDataset", 1),
     ("s3", "30 ms delay", "no delay", 0.5),
+    ("s3", "warm cache", "local files", 0.9),
+    ("s3", "filling the cache", "no delay", 0.85),
     ("imagenet", "jdl jax", "Pillow", 2.3),
     ("imagenet", "jdl jax", BEST, 1.2),
     ("imagenet", "jdl jax", "one core", 1.8),

@@ -43,6 +43,7 @@ website:
       - shapes.ipynb
       - workers.ipynb
       - resume.ipynb
+      - long_runs.ipynb
       - privacy.ipynb
       - diagnose.ipynb
       - text: "---"
