@@ -12,7 +12,7 @@ from .mixing import MixedDataset
 from .padding import PadCollate, Padded
 from .random import Config, Generator, get_config, get_rng, manual_seed
 from .records import ParseExample, TFDSDataset
-from .samplers import BucketBatchSampler, PoissonBatchSampler, WeightedSampler
+from .samplers import BucketBatchSampler, BudgetBatchSampler, PoissonBatchSampler, WeightedSampler
 from .subsets import ConcatDataset, Subset, random_split
 from .text import CausalLMCollate, PackedDataset, sequence_lengths
 from .tokens import TokenDataset
@@ -23,6 +23,7 @@ __all__ = [
     "ArrayDataset",
     "Batch",
     "BucketBatchSampler",
+    "BudgetBatchSampler",
     "Cast",
     "CausalLMCollate",
     "Compose",

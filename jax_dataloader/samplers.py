@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ from ._base.permute import Lookup, hash_key, permutation, uniform, unit_interval
 from .random import to_seed
 
 # %% auto #0
-__all__ = ["WeightedSampler", "BucketBatchSampler", "PoissonBatchSampler"]
+__all__ = ["WeightedSampler", "BucketBatchSampler", "BudgetBatchSampler", "PoissonBatchSampler"]
 
 
 # %% ../nbs/samplers.ipynb #6a4e76e9
@@ -35,6 +35,9 @@ class Group(NamedTuple):
     rows: Array
     limit: int | None = None  # the most rows that one shard takes
     bucket_key: int | None = None
+    bounds: Array | None = (
+        None  # where each shard's rows start, and then the end, if the sampler decides that
+    )
 
 
 class Sampler:
@@ -59,12 +62,20 @@ class Sampler:
 class BatchSampler(Sampler):
     "A built-in sampler of whole batches."
 
+    by_shard = (
+        False  # its global batches depend on the number of shards, and not only on their size
+    )
+
     def limits(self) -> list[int]:
         "The row limits that its batches can have, if any."
         return []
 
     def count(self, num_shards: int) -> int:
         raise NotImplementedError
+
+    def steps_in(self, seed: int, epoch: int, num_shards: int) -> int:
+        "As `count`, where epochs may differ."
+        return self.count(num_shards)
 
     def groups(self, seed: int, epoch: int, start: int, num_shards: int) -> Iterator[Group]:
         raise NotImplementedError
@@ -226,6 +237,121 @@ class BucketBatchSampler(BatchSampler):
     def describe(self) -> str:
         digest = zlib.crc32(self._bucket.data, zlib.crc32(repr(self.boundaries).encode()))
         return f"BucketBatchSampler(buckets #{digest:08x}, shuffle={self.shuffle}, drop_last={self.drop_last})"
+
+
+# %% ../nbs/samplers.ipynb #f79f9b52
+def _filled(sizes: Array, budget: Array, limit: int | None) -> list[int]:
+    "The bounds of batches that each take rows until the next one doesn't fit."
+    count = sizes.shape[1]
+    reach = np.minimum(
+        np.arange(count) + (limit or count), count
+    )  # by the row at which a batch starts
+    for each, most in zip(sizes, budget):
+        ends = each.cumsum()
+        reach = np.minimum(reach, ends.searchsorted(ends - each + most, "right"))
+    bounds = [0]
+    while bounds[-1] < count:
+        bounds.append(int(reach[bounds[-1]]))
+    return bounds
+
+
+def _evened(bounds: list[int], num_shards: int) -> list[int]:
+    "The bounds, with the last batches cut until each shard has as many."
+    missing = -(len(bounds) - 1) % num_shards
+    first = len(bounds) - 1 - (len(bounds) - 1) % num_shards
+    while first and bounds[-1] - bounds[first] < len(bounds) - 1 - first + missing:  # too few rows
+        first -= 1
+    tail = bounds[first:]
+    for _ in range(missing):
+        longest = int(np.diff(tail).argmax())
+        start, stop = tail[longest : longest + 2]
+        tail.insert(
+            *((longest + 1, (start + stop + 1) // 2) if stop - start > 1 else (len(tail), tail[-1]))
+        )
+    return bounds[:first] + tail
+
+
+# %% ../nbs/samplers.ipynb #accfebb4
+class BudgetBatchSampler(BatchSampler):
+    "Fills each shard's batch with rows, as far as every budget allows."
+
+    by_shard = True
+
+    def __init__(
+        self,
+        sizes: Mapping[
+            str, Any
+        ],  # For each thing that is counted, such as nodes, how many each row has
+        budget: Mapping[str, int],  # The most of each in one shard's batch
+        *,
+        batch_size: int | None = None,  # The most rows in one shard's batch
+        shuffle: bool = True,  # Shuffle the rows
+    ) -> None:
+        if not (isinstance(sizes, Mapping) and isinstance(budget, Mapping)):
+            raise TypeError(
+                "sizes and budget must be dicts, such as {'nodes': counts} and {'nodes': 512}."
+            )
+        if not sizes or sizes.keys() != budget.keys():
+            raise ValueError(
+                f"sizes has the keys {list(sizes)}, but budget has {list(budget)}. Give both the same."
+            )
+        self.budget = {
+            key: check_int(f"budget[{key!r}]", budget[key]) for key in sorted(budget, key=str)
+        }
+        counts = {key: check_ints(f"sizes[{key!r}]", sizes[key]) for key in self.budget}
+        if len(set((lengths := {key: len(each) for key, each in counts.items()}).values())) > 1:
+            raise ValueError(
+                f"sizes must have a number for each row under every key, but has {lengths}."
+            )
+        for key, each in counts.items():
+            for row in np.flatnonzero((each < 0) | (each > self.budget[key]))[:1]:
+                raise ValueError(
+                    f"Row {row} has {each[row]} {key}, which is not within the budget of "
+                    f"{self.budget[key]}. Raise that, or leave the row out with Subset."
+                )
+        self._sizes = np.stack(list(counts.values()))
+        self.size, self.batch_size = (
+            self._sizes.shape[1],
+            check_optional_int("batch_size", batch_size),
+        )
+        self.shuffle, self._digest = check_flag("shuffle", shuffle), zlib.crc32(self._sizes.data)
+        self._latest: tuple[object, Array, Array] | None = None
+
+    def _plan(self, seed: int, epoch: int, num_shards: int) -> tuple[Array, Array]:
+        "An epoch's rows, and the bounds of each shard's batches among them."
+        if (latest := self._latest) is None or latest[0] != (seed, epoch, num_shards):
+            rows = np.arange(self.size)
+            if self.shuffle:
+                rows = permutation(self.size, hash_key(seed, epoch, "budget"))(rows)
+            bounds = _filled(
+                self._sizes[:, rows], np.array(list(self.budget.values())), self.batch_size
+            )
+            self._latest = latest = (
+                (seed, epoch, num_shards),
+                rows,
+                np.array(_evened(bounds, num_shards)),
+            )
+        return latest[1:]
+
+    def limits(self) -> list[int]:
+        return [self.batch_size] if self.batch_size else []
+
+    def steps_in(self, seed: int, epoch: int, num_shards: int) -> int:
+        return (len(self._plan(seed, epoch, num_shards)[1]) - 1) // num_shards
+
+    def count(self, num_shards: int) -> int:
+        return self.steps_in(self.default_seed(), self._epoch, num_shards)
+
+    def groups(self, seed: int, epoch: int, start: int, num_shards: int) -> Iterator[Group]:
+        rows, bounds = self._plan(seed, epoch, num_shards)
+        for first in range(start * num_shards, len(bounds) - 1, num_shards):
+            cuts = bounds[first : first + num_shards + 1]
+            yield Group(rows[cuts[0] : cuts[-1]], self.batch_size, None, cuts - cuts[0])
+
+    def describe(self) -> str:
+        return (
+            f"BudgetBatchSampler(sizes #{self._digest:08x}, {self.budget}, shuffle={self.shuffle})"
+        )
 
 
 # %% ../nbs/samplers.ipynb #0d57dad8

@@ -117,6 +117,18 @@ def test_clipping_respects_the_mask():
     )
 
 
+def test_graphs(run):
+    from examples import graphs
+
+    output = run(graphs)
+    losses = list(map(float, re.findall(r"loss ([\d.]+)", output)))
+    assert (
+        losses[-1] < losses[0] / 10
+        and figure("in use", output) > 95
+        and figure("Compilations", output) == 1
+    )
+
+
 def test_image_folder(run, tmp_path):
     from examples import image_folder
 

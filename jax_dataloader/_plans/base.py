@@ -55,9 +55,13 @@ class Plan:
         "The number of steps in an epoch, if it is known."
         raise NotImplementedError
 
-    def end(self, at: Position) -> int | None:
+    def steps_in(self, seed: int, epoch: int) -> int | None:
+        "As `steps`, where epochs may differ."
+        return self.steps
+
+    def end(self, seed: int, at: Position) -> int | None:
         "The step at which the epoch of `at` is over, if that is certain."
-        return self.steps if self.counted else None
+        return self.steps_in(seed, at.epoch) if self.counted else None
 
     def row_counts(self) -> set[int] | None:
         "The numbers of rows that this shard's batches have, if they are known."
@@ -104,10 +108,12 @@ def cut_task(
     context: Context, step: int, shard: Shard, group: Group, first: int | None = None
 ) -> Task:
     "This shard's part of a global batch whose `first` row has that position."
-    rows, limit, key = group
-    cut = shard.cut(len(rows), limit)
+    rows, limit, key, bounds = group
+    cut, widest = shard.cut(len(rows), limit), shard.widest(len(rows), limit)
+    if bounds is not None:
+        cut, widest = slice(*bounds[shard.number :][:2].tolist()), int(np.diff(bounds).max())
     position = (step * _STEP_SPAN if first is None else first) + cut.start
-    extent = Extent(shard.widest(len(rows), limit), limit, key, int(rows[0]) if len(rows) else 0)
+    extent = Extent(widest, limit, key, int(rows[0]) if len(rows) else 0)
     return Task(context.seed, context.epoch, step, shard.number, rows[cut], position, extent)
 
 
@@ -134,7 +140,7 @@ class SteadyPlan(Plan):
     def steps(self) -> int | None:
         return None if (size := self.stream.size) is None else self._steps_for(size)
 
-    def end(self, at: Position) -> int | None:
+    def end(self, seed: int, at: Position) -> int | None:
         if not self.counted or (size := self.stream.size) is None:
             return None
         return at.origin[0] + self._steps_for(size - at.origin[1])
@@ -247,6 +253,9 @@ class GroupPlan(Plan):
     def steps(self) -> int:
         return self.sampler.count(self.shard.total)
 
+    def steps_in(self, seed: int, epoch: int) -> int:
+        return self.sampler.steps_in(seed, epoch, self.shard.total)
+
     def tasks(self, at: Position, context: Context) -> Iterator[Task]:
         groups = self.sampler.groups(context.seed, at.epoch, at.step, self.shard.total)
         return (
@@ -259,4 +268,5 @@ class GroupPlan(Plan):
             "dataset length": self.sampler.size,
             "global batch size": sizes[0] if len(set(sizes)) == 1 else sizes,
             "order": self.sampler.describe(),
+            **({"num_shards": self.shard.total} if self.sampler.by_shard else {}),
         }

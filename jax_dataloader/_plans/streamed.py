@@ -64,7 +64,11 @@ class StreamPlan(SteadyPlan):
         return found
 
     def tasks(self, at: Position, context: Context) -> Iterator[Task]:
-        size, row, end = self.stride // (self.lanes or 1), at.row(self.stride), self.end(at)
+        size, row, end = (
+            self.stride // (self.lanes or 1),
+            at.row(self.stride),
+            self.end(context.seed, at),
+        )
         if context.purpose in ("train", "exact"):
             self.check_reachable(at)
         cursors = self._cursors(at, context, size)

@@ -176,7 +176,7 @@ class BaseDataLoader:
         if endless:  # an earlier iterator must not move the new one's position
             self._progress.start = copy.copy(self._progress.start)
         at = self._progress.begin(endless)
-        at.end = pipeline.plan.end(at) or None
+        at.end = pipeline.plan.end(self._seed, at) or None
         if shortcut := pipeline.shortcut(self._seed, at, self._resources.make):
             iterator = EpochIterator(shortcut, None, at, self._progress)
         else:
@@ -204,7 +204,9 @@ class BaseDataLoader:
             raise
 
     def __len__(self) -> int:
-        if (steps := self._current().plan.steps) is None:
+        if (
+            steps := self._current().plan.steps_in(self._seed, self._progress.current()[0].epoch)
+        ) is None:
             raise TypeError("The loader has no len(), as its data is endless or of unknown length.")
         return steps
 
@@ -235,7 +237,7 @@ class BaseDataLoader:
         )
         at = at.moved(check_int("step", step, 0), plan.stride)
         plan.check_reachable(at)
-        end = plan.end(at) if plan.counted or at.origin[0] else plan.steps
+        end = plan.end(self._seed, at) if plan.counted or at.origin[0] else plan.steps
         if end is not None and at.step > end - last:
             raise IndexError(f"step is {step}, but epoch {at.epoch} has {end} steps.")
         return at, end
@@ -312,7 +314,7 @@ class BaseDataLoader:
             tasks = pipeline.tasks(at, context)
             if (first := next(tasks, None)) is not None:
                 opened = chain([first], tasks), context
-        end = at.step if at.stream_state and not opened else pipeline.plan.end(at)
+        end = at.step if at.stream_state and not opened else pipeline.plan.end(seed, at)
         if at.step and end is not None and at.step >= end:
             at, next_epoch = Position(next_epoch), next_epoch + 1
         if not opened:
