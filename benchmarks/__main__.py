@@ -8,10 +8,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import files, images, prepared, report, scaling, workloads
+from benchmarks import episodes, files, images, prepared, report, scaling, workloads
 from benchmarks.timing import race
 
-SUITES = workloads.ALL | files.ALL | images.ALL | prepared.ALL | scaling.ALL
+SUITES = workloads.ALL | files.ALL | images.ALL | prepared.ALL | episodes.ALL | scaling.ALL
 
 HF_HOME = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 

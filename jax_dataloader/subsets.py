@@ -6,18 +6,20 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ._base.checks import check_rows
+from ._base.checks import Array, check_rows
 from ._base.permute import hash_key, permutation
 from ._opening.datasets import View
 from ._opening.opener import Opener
 from ._sources.base import Source
-from ._sources.joined import Joined
+from ._sources.keys import hashed
 from ._sources.views import Selected, as_samples
+from ._sources.windows import concatenate
 from .chains import Composable
 from .random import to_seed
 
@@ -40,13 +42,36 @@ class Subset(View, Composable):
         return Selected(inner, self.indices if same and (rows == self.indices).all() else rows)
 
 
+def _split_by(source: Source, lengths: list[float], seed: int, by: object) -> list[Array]:
+    if not math.isclose(sum(lengths), 1, rel_tol=1e-6) or min(lengths) < 0:
+        raise ValueError(f"With by, lengths must be fractions that add up to 1, but got {lengths}.")
+    ends, small = np.cumsum(lengths)[:-1] / sum(lengths), np.min_scalar_type(len(lengths))
+    blocks = [ends.searchsorted(draws, "right").astype(small) for draws in hashed(source, by, seed)]
+    chosen = np.concatenate(blocks or [np.zeros(0)])
+    parts = [np.flatnonzero(chosen == number) for number in range(len(lengths))]
+    if empty := [number for number, rows in enumerate(parts) if lengths[number] and not len(rows)]:
+        warnings.warn(
+            f"Part {empty[0]} of the split has no rows, as by has few values. Try another generator, "
+            "or choose the rows yourself with Subset.",
+            stacklevel=3,
+        )
+    return parts
+
+
 def random_split(
     dataset: Any,
     lengths: Sequence[float],  # Row counts that add up to the dataset's, or fractions of 1
     generator: Any = None,  # The seed, as for `DataLoader`
+    *,
+    by: Any = None,  # Keep equal values together: a column's name, a value for each row, or `"__file__"`
 ) -> list[Subset]:
     "Deal every row into one of several subsets."
-    size, lengths = Opener().source(dataset, "random_split").size, list(lengths)
+    source, lengths = Opener().source(dataset, "random_split"), list(lengths)
+    if by is not None:
+        return [
+            Subset(dataset, rows) for rows in _split_by(source, lengths, to_seed(generator), by)
+        ]
+    size = source.size
     counts = [int(length) for length in lengths]
     whole = all(isinstance(length, int | np.integer) for length in lengths)
     if not whole and math.isclose(sum(lengths), 1, rel_tol=1e-6):
@@ -72,4 +97,4 @@ class ConcatDataset(View, Composable):
 
     def _open(self, opener: Opener) -> Source:
         parts = [as_samples(opener.source(dataset, "ConcatDataset")) for dataset in self.datasets]
-        return Joined(parts, columnar=False)
+        return concatenate(parts)

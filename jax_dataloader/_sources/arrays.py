@@ -172,7 +172,9 @@ class ArraySource(ColumnSource):
     def reader(self, want: Want) -> Reader:
         if not self.pure or want.form == "samples":
             return super().reader(want)
-        return tree_reader(self.tree, partial(gatherer, batch_size=want.batch_size))
+        return tree_reader(
+            keep_fields(self.tree, want.only), partial(gatherer, batch_size=want.batch_size)
+        )
 
     def layouts(self) -> list[Any]:
         if (

@@ -128,6 +128,10 @@ class Source(Shared):
         "The file that a row comes from and its place there, for errors."
         return None
 
+    def file_names(self, rows: Array, relative: bool) -> Array | None:
+        "Each row's file, by its URL or by its path under the folder that was given."
+        return None
+
     def layouts(self) -> list[Any]:
         "Its columns with no rows, if their types are known without running the user's code."
         return [self.reader(Want("columns"))(np.arange(0), None)] if self.pure else []

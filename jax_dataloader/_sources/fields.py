@@ -18,7 +18,7 @@ from .._base.joining import take_rows
 from .._base.naming import FileRows, Rows, name_keys, name_rows
 from .._base.permute import hash_key, uniform
 from .._base.transform import Transform
-from .._base.tree import snapshot
+from .._base.tree import is_list, snapshot
 from .base import Reader, Source, Want
 from .held import Columns
 from .mapped import Mapped, MappedBatches, Step, first_visit
@@ -85,7 +85,8 @@ class MappedField(Mapped):
 
     def reader(self, want: Want) -> Reader:
         read, field = self.inner.reader(self._inner_want(want)), self.step.field
-        unused = field and want.only and not want.only & {field, field.partition(".")[0]}
+        if field and want.only and not want.only & {field, field.partition(".")[0]}:
+            return self._passing_on(field, read, want)
 
         def reader(rows: Array, visit: Visit | None) -> Any:
             data = read(rows, visit)
@@ -99,9 +100,20 @@ class MappedField(Mapped):
                 results = unstack(self._apply(values, rows, visit, want))
                 return [put(result) for (_, put), result in zip(found, results)]
             values, put = focus(data, field)
-            return convert(
-                data if unused else put(self._apply(values, rows, visit, want)), want.form
-            )
+            return convert(put(self._apply(values, rows, visit, want)), want.form)
+
+        return reader
+
+    def _passing_on(self, field: str, read: Reader, want: Want) -> Reader:
+        "For a reader that doesn't look at the field. One row is read with it, so that a mistyped name shows."
+        unchecked, without = [True], self.inner.reader(want)
+
+        def reader(rows: Array, visit: Visit | None) -> Any:
+            if unchecked and len(rows):
+                first = read(rows[:1], visit and visit.select(slice(1)))
+                focus(Column(first) if is_list(first) else first, field)
+                unchecked.clear()
+            return without(rows, visit)
 
         return reader
 

@@ -122,6 +122,14 @@ class Joined(Source):
         which, within = self.locate(np.array([row]))
         return self.parts[int(which[0])].where(int(within[0]))
 
+    def file_names(self, rows: Array, relative: bool) -> Array | None:
+        (which, numbers), names = self.locate(rows), np.empty(len(rows), object)
+        for part, picks in group_by(which):
+            if (found := self.parts[part].file_names(numbers[picks], relative)) is None:
+                return None
+            names[picks] = found
+        return names
+
     def _stacked(self) -> Any:
         "Where all parts are arrays of one layout, that tree with a `_Stacked` for each leaf."
         used = [i for i, part in enumerate(self.parts) if part.size]
@@ -139,7 +147,7 @@ class Joined(Source):
 
     def reader(self, want: Want) -> Reader:
         if want.form != "samples" and (stacked := self._shortcuts[0]) is not None:
-            return tree_reader(stacked, lambda gather: gather)
+            return tree_reader(keep_fields(stacked, want.only), lambda gather: gather)
         read = PartsReader(self.parts, want, [] if want.form == "samples" else self.layouts())
         return lambda rows, visit: read(*self.locate(rows), visit)
 

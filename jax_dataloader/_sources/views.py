@@ -44,6 +44,9 @@ class Wrapper(Source):
     def where(self, row: int) -> tuple[str, str] | None:
         return self.inner.where(row)
 
+    def file_names(self, rows: Array, relative: bool) -> Array | None:
+        return self.inner.file_names(rows, relative)
+
     def chunks(self) -> Chunks | None:
         return self.inner.chunks()
 
@@ -64,6 +67,9 @@ class Selected(Wrapper):
 
     def where(self, row: int) -> tuple[str, str] | None:
         return self.inner.where(int(self.indices[row]))
+
+    def file_names(self, rows: Array, relative: bool) -> Array | None:
+        return self.inner.file_names(self.indices.take(rows), relative)
 
     def chunks(self) -> Chunks | None:
         "The inner chunks, each with only the rows that are selected."
@@ -103,6 +109,9 @@ class Span(Wrapper):
 
     def where(self, row: int) -> tuple[str, str] | None:
         return self.inner.where(row + self.start)
+
+    def file_names(self, rows: Array, relative: bool) -> Array | None:
+        return self.inner.file_names(rows + self.start, relative)
 
     def chunks(self) -> Chunks:
         inner = cast(Chunks, self.inner.chunks())

@@ -6,44 +6,62 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from .._base.checks import Array
-from .._base.columns import Column, Ragged, convert, ranges, stack, transpose, unstack
+from jax_dataloader._base.columns import (
+    Column,
+    Form,
+    Ragged,
+    convert,
+    stack,
+    transpose,
+    unstack,
+)
 from .._base.draws import Visit
 from .._base.gather import gatherer
+from .._base.spans import Episodes, ListedSpans, Spans
 from .._base.tree import Path, tree_map
 from .arrays import tree_reader
 from .base import Chunks, Piece, Reader, Source, Want
 from .held import Columns, whole
 from .joined import Joined
+from .runs import run_reader
 from .views import Selected
 
 # %% auto #0
-__all__ = ["Windows"]
+__all__ = ["Windows", "concatenate"]
 
 
 # %% ../../nbs/internals/sources/windows.ipynb #13b8b578
 def _regroup(leaf: Any, path: Path, count: int, length: int) -> Any:
     if isinstance(leaf, Ragged):
         return Ragged(leaf, np.full(count, length))
-    values = stack(leaf, path)
+    values = leaf if type(leaf) is np.ndarray else stack(leaf, path)
     if isinstance(values, np.ndarray):
         return values.reshape(count, length, *values.shape[1:])
     return Column([values[i * length : (i + 1) * length] for i in range(count)], as_list=True)
 
 
-# %% ../../nbs/internals/sources/windows.ipynb #3e407689
-class Windows(Source):
-    "Row `i` is the inner rows from `i * stride` on, `length` of them."
+def _with_mask(columns: Any, is_pad: Array) -> dict[Any, Any]:
+    if not isinstance(columns, Mapping) or "is_pad" in columns:
+        raise TypeError(
+            "With pad, each row gains the field 'is_pad', so rows must be dicts without one. Pass "
+            "data such as {'x': array}."
+        )
+    return {**columns, "is_pad": is_pad}
 
-    def __init__(self, inner: Source, length: int, stride: int) -> None:
-        self.inner, self.length, self.stride = inner, length, stride
-        self.size = max(0, (inner.size - length) // stride + 1)
+
+# %% ../../nbs/internals/sources/windows.ipynb #a288c9a0
+class Windows(Source):
+    "Each row is the inner rows that `spans` names."
+
+    def __init__(self, inner: Source, spans: Spans) -> None:
+        self.inner, self.spans, self.size, self.length = inner, spans, spans.size, spans.length
         self.pure, self.files, self.code = inner.pure, inner.files, inner.code and "steps"
 
     @property
@@ -53,47 +71,56 @@ class Windows(Source):
     @property
     def arrays(self) -> Any:
         "Windows of arrays are arrays themselves, with strides that overlap."
+        spans, inner = self.spans, self.inner.arrays
+        if inner is None or not (isinstance(spans, Episodes) and spans.plain):
+            return None
 
         def windows(array: Array, _: Path) -> Array:
-            shape, strides = (
-                (self.size, self.length, *array.shape[1:]),
-                (self.stride * array.strides[0], *array.strides),
-            )
+            shape = (self.size, self.length, *array.shape[1:])
+            strides = (spans.stride * array.strides[0], *array.strides)
             return np.lib.stride_tricks.as_strided(array, shape, strides, writeable=False)
 
-        inner = self.inner.arrays
-        return None if inner is None else tree_map(windows, inner)
+        return tree_map(windows, inner)
 
     def reader(self, want: Want) -> Reader:
         if (arrays := self.arrays) is not None:
             take = tree_reader(arrays, partial(gatherer, batch_size=want.batch_size))
             return (lambda rows, at: unstack(take(rows, at))) if want.form == "samples" else take
-        read, length = (
-            self.inner.reader(Want("columns", only=want.only, private=want.private)),
-            self.length,
+        length, locate = self.length, self.spans.locate
+        inner = Want(
+            "columns", batch_size=want.batch_size * length, only=want.only, private=want.private
         )
+        read = run_reader(self.inner) or self.inner.reader(inner)
 
         def reader(rows: Array, visit: Visit | None) -> Any:
-            counts = np.full(len(rows), length)
-            columns = transpose(
-                read(ranges(rows * self.stride, counts), visit and visit.spread(counts, length))
-            )
-            return convert(
-                tree_map(partial(_regroup, count=len(rows), length=length), columns), want.form
-            )
+            (within, is_pad), count = locate(rows), len(rows)
+            columns = read(within.ravel(), visit and visit.spread(np.full(count, length), length))
+            if type(columns) is dict and all(type(x) is np.ndarray for x in columns.values()):
+                # The usual case, where walking the tree would take as long as a small batch.
+                columns = {k: x.reshape(count, length, *x.shape[1:]) for k, x in columns.items()}
+                form: Form = "columns" if want.form == "batch" else want.form
+            else:
+                columns = tree_map(
+                    partial(_regroup, count=count, length=length), transpose(columns)
+                )
+                form = want.form
+            return convert(columns if is_pad is None else _with_mask(columns, is_pad), form)
 
         return reader
 
     def where(self, row: int) -> tuple[str, str] | None:
-        found = self.inner.where(row * self.stride)
+        found = self.inner.where(int(self.spans.locate(np.array([row]))[0][0, 0]))
         return found and (found[0], f"from {found[1]}")
+
+    def file_names(self, rows: Array, relative: bool) -> Array | None:
+        return self.inner.file_names(self.spans.locate(rows)[0][:, 0], relative)
 
     def chunks(self) -> Chunks | None:
         "A window belongs to the chunk in which it starts."
         inner = self.inner.chunks()
         if inner is None or inner.rows is not None:
             return None
-        bounds = np.unique(np.minimum(-(-inner.bounds // self.stride), self.size))
+        bounds = np.unique(cast(Episodes, self.spans).starting_before(inner.bounds))
 
         def scan(chunk: int, skip: int, size: int) -> Iterator[Piece]:
             first, stop = int(bounds[chunk]) + skip, int(bounds[chunk + 1])
@@ -106,23 +133,49 @@ class Windows(Source):
         return Chunks(bounds, scan, None, inner.threads)
 
     def _scan(self, inner: Chunks, first: int, stop: int, size: int) -> Iterator[Piece]:
-        length, stride = self.length, self.stride
-        start = end = first * stride  # the inner rows that are held
-        pieces, held = (
-            inner.span(start, (stop - 1) * stride + length, size * stride),
-            deque[Source](),
+        ends, stride = (
+            self.spans.locate(np.array([first, stop - 1]))[0],
+            cast(Episodes, self.spans).stride,
         )
+        start = end = int(ends[0, 0])  # the inner rows that are held
+        pieces, held = inner.span(start, int(ends[1, -1]) + 1, size * stride), deque[Source]()
         for window in range(first, stop, size):
-            low, high = window * stride, (min(window + size, stop) - 1) * stride + length
-            while end < high:
-                held.append(Selected(*next(pieces)))
-                end += held[-1].size
-            while start + held[0].size <= low:
-                start += held.popleft().size
-            rows = Selected(Joined(list(held), True), np.arange(low - start, high - start))
-            windows = Windows(rows, length, stride)
+            within, is_pad = self.spans.locate(np.arange(window, min(window + size, stop)))
+            while end <= within[-1, -1] or start + held[0].size <= within[0, 0]:
+                if held and start + held[0].size <= within[0, 0]:
+                    start += held.popleft().size
+                else:
+                    held.append(Selected(*next(pieces)))
+                    end += held[-1].size
+            windows = Windows(Joined(list(held), True), ListedSpans(within - start, is_pad))
             if windows.pure:  # a read that runs code, or may fail, must wait for the workers
                 columns = windows.reader(Want("columns"))(np.arange(windows.size), None)
                 yield whole(Columns(columns, windows.size))
             else:
                 yield whole(windows)
+
+
+# %% ../../nbs/internals/sources/windows.ipynb #daeccdad
+class _JoinedWindows(Joined):
+    "Windows of several HDF5 files, read as those of one dataset, and so with no cost for each file."
+
+    together: Windows
+
+    def reader(self, want: Want) -> Reader:
+        return self.together.reader(want)
+
+
+def concatenate(parts: list[Source]) -> Joined:
+    "The source of a `ConcatDataset`."
+    windows = [part for part in parts if isinstance(part, Windows)]
+    each = [cast(Episodes, part.spans) for part in windows]
+    if len(windows) == len(parts) and len({(e.length, e.stride, e.pad) for e in each}) == 1:
+        inner, like = Joined([part.inner for part in windows], True), each[0]
+        if run_reader(inner):
+            bounds = np.concatenate(
+                [[0], *(e.bounds[1:] + at for e, at in zip(each, inner.starts))]
+            )
+            joined = _JoinedWindows(parts, columnar=False)
+            joined.together = Windows(inner, Episodes(bounds, like.length, like.stride, like.pad))
+            return joined
+    return Joined(parts, columnar=False)

@@ -103,6 +103,10 @@ class Format:
     def check_files(self, files: list[File]) -> None:
         "Refuse, before counting, files that can't be read where they lie."
 
+    def only(self, names: frozenset[str]) -> Format:
+        "The format for reading just these columns, where that saves work."
+        return self
+
     def may_be_empty(self, file: File) -> bool:
         "Whether the file is whole with 0 bytes."
         return False

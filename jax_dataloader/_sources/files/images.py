@@ -10,6 +10,8 @@ import os
 from collections.abc import Iterable
 from typing import Any, TypeAlias, cast
 
+import numpy as np
+
 from ..._base.checks import Array
 from ..._base.columns import Column, convert
 from ..._base.draws import Visit
@@ -76,13 +78,21 @@ class ImageFiles(Source):
         for group in groups:  # by relative paths, so that the data may move
             paths = cast("list[str]", group if self.local else [cast(File, f).path for f in group])
             digest.update(os.fsencode("\n".join(["", *paths]).replace(f"\n{root}", "\n")))
-        self.files = Files(digest.hexdigest()[:16])
+        self.files, self.root = Files(digest.hexdigest()[:16]), root
 
     def urls(self) -> list[str]:
         return self.images.copy() if self.local else [file.url for file in self.images]
 
     def where(self, row: int) -> tuple[str, str]:
         return self.images[row] if self.local else self.images[row].url, ""
+
+    def file_names(self, rows: Array, relative: bool) -> Array:
+        images = [self.images[row] for row in rows.tolist()]
+        if self.local:
+            return np.array(
+                [path[len(self.root) + 1 :] if relative else path for path in images], object
+            )
+        return np.array([file.relative if relative else file.key for file in images], object)
 
     def reader(self, want: Want) -> Reader:
         def reader(rows: Array, visit: Visit | None) -> Any:

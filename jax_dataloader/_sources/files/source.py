@@ -5,6 +5,7 @@
 # %% ../../../nbs/internals/sources/files/source.ipynb #863cfe0e
 from __future__ import annotations
 
+import copy
 import hashlib
 import itertools
 import json
@@ -110,6 +111,11 @@ class FileSource(Source):
         number, within = self.locate(row)
         return self.listed[number].url, self.format.name_row(self.entries[number], within)
 
+    def file_names(self, rows: Array, relative: bool) -> Array:
+        numbers, back = np.unique(self.firsts.searchsorted(rows, "right") - 1, return_inverse=True)
+        files = [self.listed[number] for number in numbers.tolist()]
+        return np.array([file.relative if relative else file.key for file in files], object)[back]
+
     def chunks(self) -> Chunks:
         return Chunks(self.bounds, self._scan, None, self.threads)
 
@@ -164,7 +170,7 @@ class FileSource(Source):
         place = self.places.pop(chunk, None)  # while it is out, no other thread has it
         if place is None or place.start > wanted[0]:
             start = int(wanted[0]) // 256 * 256
-            place = _Place(self._scan(chunk, start, 256), start)
+            place = _Place(self._scan(chunk, start, max(256, min(len(wanted), 8192))), start)
         parts = list(place.take(wanted))
         self.places[chunk] = place
         return parts
@@ -173,6 +179,13 @@ class FileSource(Source):
         return itertools.starmap(self._take, groups)
 
     def reader(self, want: Want) -> Reader:
+        source = self
+        if want.only and (narrow := self.format.only(want.only)) is not self.format:
+            source = copy.copy(self)
+            source.format = narrow
+        return source._by_chunks(want)
+
+    def _by_chunks(self, want: Want) -> Reader:
         def reader(rows: Array, visit: Visit | None) -> Any:
             rows = rows[order := rows.argsort()]
             chunks = group_by(self.bounds.searchsorted(rows, "right") - 1)

@@ -192,6 +192,14 @@ class File(NamedTuple):
         return posixpath.basename(without_queries(self.path))
 
     @property
+    def relative(self) -> str:
+        "Its path under the folder that was given, or under the part of a pattern that is one."
+        path, root = without_queries(self.path), without_queries(self.store.root).rstrip("/")
+        return path[len(posixpath.dirname(posixpath.commonprefix([path, f"{root}/"]))) :].lstrip(
+            "/"
+        )
+
+    @property
     def suffix(self) -> str:
         "The suffix before that of its compression."
         parts = self.name.lower().replace(".tgz", ".tar.gz").split(".")[1:]

@@ -5,6 +5,7 @@
 # %% ../../../nbs/internals/sources/files/tables.ipynb #87b40c25
 from __future__ import annotations
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -92,6 +93,12 @@ class Tables(Format):
         self.nullable = frozenset(
             tuple(path) for entry in entries for path in entry.get("nulls", ())
         )
+
+    def only(self, names: frozenset[str]) -> Format:
+        narrow = copy.copy(self)
+        narrow.names = [name for name in self.names if name in names] or self.names[:1]
+        narrow.widened = {name: kind for name, kind in self.widened.items() if name in narrow.names}
+        return narrow
 
     def table(self, batch: Any) -> Table:
         "A record batch, with the columns and types that all files agree on."
