@@ -48,18 +48,18 @@ class Episodes(Spans):
         self.size, self.plain = int(self.firsts[-1]), len(rows) == 1 and not pad
         # By episode: where window 0 would start, if all windows were in it; its first row; its last.
         starts = bounds[:-1] - self.before - self.firsts[:-1] * stride
-        self.table, self.steps = (
-            np.stack([starts, bounds[:-1], bounds[1:] - 1], 1),
-            np.arange(length),
-        )
+        self.table = np.stack([starts, bounds[:-1], bounds[1:] - 1])
+        self.steps = np.arange(length)[:, None]
 
     def locate(self, windows: Array) -> tuple[Array, Array | None]:
-        found = self.table.take(self.firsts[1:].searchsorted(windows, "right"), 0)
-        rows = (found[:, 0] + windows * self.stride)[:, None] + self.steps
+        starts, firsts, lasts = self.table.take(self.firsts[1:].searchsorted(windows, "right"), 1)
+        # With the windows along the last axis, NumPy's inner loops are long.
+        rows = starts + windows * self.stride + self.steps
         if self.pad is None:
-            return rows, None
-        inside = np.minimum(np.maximum(rows, found[:, 1:2]), found[:, 2:])
-        return inside, inside != rows
+            return rows.T, None
+        inside = np.maximum(rows, firsts)
+        np.minimum(inside, lasts, out=inside)
+        return inside.T, (inside != rows).T.copy()
 
     def starting_before(self, rows: Array) -> Array:
         "For each row, how many windows have a first row before it."

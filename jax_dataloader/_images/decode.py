@@ -26,6 +26,7 @@ __all__ = ["MOST_PIXELS", "Picture", "check_pixels", "check_layout", "open_pictu
 # %% ../../nbs/internals/images/decode.ipynb #df17fded
 MOST_PIXELS = 2**28
 _PNG = b"\x89PNG\r\n\x1a\n"
+_FOR_PILLOW = frozenset({b"iCCP", b"eXIf", b"acTL"})  # chunks with a profile, EXIF or an animation
 _ORIENTATION = 274  # the EXIF tag
 # By orientation: whether the stored image is transposed, and then flipped down and across.
 _TURNS = {
@@ -44,6 +45,7 @@ class Picture:
 
     orientation = 1
     flat = False  # the user's array had no channel axis
+    fresh = False  # its pixels were decoded just now, and are upright
 
     def __init__(self, pixels: Array) -> None:
         self.array, self.stored = pixels, cast("tuple[int, int]", pixels.shape[:2])
@@ -189,27 +191,35 @@ def _orientation(block: bytes) -> int:
     return 1
 
 
+def _png_chunks(data: bytes) -> list[bytes]:
+    at, names = 8, list[bytes]()
+    while at + 12 <= len(data) and names[-1:] != [b"IEND"]:
+        length, name = struct.unpack_from(">I4s", data, at)
+        at += 12 + length
+        names.append(name)
+    return names
+
+
 def _from_bytes(data: bytes, channels: int, exif: bool) -> Picture:
     if data.startswith(b"\xff\xd8"):
         block, turbo = _check_jpeg(data), Decompressor.current()
         if turbo and (shape := turbo.header(data)):
-            picture = _Jpeg(data, turbo, check_pixels(*shape), channels)
+            picture: Picture = _Jpeg(data, turbo, check_pixels(*shape), channels)
             picture.orientation = _orientation(block) if block and exif else 1
             return picture
     elif data.startswith(_PNG) and len(data) > 24:
         check_pixels(*struct.unpack_from(">II", data, 16)[::-1])
         # OpenCV is quicker, but prints warnings about profiles and about files that are cut short.
-        if data.endswith(b"IEND\xaeB`\x82") and not any(
-            c in data for c in (b"iCCP", b"eXIf", b"acTL")
-        ):
+        if (chunks := _png_chunks(data))[-1] == b"IEND" and _FOR_PILLOW.isdisjoint(chunks):
             cv2 = opencv()
             if (
-                pixels := cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
+                pixels := cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
             ) is not None:
-                pixels = cv2.cvtColor(
-                    pixels, cv2.COLOR_BGR2RGB if channels == 3 else cv2.COLOR_BGR2GRAY
+                picture = Picture(
+                    pixels if channels == 3 else cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None]
                 )
-                return Picture(pixels.reshape(*pixels.shape[:2], channels))
+                picture.fresh = True
+                return picture
     elif not data:
         raise ValueError("the image has 0 bytes.")
     pillow = _pillow()
@@ -229,7 +239,7 @@ def check_layout(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
 
 
 def open_picture(image: Any, channels: int, exif: bool) -> Picture:
-    if isinstance(image, bytes | bytearray | memoryview):
+    if isinstance(image, (bytes, bytearray, memoryview)):
         return _from_bytes(bytes(image), channels, exif)
     if isinstance(image, dict) and image.keys() == {"bytes", "path"}:
         return open_picture(image["path" if image["bytes"] is None else "bytes"], channels, exif)

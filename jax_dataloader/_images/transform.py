@@ -97,6 +97,9 @@ class ImageTransform(Transform):
         for i, (image, numbers) in enumerate(zip(images, draws.tolist())):
             try:
                 picture = open_picture(image, 3 if self.mode == "RGB" else 1, self.exif)
+                if picture.fresh and self.size is None:  # the whole image is wanted
+                    results.append(picture.array)
+                    continue
                 crop = self.crop(*picture.shape, numbers)
                 shape = *check_pixels(*crop.shape), *[picture.channels] * (not picture.flat)
                 if not i and isinstance(self.size, tuple):

@@ -6,12 +6,11 @@
 from __future__ import annotations
 
 import errno
-import itertools
 import os
 import re
 import shutil
-import zlib
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from typing import TypeAlias, cast
 
@@ -25,13 +24,22 @@ __all__ = ["Fetch", "Cache"]
 
 # %% ../../../nbs/internals/sources/files/cache.ipynb #7138d29a
 _PAGE, _PAGES = 128 << 10, 8  # the bytes of a page, and the pages of a block
-_HEADER = 4 * _PAGES
+_SUM = 8  # the bytes of a checksum
+_HEADER = _SUM * _PAGES
+_writers = threading.Lock()  # so that a process's threads don't all poll the lock file
 _OWN = re.compile(r"[0-9a-f]{32}\.(\d+|whole|part)")
 Fetch: TypeAlias = Callable[[int, int], bytes]  # a range of a file's bytes
 
 
 def _checksum(key: str, page: int, data: bytes | memoryview) -> bytes:
-    return zlib.crc32(data, int(key[:8], 16) ^ page & 0xFFFFFFFF).to_bytes(4)
+    return cast(bytes, require("xxhash", "files").xxh3_64_digest(data, int(key[:16], 16) ^ page))
+
+
+def _by_block(pages: range, data: memoryview) -> Iterator[tuple[int, range, memoryview]]:
+    "Each block that some pages lie in, with those of its own and their part of the data."
+    for block in range(pages[0] // _PAGES, pages[-1] // _PAGES + 1):
+        within = range(max(pages.start, block * _PAGES), min(pages.stop, (block + 1) * _PAGES))
+        yield block, within, data[(within.start - pages.start) * _PAGE :][: len(within) * _PAGE]
 
 
 class Cache:
@@ -86,64 +94,61 @@ class Cache:
             }
 
         if missing():
-            with self._locked():
-                for path, size in missing().items():
-                    if size > self.limit - 64:
-                        raise OSError(
-                            errno.ENOSPC, f"it doesn't fit into cache_bytes={self.limit:,}"
-                        )
-                    self._make_room(size)
-                    with open(path, "ab") as file:
+            with _writers, self._locked():
+                if (total := sum((needed := missing()).values())) > self.limit - 64:
+                    raise OSError(errno.ENOSPC, f"it doesn't fit into cache_bytes={self.limit:,}")
+                self._make_room(total)
+                for path, size in needed.items():
+                    with open(path, "ab", buffering=0) as file:
                         file.truncate(size)
 
-    def _load(self, key: str, block: int, pages: range) -> dict[int, memoryview]:
-        "Those of a block's pages that are sound."
+    def _load(self, key: str, block: int, pages: range, into: memoryview) -> list[int]:
+        "Read some pages of a block, and give the numbers of those that aren't sound."
         try:
             with open(f"{self.folder}/{key}.{block}", "rb", buffering=0) as file:
                 sums = file.read(_HEADER)
                 file.seek(pages.start % _PAGES * _PAGE, 1)
-                data = memoryview(file.read(len(pages) * _PAGE))
+                into = into[: file.readinto(into)]
         except OSError:
-            return {}
-        found = {page: data[i * _PAGE : (i + 1) * _PAGE] for i, page in enumerate(pages)}
-        return {
-            p: part
-            for p, part in found.items()
-            if sums[p % _PAGES * 4 :][:4] == _checksum(key, p, part)
-        }
+            return list(pages)
+        found = (_checksum(key, page, into[i * _PAGE :][:_PAGE]) for i, page in enumerate(pages))
+        return [
+            page for page, each in zip(pages, found) if sums[page % _PAGES * _SUM :][:_SUM] != each
+        ]
 
-    def _keep(self, key: str, size: int, pages: dict[int, memoryview]) -> None:
-        "`pages` follow one another."
-        blocks = {
-            b: list(each) for b, each in itertools.groupby(pages, lambda page: page // _PAGES)
-        }
+    def _keep(self, key: str, size: int, pages: range, data: memoryview) -> None:
+        blocks = list(_by_block(pages, data))
         self._reserve(
-            {f"{key}.{b}": _HEADER + min(_PAGES * _PAGE, size - b * _PAGES * _PAGE) for b in blocks}
+            {
+                f"{key}.{b}": _HEADER + min(_PAGES * _PAGE, size - b * _PAGES * _PAGE)
+                for b, _, _ in blocks
+            }
         )
-        for block, numbers in blocks.items():
+        for block, within, part in blocks:
+            sums = [
+                _checksum(key, page, part[i * _PAGE :][:_PAGE]) for i, page in enumerate(within)
+            ]
             with open(f"{self.folder}/{key}.{block}", "r+b", buffering=0) as file:
-                file.seek(_HEADER + numbers[0] % _PAGES * _PAGE)
-                file.writelines(pages[page] for page in numbers)
-                file.seek(4 * (numbers[0] % _PAGES))
-                file.write(b"".join(_checksum(key, page, pages[page]) for page in numbers))
+                file.seek(_HEADER + within.start % _PAGES * _PAGE)
+                file.write(part)
+                file.seek(within.start % _PAGES * _SUM)
+                file.write(b"".join(sums))
 
-    def read(self, key: str, size: int, start: int, stop: int, fetch: Fetch) -> bytes:
+    def read(self, key: str, size: int, start: int, stop: int, fetch: Fetch) -> memoryview:
         "A range of a file of `size` bytes."
-        wanted, pages = range(start // _PAGE, -(-stop // _PAGE)), dict[int, memoryview]()
-        for block in range(wanted[0] // _PAGES, wanted[-1] // _PAGES + 1):
-            within = range(
-                max(wanted.start, block * _PAGES), min(wanted.stop, (block + 1) * _PAGES)
-            )
-            pages |= self._load(key, block, within)
-        missing = [page for page in wanted if page not in pages]
+        wanted = range(start // _PAGE, -(-stop // _PAGE))
+        low = wanted.start * _PAGE
+        out = np.empty(min(wanted.stop * _PAGE, size) - low, np.uint8).data
+        missing = [page for each in _by_block(wanted, out) for page in self._load(key, *each)]
         for first, end in consecutive(np.array(missing)) if missing else ():
             data = memoryview(fetch(first * _PAGE, min(end * _PAGE, size)))
-            pages |= (
-                fetched := {p: data[(p - first) * _PAGE :][:_PAGE] for p in range(first, end)}
-            )
+            if len(data) == len(out):
+                out = data
+            else:
+                out[first * _PAGE - low :][: len(data)] = data
             with suppress(OSError):  # a full disk costs only another fetch
-                self._keep(key, size, fetched)
-        return b"".join(pages[p][max(0, start - p * _PAGE) : stop - p * _PAGE] for p in wanted)
+                self._keep(key, size, range(first, end), data)
+        return out[start - low : stop - low]
 
     def whole(self, key: str, size: int, fetch: Fetch, renew: bool = False) -> str:
         "The path of a plain copy, for a format that has checksums of its own."

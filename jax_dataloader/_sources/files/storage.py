@@ -228,6 +228,10 @@ class File(NamedTuple):
         ]
 
     def read(self, start: int, stop: int) -> bytes:
+        return bytes(self.view(start, stop))
+
+    def view(self, start: int, stop: int) -> bytes | memoryview:
+        "As `read`, without a copy of what the cache gives."
         if stop > self.size and stop > start:
             raise ValueError("it is cut short: what it says of itself reaches past its end.")
         if stop <= start or not self.cache:
@@ -267,7 +271,7 @@ class Handle(io.RawIOBase):
 
     def __init__(self, file: File, position: int = 0) -> None:
         self.file, self.position = file, position
-        self.ahead, self.ahead_start = b"", 0
+        self.ahead, self.ahead_start = memoryview(b""), 0
 
     def readable(self) -> bool:
         return True
@@ -281,21 +285,31 @@ class Handle(io.RawIOBase):
 
     def fetch_ahead(self, start: int, stop: int) -> None:
         "Get these bytes in one request, since they will be read in many pieces."
-        self.ahead, self.ahead_start = self.file.read(start, min(stop, self.file.size)), start
+        self.ahead, self.ahead_start = (
+            memoryview(self.file.view(start, min(stop, self.file.size))),
+            start,
+        )
 
-    def read(self, size: int = -1) -> bytes:
+    def _next(self, size: int) -> bytes | memoryview:
         start, end = self.position, self.file.size
         stop = max(start, end if size < 0 else min(start + size, end))
         self.position, first = stop, self.ahead_start
         if first <= start and stop <= first + len(self.ahead):
             return self.ahead[start - first : stop - first]
-        return self.file.read(start, stop)
+        return self.file.view(start, stop)
+
+    def read(self, size: int = -1) -> bytes:
+        return bytes(self._next(size))
+
+    def read_buffer(self, size: int = -1) -> bytes | memoryview:
+        "pyarrow calls this in place of `read`, which saves a copy."
+        return self._next(size)
 
     def readall(self) -> bytes:
         return self.read()
 
     def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
+        data = self._next(len(buffer))
         buffer[: len(data)] = data
         return len(data)
 
