@@ -85,6 +85,10 @@ class Chunks(NamedTuple):
     threads: int = 0  # how many threads help to scan them
     conform: Callable[[], list[Any]] = list  # if the chunks' types may differ, gives their layouts
 
+    at_hand: Callable[[], bool] = (
+        bool  # whether they are remote, but can now be read with no requests
+    )
+
     def span(self, start: int, stop: int, size: int) -> Iterator[Piece]:
         "The rows at the places from `start` to `stop`."
         while start < stop:

@@ -22,6 +22,7 @@ from .._base.columns import convert, ranges
 from .._base.failures import Failure, unwrap
 from .._base.joining import cut_rows
 from .._base.permute import hash_key, permutation
+from .._base.threads import count_cores
 from .._sources.base import Chunks, Piece, Reader, Source, Want
 from .._sources.held import Held
 from .._sources.views import Selected
@@ -109,6 +110,11 @@ class _LaneReader:
         self.starts, self.lengths = borders[cuts[:-1]], np.diff(borders[cuts]).tolist()
         self.count = -(-len(span) // (stream.buffer or _UNSHUFFLED))
         self.strands: list[_Strand] = []
+        # Many threads hide the delay of requests, but with none to make they slow each other down.
+        self.threads = min(
+            stream.chunks.threads,
+            count_cores() if stream.chunks.at_hand() else stream.chunks.threads,
+        )
 
     def before(self, number: int) -> Array:
         "How many rows of each strand lie in the buffers before this one."
@@ -144,7 +150,7 @@ class _LaneReader:
         if not chunks.threads:
             return iter([None, self._mix(number, line, [take() for take in takes])])
         threads, decoded = (
-            self.run.context.resources.threads(chunks.threads),
+            self.run.context.resources.threads(self.threads),
             queue.SimpleQueue[Any](),
         )
         outcomes = [threads.submit(operator.call, take) for take in takes]

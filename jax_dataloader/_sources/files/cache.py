@@ -116,6 +116,18 @@ class Cache:
             page for page, each in zip(pages, found) if sums[page % _PAGES * _SUM :][:_SUM] != each
         ]
 
+    def holds(self, key: str, start: int, stop: int) -> bool:
+        "Whether a range seems to be here. Its pages aren't checked."
+        for block, pages, _ in _by_block(range(start // _PAGE, -(-stop // _PAGE)), memoryview(b"")):
+            try:
+                with open(f"{self.folder}/{key}.{block}", "rb", buffering=0) as file:
+                    sums = file.read(_HEADER)
+            except OSError:
+                return False
+            if not all(any(sums[page % _PAGES * _SUM :][:_SUM]) for page in pages):
+                return False
+        return True
+
     def _keep(self, key: str, size: int, pages: range, data: memoryview) -> None:
         blocks = list(_by_block(pages, data))
         self._reserve(

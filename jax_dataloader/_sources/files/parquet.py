@@ -103,27 +103,31 @@ class Parquet(Tables):
         counts_of_groups = [group.num_rows for group in groups]
         return {"counts": counts_of_groups, "types": types, "nulls": sorted(nulls)}
 
-    def _fetch_together(self, handle: Handle, reader: Any, chunk: int) -> None:
-        "Or else each column would cost a request of its own."
-        group, names = reader.metadata.row_group(chunk), set(self.names)
-        paths = reader.reader.column_paths
+    def _extent(self, file: File, chunk: int) -> tuple[int, int, int]:
+        "Where a row group's columns start and stop, and how many of the bytes between are theirs."
+        reader, names = self._open(file, Handle(file)), set(self.names)
+        group, paths = reader.metadata.row_group(chunk), reader.reader.column_paths
         columns = [group.column(i) for i, path in enumerate(paths) if path[0] in names]
         starts = [c.dictionary_page_offset or c.data_page_offset for c in columns]
         sizes = [c.total_compressed_size for c in columns]
-        start, stop = min(starts), max(map(operator.add, starts, sizes))
-        if stop - start <= min(_ONE_REQUEST, 2 * sum(sizes)):
-            handle.fetch_ahead(start, stop)
+        return min(starts), max(map(operator.add, starts, sizes)), sum(sizes)
 
     def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
         with ExitStack() as stack:
             handle: Any = Handle(file)
+            buffer = max((256 << 10) // len(self.names), 4096)
             if file.local and _spare_files().acquire(blocking=False):  # it reads without the GIL
                 stack.callback(_spare_files().release)
                 handle = stack.enter_context(import_module("pyarrow").OSFile(file.path))
-            buffer = (256 << 10) // len(self.names) if file.local else (2 << 20) // len(self.names)
-            reader = self._open(file, handle, max(buffer, 4096 if file.local else 256 << 10))
             if not file.local:
-                self._fetch_together(handle, reader, chunk)
+                start, stop, used = self._extent(file, chunk)
+                if not file.at_hand(start, stop):
+                    buffer = max((2 << 20) // len(self.names), 256 << 10)
+                    if stop - start <= min(
+                        _ONE_REQUEST, 2 * used
+                    ):  # or else a request for each column
+                        handle.fetch_ahead(start, stop)
+            reader = self._open(file, handle, buffer)
             for batch in reader.iter_batches(max(size, 64), [chunk], self.names, use_threads=False):
                 if skip < len(batch):
                     yield self.table(batch.slice(skip) if skip else batch)

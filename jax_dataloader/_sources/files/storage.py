@@ -240,6 +240,10 @@ class File(NamedTuple):
             self._cache_key(), self.size, start, stop, partial(self.store.read, self)
         )
 
+    def at_hand(self, start: int, stop: int) -> bool:
+        "Whether a range can be read with no request."
+        return self.local or bool(self.cache and self.cache.holds(self._cache_key(), start, stop))
+
     def copy(self, renew: bool = False) -> str:
         "The path of a whole copy in the cache."
         return cast(Cache, self.cache).whole(
