@@ -95,6 +95,9 @@ def tfds_folder(folder: Path) -> Race:
     source = grain.MapDataset.source(arrays.as_data_source(split="train")).shuffle(0)
     contenders = {
         **ours(decoded(records), 128, num_workers=2),
+        "jdl jax, processes": jdl.DataLoader(
+            decoded(records), "jax", 128, True, num_workers=2, worker_type="process"
+        ).__iter__,
         "jdl jax, ArrayRecord": jdl.DataLoader(
             decoded(arrays), "jax", 128, True, num_workers=2
         ).__iter__,

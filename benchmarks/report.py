@@ -77,6 +77,7 @@ TARGETS = [
     ("imagenet-saved", "jdl jax", "tf.data", 5),
     ("saving", "jdl", "floor", 0.9),
     ("tfds", "jdl jax", "tf.data", 1.2),
+    ("tfds", "jdl jax, processes", "tf.data", 1.2),
     ("tfds", "jdl jax, ArrayRecord", "Grain", 2.5),
     ("tfds", "jdl jax, ArrayRecord", "Grain, threads", 2.5),
     ("windows", "jdl, by= and pad=", "floor", 0.8),

@@ -34,12 +34,17 @@ def test_a_released_name(name):
             if p in RELEASED[name] or not re.search("KEYWORD_ONLY .", p)
         ]
         assert kept == RELEASED[name]
-    if not module.startswith("loaders"):
+    if not module.startswith(("loaders", "vision")):
         assert attrgetter(path)(jdl) is value
 
 
 def test_the_api_page_lists_every_public_name():
     listed = set(re.findall(r"`([\w.]+)`", (ROOT / "nbs/api.qmd").read_text())) - {"jax_dataloader"}
     public = {name for name in jdl.__all__ if not inspect.ismodule(getattr(jdl, name))}
-    assert listed == public | {f"loaders.{name}" for name in jdl.loaders.__all__}
+    inner = {
+        f"{module}.{name}"
+        for module in ("loaders", "vision")
+        for name in getattr(jdl, module).__all__
+    }
+    assert listed == public | inner
     assert {name.split(".")[-1] for name in listed} <= {name.split(":")[1] for name in RELEASED}
