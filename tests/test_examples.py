@@ -13,6 +13,7 @@ from PIL import Image
 
 import jax_dataloader as jdl
 from examples import instruction_tuning, private_training, quickstart
+from tests.pictures import tile, write_folder
 from tests.support import BACKENDS, ROOT, free_address, python
 
 pytestmark = pytest.mark.slow
@@ -40,16 +41,24 @@ def test_quickstart(run):
 
 
 def test_the_readmes_code(tmp_path):
-    (tmp_path / "data/web").mkdir(parents=True), (tmp_path / "data/code").mkdir()
-    Dataset.from_dict({"text": ["Some prose. " * 99] * 9}).to_parquet(
-        tmp_path / "data/web/a.parquet"
+    from tests.prepared import prepare, tfds
+
+    data = write_folder(tmp_path / "data/photos").parent
+    Dataset.from_dict({"text": ["Some prose. " * 999] * 9}).to_parquet(data / "web/a.parquet")
+    Dataset.from_dict({"episode_index": [0, 0, 1], "action": [[0.5]] * 3}).to_parquet(
+        data / "robot/a.parquet"
     )
-    Dataset.from_dict({"text": ["x = 1\n" * 99] * 9}).to_json(
-        tmp_path / "data/code/a.jsonl.gz", compression="gzip"
+    prepare(
+        data / "tfds",
+        {"image": tfds.features.Image()},
+        {"train": [{"image": np.asarray(tile(0))}] * 3},
     )
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    script = "\n".join([f"import os; os.chdir({str(tmp_path)!r})", *blocks])
-    assert python("-c", script) == "(128, 28, 28)\n(8, 1024)\n"
+    assert len(blocks) == 4 and all(len(block.splitlines()) < 10 for block in blocks)
+    # Each loop's assertion must be reached.
+    code = re.sub(r"( +)assert ", r"\1print(end='.'); assert ", "print()\n".join(blocks))
+    lines = python("-c", f"import os; os.chdir({str(tmp_path)!r})\n{code}").split("\n")
+    assert lines == [".......", "...", "..", "."]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 import jax_dataloader as jdl
 from jax_dataloader.vision import CenterCrop, Decode, ImageFolder, RandomCrop, RandomResizedCrop
 from tests.pictures import encoded, opened, photograph, tile, write_folder
-from tests.support import Items, Rows, assert_same_tree, count_calls, first, saved, whole
+from tests.support import Items, Rows, assert_same_tree, count_calls, first, python, saved, whole
 
 CROP = RandomResizedCrop(16, flip=True)
 JPEGS, LABELS = [encoded(tile(i)) for i in range(6)], [0, 0, 0, 1, 1, 1]
@@ -214,3 +214,19 @@ def test_diagnose_names_decoding(tmp_path):
     assert "Decoding" in ours and "Pillow" not in ours and "process" not in ours
     assert "jdl.vision" in advice(lambda data: np.asarray(opened(data).resize((64, 64))))
     assert "Decoding" not in advice(lambda data: sum(data * 20))
+
+
+@pytest.mark.slow
+def test_memory_stays_flat_over_epochs(tmp_path):
+    for i in range(32):
+        (tmp_path / f"{i}.jpg").write_bytes(encoded(photograph()))
+    script = f"""
+import jax_dataloader as jdl, psutil
+crops = jdl.vision.ImageFolder("{tmp_path}").map(jdl.vision.RandomResizedCrop(224), field="image")
+sizes = []
+for _ in range(40):
+    list(jdl.DataLoader(crops, "jax", 4, True, num_workers=2))  # new threads, and so new decoders
+    sizes.append(psutil.Process().memory_info().rss)
+print(min(sizes[-10:]) - max(sizes[:10]))
+"""
+    assert int(python("-c", script)) < 10e6
