@@ -1841,6 +1841,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                  'jax_dataloader/_sources/files/storage.py'),
                                                        'jax_dataloader._sources.files.storage.changed': ( 'internals/sources/files/storage.html#changed',
                                                                                                           'jax_dataloader/_sources/files/storage.py'),
+                                                       'jax_dataloader._sources.files.storage.common_folder': ( 'internals/sources/files/storage.html#common_folder',
+                                                                                                                'jax_dataloader/_sources/files/storage.py'),
                                                        'jax_dataloader._sources.files.storage.threads_for': ( 'internals/sources/files/storage.html#threads_for',
                                                                                                               'jax_dataloader/_sources/files/storage.py'),
                                                        'jax_dataloader._sources.files.storage.without_queries': ( 'internals/sources/files/storage.html#without_queries',

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import jax_dataloader as jdl
-from tests.support import assert_same_tree, whole
+from tests.support import ABSENT, assert_same_tree, whole
 
 SCALARS = {
     pa.int8(): st.integers(-128, 127),
@@ -118,7 +118,7 @@ def test_views_of_a_dataset(backend):
         base.shuffle(seed=0).filter(lambda r: r["a"] % 2).select(range(1, 4)),
         base.with_format(None, columns=["b"]),
         base.with_format("numpy", columns=["a"], output_all_columns=True),
-        base.with_format("torch", columns=["a"]),
+        base.with_format("numpy" if "torch" in ABSENT else "torch", columns=["a"]),
         base.with_format("numpy", columns=["a"], dtype=np.float16),
         base.with_transform(lambda batch: {"c": [a * 2 for a in batch["a"]]}),
     ):

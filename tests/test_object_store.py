@@ -106,9 +106,9 @@ def test_an_object_that_is_rewritten(port, store):
     assert whole(remote("one.jsonl.gz", port, read=lambda url: [url])) == ["s3://data/one.jsonl.gz"]
 
 
-def test_as_many_requests_at_once_as_there_are_threads(proxy, tables):
-    proxy.delay = 0.5
-    remote("tables", proxy.port)
+def test_as_many_requests_at_once_as_there_are_threads(proxy, tables, tmp_path):
+    proxy.delay = 0.2
+    remote("tables", proxy.port, index=tmp_path / "index.json")  # or an earlier test has counted
     assert proxy.connections > 32
 
 

@@ -121,8 +121,13 @@ def test_what_cant_pass_fails_at_once(server, folder):
 @pytest.mark.parametrize("options", [{}, {"device": "cpu"}, {"num_workers": 2}])
 @pytest.mark.parametrize("kind", ["in chunks", "at random"])
 def test_ctrl_c_and_close_dont_wait_for_the_store(server, folder, options, kind):
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a background job starts out ignoring it
     np.save(folder / "a.npy", np.arange(9999))
-    dataset = jdl.FileDataset(server.url if kind == "in chunks" else f"{server.url}/a.npy")
+    dataset = jdl.FileDataset(
+        server.url if kind == "in chunks" else f"{server.url}/a.npy", retry_for=20
+    )
     before, server.busy_until = set(threading.enumerate()), float("inf")
     threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
     start = time.monotonic()

@@ -10,7 +10,6 @@ import hashlib
 import itertools
 import json
 import math
-import posixpath
 import time
 import warnings
 from collections.abc import Iterable, Iterator
@@ -25,7 +24,13 @@ from ..._base.failures import Changed, is_damage
 from ..base import Chunks, Files, Piece, Reader, Source, Want
 from .format import Format
 from .index import Index
-from .storage import File, changed, threads_for, without_queries
+from jax_dataloader._sources.files.storage import (
+    File,
+    changed,
+    common_folder,
+    threads_for,
+    without_queries,
+)
 from ..held import whole
 from ..joined import Joined, PartsReader, group_by
 from ..skipping import Unreadable
@@ -84,7 +89,7 @@ class FileSource(Source):
         self.columnar, self.lists, self.threads = reader.columnar, reader.lists, threads_for(files)
         counts = [entry["counts"] for entry in self.entries]
         paths = [without_queries(file.path) for file in files]
-        root = posixpath.dirname(posixpath.commonprefix(paths))
+        root = common_folder(paths)
         names = [path[len(root) :] for path in paths]  # so that the data may move
         digest = hashlib.sha256(json.dumps([names, counts]).encode()).hexdigest()[:16]
         self.files = Files(digest, sequential=True)

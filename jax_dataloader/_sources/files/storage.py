@@ -11,7 +11,7 @@ import os
 import posixpath
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar, cast
@@ -61,6 +61,13 @@ def _version(info: Mapping[str, Any]) -> str:
 def without_queries(text: str) -> str:
     "`text`, with each web address in it cut off before its query."
     return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", text) if "?" in text else text
+
+
+def common_folder(paths: Sequence[str]) -> str:
+    "Unlike `commonpath`, this leaves URLs as they are."
+    low, high = min(paths), max(paths)
+    same = next((i for i, (a, b) in enumerate(zip(low, high)) if a != b), len(low))
+    return posixpath.dirname(low[:same])
 
 
 def _with_defaults(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -195,9 +202,7 @@ class File(NamedTuple):
     def relative(self) -> str:
         "Its path under the folder that was given, or under the part of a pattern that is one."
         path, root = without_queries(self.path), without_queries(self.store.root).rstrip("/")
-        return path[len(posixpath.dirname(posixpath.commonprefix([path, f"{root}/"]))) :].lstrip(
-            "/"
-        )
+        return path[len(common_folder([path, f"{root}/"])) :].lstrip("/")
 
     @property
     def suffix(self) -> str:
