@@ -53,7 +53,7 @@ class Batch:
 
     source = None  # Only the batches of a mixture have one
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Batch:
+    def __new__(cls, *args: Any, **kwargs: object) -> Batch:
         with _registering:  # on first use, so that importing this package doesn't import JAX
             _register(cast(type, cls))
         return super().__new__(cls)

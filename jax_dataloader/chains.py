@@ -109,7 +109,7 @@ class Composable:
         on_error: str = "raise",  # With `"skip"`, rows that can't be read are left out, with a warning
         rows_per_file: int | None = None,  # By default, a file has about 256 MB
         resume: bool = False,  # Complete an earlier save of this dataset to this folder
-        storage_options: Mapping[str, Any] | None = None,  # For fsspec, such as a store's keys
+        storage_options: Mapping[str, object] | None = None,  # For fsspec, such as a store's keys
     ) -> None:
         "Write one unshuffled pass to a folder, which `FileDataset` and `TokenDataset` read."
         from jax_dataloader._saving.save import save
@@ -119,7 +119,7 @@ class Composable:
         save(self, path, reading, limit, check_flag("resume", resume), storage_options)
 
 
-def repeatable(opener: Opener, dataset: Any, name: str) -> Stream:
+def repeatable(opener: Opener, dataset: object, name: str) -> Stream:
     "The stream of a dataset that will be read again and again."
     known = len(opener.streams)
     stream = opener.stream(dataset)
@@ -135,12 +135,12 @@ def repeatable(opener: Opener, dataset: Any, name: str) -> Stream:
     return stream
 
 
-def _unchanged(opener: Opener, dataset: Any) -> Source | Stream:
+def _unchanged(opener: Opener, dataset: object) -> Source | Stream:
     return opener.open(dataset)
 
 
 def _map(
-    fn: Callable[[Any], Any], batched: bool, field: str | None, opener: Opener, dataset: object
+    fn: Callable[[Any], object], batched: bool, field: str | None, opener: Opener, dataset: object
 ) -> Source | Stream:
     found = opener.open(dataset)
     step = opener.step(fn, batched, "map", field)
@@ -157,7 +157,7 @@ def _processed(
     return Processed(stream, work, name, 64 if small else 512)
 
 
-def _filter(fn: Any, batched: bool, opener: Opener, dataset: Any) -> Stream:
+def _filter(fn: Any, batched: bool, opener: Opener, dataset: object) -> Stream:
     stream = opener.stream(dataset)
     return _processed(
         opener, stream, Keep(opener.step(fn, batched, "filter")), "filter", not batched
@@ -171,14 +171,14 @@ def _pack(
     truncate: bool,
     keep: list[str],
     opener: Opener,
-    dataset: Any,
+    dataset: object,
 ) -> Stream:
     work = ShiftDocuments(shift, None if split else length, truncate, keep)
     documents = _processed(opener, opener.stream(dataset), work, "pack", False)
     return Packed(documents, shift, length, split, opener.shuffle, keep)
 
 
-def _repeat(opener: Opener, dataset: Any) -> Stream:
+def _repeat(opener: Opener, dataset: object) -> Stream:
     stream = repeatable(opener, dataset, "the dataset")
     return stream if stream.endless else mix(opener, [stream], Schedule([0], np.ones((1, 1))), None)
 
@@ -201,8 +201,8 @@ class _Streamed(_Link, Chain, Composable):
     pass
 
 
-# %% ../nbs/chains.ipynb #d339664e
-def as_dataset(data: Any) -> Composable:
+# %% ../nbs/chains.ipynb #84e38284
+def as_dataset(data: object) -> Composable:
     "Any data that a loader reads, as a dataset with the methods `map`, `filter`, `pack`, `repeat` and `save`."
     # A subclass may have attributes of its own under those names.
     if isinstance(data, Composable) and all(

@@ -96,18 +96,18 @@ def as_collate(name: str, fn: Any, form: Form) -> Collate:
 
 
 # %% ../nbs/collate.ipynb #8d7532df
-def on_samples(fn: Callable[[list[Any]], Any]) -> Collate:
+def on_samples(fn: Callable[[list[Any]], object]) -> Collate:
     """Hand `fn` the list of samples, each as `dataset[i]` gives it. Use it for functions written
     for torch."""
     return Wrapped(fn, "samples")
 
 
-def on_batch(fn: Callable[[Any], Any]) -> Collate:
+def on_batch(fn: Callable[[Any], object]) -> Collate:
     "Hand `fn` the stacked NumPy batch. On columnar data this is much the faster."
     return Wrapped(fn, "batch")
 
 
-def on_tensors(fn: Callable[[Any], Any]) -> Collate:
+def on_tensors(fn: Callable[[Any], object]) -> Collate:
     """Trace `fn` into the TensorFlow graph: it gets a batch of tensors. For the tensorflow backend
     only."""
     return Traced(fn, "batch")
@@ -145,7 +145,7 @@ class FieldCollate(Collate):
             for field in ([name] if rule.form == "samples" else [f"{name}.{e}" for e in rule.exact])
         )
 
-    def _collate(self, node: Any, path: Path, root: Any) -> Any:
+    def _collate(self, node: object, path: Path, root: object) -> Any:
         name = dotted(path)
         if rule := self.rules.get(name):
             try:

@@ -21,8 +21,8 @@ JAXDataset = Dataset
 _all_ = ["Dataset"]
 
 
-# %% ../nbs/datasets.ipynb #7093d1ab
-def _as_column(values: Any) -> Any:
+# %% ../nbs/datasets.ipynb #0dfd17bd
+def _as_column(values: object) -> Any:
     if isinstance(values, list | tuple | range):
         values = list(values)
         try:

@@ -42,7 +42,7 @@ class Widths:
     buckets: tuple[int, ...] | None = None
 
     @classmethod
-    def checked(cls, multiple: Any, buckets: Any) -> Widths:
+    def checked(cls, multiple: Any, buckets: object) -> Widths:
         if multiple is not None and buckets is not None:
             raise ValueError("Pass pad_to_multiple_of or buckets, not both.")
         multiple = check_optional_int("pad_to_multiple_of", multiple)
@@ -62,7 +62,7 @@ class Widths:
         return next(width for width in self.buckets if width >= longest)
 
 
-def _sequences(columns: Any) -> Any:
+def _sequences(columns: object) -> Any:
     return transpose(columns, leaf_for=lists_of_arrays)
 
 
@@ -161,7 +161,7 @@ class PadCollate(Collate):
     def _applies(self, path: Path) -> bool:
         return self.fields is None or _lookup(self.fields, path) is not None
 
-    def _longest(self, columns: Any) -> int:
+    def _longest(self, columns: object) -> int:
         "The longest row of all the fields that the length options apply to."
         found = [as_ragged(leaf, path) for leaf, path in leaves(columns) if self._applies(path)]
         longest = max((int(f.lengths.max(initial=0)) for f in found if f is not None), default=0)
@@ -169,7 +169,7 @@ class PadCollate(Collate):
 
     def pad_columns(
         self,
-        columns: Any,
+        columns: object,
         known: dict[Path, Array] | None,  # Masks of earlier padding; with `None`, none are made
     ) -> tuple[Any, dict[Path, Array]]:
         "The batch, and the mask of each padded field."
@@ -177,7 +177,7 @@ class PadCollate(Collate):
             find_field(columns, name)
         least, masks = self._longest(columns) if self.same_length else 0, {}
 
-        def pad_leaf(leaf: Any, path: Path) -> Any:
+        def pad_leaf(leaf: object, path: Path) -> Any:
             value = self._value(path)
             whole = as_ragged(leaf, path, type(value))
             if whole is None:

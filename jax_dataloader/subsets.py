@@ -59,11 +59,11 @@ def _split_by(source: Source, lengths: list[float], seed: int, by: object) -> li
 
 
 def random_split(
-    dataset: Any,
+    dataset: object,
     lengths: Sequence[float],  # Row counts that add up to the dataset's, or fractions of 1
-    generator: Any = None,  # The seed, as for `DataLoader`
+    generator: object = None,  # The seed, as for `DataLoader`
     *,
-    by: Any = None,  # Keep equal values together: a column's name, a value for each row, or `"__file__"`
+    by: object = None,  # Keep equal values together: a column's name, a value for each row, or `"__file__"`
 ) -> list[Subset]:
     "Deal every row into one of several subsets."
     source, lengths = Opener().source(dataset, "random_split"), list(lengths)

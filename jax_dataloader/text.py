@@ -67,8 +67,8 @@ class CausalLMCollate(Collate):
         return int(self.shift(data, self.limit)[0].lengths.sum()), self.apply(data)[0].size
 
 
-# %% ../nbs/text.ipynb #a48cbccb
-def _default_field(columns: Any) -> str:
+# %% ../nbs/text.ipynb #ea5dea62
+def _default_field(columns: object) -> str:
     "`input_ids`, or else the only sequence; the empty name stands for the whole sample."
     found = [
         dotted(path)
@@ -111,7 +111,7 @@ def _measure(source: Source, field: str | None) -> Array:
 
 # %% ../nbs/text.ipynb #32355c77
 def sequence_lengths(
-    dataset: Any,
+    dataset: object,
     field: str | int | None = None,  # A dotted path; by default `input_ids`, or the only sequence
 ) -> Array:
     "The length of each row's sequence. Arrow's offsets give them without reading a token."

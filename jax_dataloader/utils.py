@@ -17,6 +17,6 @@ __all__ = ["asnumpy", "Config", "Generator", "get_config", "manual_seed"]
 _all_ = ["Config", "Generator", "get_config", "manual_seed"]
 
 
-def asnumpy(x: Any) -> Any:
+def asnumpy(x: object) -> Any:
     "`x`, with each JAX, torch or TensorFlow array in it as a NumPy array."
     return tree_map(lambda leaf, _: to_numpy(leaf) if is_array_like(leaf) else leaf, x)

@@ -64,14 +64,16 @@ def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     return value
 
 
-def check_callable(name: str, value: Any) -> Any:
+def check_callable(name: str, value: object) -> Any:
     "`value`, if it can be called."
     if not callable(value):
         raise TypeError(f"{name} must be a function, but got {value!r}.")
     return value
 
 
-def option(default: Any, check: Callable[[str, Any], Any] | None = None, **rules: Any) -> Any:
+def option(
+    default: object, check: Callable[[str, Any], object] | None = None, **rules: object
+) -> Any:
     """A field of a dataclass of options. `check` converts a value that was given. `replaces` names
     the options that conflict with this one, and `needs` those of which it needs one."""
     return dataclasses.field(default=default, metadata={"check": check, **rules})
@@ -111,7 +113,7 @@ def check_names(name: str, values: Iterable[str] | None) -> list[str] | None:
     return names
 
 
-def check_widths(name: str, values: Any) -> tuple[int, ...]:
+def check_widths(name: str, values: object) -> tuple[int, ...]:
     "Bucket widths, as an increasing tuple."
     if not np.iterable(values) or not (widths := {check_int(name, v) for v in values}):
         raise ValueError(f"{name} must list at least one length, but got {values!r}.")

@@ -153,7 +153,7 @@ def split(node: Any, path: Path = ()) -> tuple[Any, Mapping[Any, Any] | None]:
     return _template(node.values, first), columns
 
 
-def _template(samples: list[Any], fields: Mapping[Any, Any]) -> Any:
+def _template(samples: list[Any], fields: Mapping[Any, object]) -> Any:
     "The first sample, with a list in place of each attribute that differs between the samples."
     template = samples[0]
     if names := attributes(template):
@@ -201,7 +201,7 @@ def is_numeric(values: list[Any]) -> bool:
     return True
 
 
-def _stack_leaf(leaf: Any, path: Path) -> Any:
+def _stack_leaf(leaf: object, path: Path) -> Any:
     if isinstance(leaf, Ragged):
         return leaf.tolist()
     if not isinstance(leaf, Column):
@@ -278,12 +278,12 @@ def convert(columns: Any, form: Form, path: Path = ()) -> Any:
     return stack(columns, path) if form == "batch" else unstack(columns)
 
 
-def as_columns(batch: Any) -> Any:
+def as_columns(batch: object) -> Any:
     "A batch, or a list of samples, as columns."
     return tree_map(lambda leaf, _: Column(leaf) if is_list(leaf) else leaf, batch, is_leaf=is_list)
 
 
-def focus(node: Any, name: str | None) -> tuple[Any, Callable[[Any], Any]]:
+def focus(node: object, name: str | None) -> tuple[Any, Callable[[Any], Any]]:
     """The field at a dotted path of a sample or of columns, or with no name the whole; and a function
     that gives the node with another value there."""
     if name is None:
@@ -309,6 +309,6 @@ def focus(node: Any, name: str | None) -> tuple[Any, Callable[[Any], Any]]:
     return fields[keys[head]], put
 
 
-def find_field(columns: Any, name: str) -> Any:
+def find_field(columns: object, name: str) -> Any:
     "The columns at a dotted path."
     return columns[name] if type(columns) is dict and name in columns else focus(columns, name)[0]

@@ -85,7 +85,7 @@ class Visit(NamedTuple):
             if draws.rng is not None and (outer := current_draws.get()):
                 outer.batch_drew = True
 
-    def call_each(self, fn: Callable[[Any], Any], values: list[Any], *purpose: int | str) -> Any:
+    def call_each(self, fn: Callable[[Any], object], values: list[Any], *purpose: int | str) -> Any:
         "`fn` of each row's value, with that row's own draws."
         results: list[Any] = []
         key = (self.seed, self.epoch, *(purpose or ("sample",)))

@@ -35,7 +35,7 @@ def _revive(kind: type[BaseException], args: Any, attributes: dict[str, Any]) ->
     return error
 
 
-def _travels(value: Any) -> bool:
+def _travels(value: object) -> bool:
     import cloudpickle
 
     try:
@@ -50,7 +50,7 @@ class _Parts:
     def __init__(self, error: BaseException) -> None:
         self.error = error
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         args = tuple(arg if _travels(arg) else repr(arg) for arg in self.error.args)
         if isinstance(self.error, BaseExceptionGroup):
             args = self.error.message, list(map(portable, self.error.exceptions))
@@ -113,14 +113,14 @@ class Failure:
         "Raise it, and let go of it: its traceback would otherwise keep the loader alive."
         raise vars(self).pop("error")
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         error = self.error
         frames = "".join(traceback.format_exception(error))
         add_note(error, f"In worker process {os.getpid()}:\n{frames}")
         return Failure, (portable(error),)
 
 
-def attempt(fn: Callable[[Any], Any], value: Any) -> Any:
+def attempt(fn: Callable[[Any], object], value: object) -> Any:
     "`fn(value)` or its `Failure`. A `Failure` passes through."
     if type(value) is Failure:
         return value
@@ -130,7 +130,7 @@ def attempt(fn: Callable[[Any], Any], value: Any) -> Any:
         return Failure(error)
 
 
-def unwrap(value: Any) -> Any:
+def unwrap(value: object) -> Any:
     "The value, or its exception raised."
     if type(value) is Failure:
         value.throw()

@@ -113,7 +113,7 @@ class Pieces:
         self.starts = (addresses - self.low) // size
         self.span = int((self.starts + [len(a) for a in arrays]).max())
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return Pieces, (self.arrays,)  # addresses mean nothing in a copy
 
     def _whole(self, *shape: int) -> Array:

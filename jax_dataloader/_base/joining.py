@@ -35,7 +35,7 @@ def take_rows(columns: Any, rows: Array, copy: bool = False) -> Any:
     return rebuild(columns, {key: take_rows(field, rows, copy) for key, field in fields.items()})
 
 
-def cut_rows(columns: Any, bounds: list[int]) -> list[Any]:
+def cut_rows(columns: object, bounds: list[int]) -> list[Any]:
     "The rows between each two bounds, as views."
     if isinstance(columns, np.ndarray):
         return [columns[a:b] for a, b in pairwise(bounds)]
@@ -52,7 +52,7 @@ def cut_rows(columns: Any, bounds: list[int]) -> list[Any]:
     return [rebuild(columns, dict(zip(fields, part))) for part in parts]
 
 
-def keep_fields(columns: Any, names: Collection[str]) -> Any:
+def keep_fields(columns: object, names: Collection[str]) -> Any:
     "Columns of dicts without the fields that `names` lacks. With no names, all are kept."
     if names and isinstance(columns, Column):
         return columns.holding([keep_fields(value, names) for value in columns.values])
@@ -61,12 +61,12 @@ def keep_fields(columns: Any, names: Collection[str]) -> Any:
     return columns
 
 
-# %% ../../nbs/internals/base/joining.ipynb #9e9cbd26
-def _count(columns: Any) -> int:
+# %% ../../nbs/internals/base/joining.ipynb #fa3c0eb8
+def _count(columns: object) -> int:
     return next((len(leaf) for leaf, _ in leaves(columns)), 0)
 
 
-def python_values(leaf: Any) -> list[Any]:
+def python_values(leaf: object) -> list[Any]:
     if isinstance(leaf, Ragged):
         return [row if is_list(row) else python_values(row) for row in leaf.tolist()]
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "Mm":

@@ -21,7 +21,7 @@ __all__ = ["as_ragged", "lists_of_arrays", "select", "truncate", "pad"]
 
 
 # %% ../../nbs/internals/base/ragged.ipynb #0dc146bc
-def _from_values(values: list[Any], path: Path, empty: Any) -> Array | Ragged:
+def _from_values(values: list[Any], path: Path, empty: object) -> Array | Ragged:
     "Numbers, arrays or nested lists, as nested `Ragged`."
     values = [v if is_list(v) or np.isscalar(v) else to_numpy(v) for v in values]
     nested = {is_list(v) or np.ndim(v) > 0 for v in values}
@@ -59,7 +59,7 @@ def _from_integers(rows: list[Any]) -> Ragged | None:
     return Ragged(np.frombuffer(values, np.int64), np.fromiter(map(len, rows), np.int64, len(rows)))
 
 
-def as_ragged(leaf: Any, path: Path, empty: Any = np.int64) -> Ragged | None:
+def as_ragged(leaf: object, path: Path, empty: object = np.int64) -> Ragged | None:
     "A leaf of columns as `Ragged`, or `None` if its rows are not sequences of numbers."
     if isinstance(leaf, Column):
         if not leaf.as_list and (tokens := _from_integers(leaf.values)) is not None:

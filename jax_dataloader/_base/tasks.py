@@ -99,7 +99,7 @@ class Task(NamedTuple):
     extent: Extent = Extent()
     stream_state: Any = None  # where a stream stands after this step
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return Task, self[:-1]  # the stream_state stays with the loader
 
     def entropy(self) -> int:

@@ -117,7 +117,7 @@ class Threads:
         "Threads don't survive a fork, so in a forked child the pool is closed."
         return not self._stop.alive or self.pid != os.getpid()
 
-    def submit(self, fn: Callable[[Any], Any], value: Any) -> Outcome:
+    def submit(self, fn: Callable[[Any], object], value: object) -> Outcome:
         "Start `fn(value)`. Each of the first `count` calls gets a new thread."
         outcome: Outcome = queue.SimpleQueue()
         if len(self.threads) >= self.count or self.closed:

@@ -99,7 +99,7 @@ def attributes(mapping: Any) -> dict[str, Any]:
     return {k: v for k, v in found.items() if v is not storage and k not in storage}
 
 
-def _new_mapping(node: Any, fields: dict[Any, Any]) -> Any:
+def _new_mapping(node: object, fields: dict[Any, Any]) -> Any:
     "Never assigns through the mapping's own `__setitem__`, which may write to shared storage."
     kind: Any = type(node)
     if not isinstance(node, dict | UserDict):

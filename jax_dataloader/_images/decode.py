@@ -238,7 +238,7 @@ def check_layout(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         )
 
 
-def open_picture(image: Any, channels: int, exif: bool) -> Picture:
+def open_picture(image: object, channels: int, exif: bool) -> Picture:
     if isinstance(image, (bytes, bytearray, memoryview)):
         return _from_bytes(bytes(image), channels, exif)
     if isinstance(image, dict) and image.keys() == {"bytes", "path"}:

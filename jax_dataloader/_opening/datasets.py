@@ -50,7 +50,7 @@ class _Opened:
     def __init__(self) -> None:
         self.opener: Opener | None = None
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return _Opened, ()
 
     def of(self, view: View, check: bool) -> _Opened:
@@ -67,7 +67,7 @@ class View(Dataset):
     def _open(self, opener: Opener) -> Source:
         raise NotImplementedError
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         vars(self)["_opened"] = _Opened()
 

@@ -138,7 +138,7 @@ class Opener:
                 stacklevel=2,
             )
 
-    def passes_over(self, adapter: Adapter, shared: Any = None) -> Passes:
+    def passes_over(self, adapter: Adapter, shared: object = None) -> Passes:
         "An iterable's passes go on where an earlier opening for the same loader left them."
         unused = (each for each in self.known or () if each not in self.passes)
         passes = next((each for each in unused if each.iterable is adapter.iterable), None)

@@ -40,7 +40,7 @@ __all__ = ["Sampling"]
 
 
 # %% ../../nbs/internals/plans/sampling.ipynb #962e0096
-def _iterable(name: str, value: Any) -> Any:
+def _iterable(name: str, value: object) -> Any:
     if not isinstance(value, Iterable):
         raise TypeError(f"{name} must be an iterable, but got {value!r}.")
     return value
@@ -122,7 +122,7 @@ class Sampling:
         self._check_all_used(plan, opener)
         return plan
 
-    def _sampled(self, dataset: Any, source: Source, opener: Opener, shard: Shard) -> Plan:
+    def _sampled(self, dataset: object, source: Source, opener: Opener, shard: Shard) -> Plan:
         batches, size = self.sampler is None, self.batch_size or 1
         sampler = self.batch_sampler if batches else self.sampler
         opener.warn_of_random_reads(source)

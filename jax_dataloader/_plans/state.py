@@ -27,7 +27,7 @@ _KEYS[3] = _KEYS[2] | {"mixture"}
 _BATCH_SIZE = "global batch size"
 
 
-def _checksum(state: Mapping[str, Any]) -> int:
+def _checksum(state: Mapping[str, object]) -> int:
     content = {key: value for key, value in state.items() if key != "checksum"}
     return zlib.crc32(json.dumps(content, sort_keys=True, default=repr).encode())
 
@@ -77,7 +77,7 @@ def plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=lambda checkpoint: checkpoint.saved()))
 
 
-def sealed(state: Mapping[str, Any]) -> dict[str, Any]:
+def sealed(state: Mapping[str, object]) -> dict[str, Any]:
     "The state, with its format and checksum."
     state = plain({**state, "format": FORMAT})
     return {**state, "checksum": _checksum(state)}

@@ -88,7 +88,9 @@ class StreamPlan(SteadyPlan):
             yield self._task(context, step, row, block or Block.join([]), stream_state)
             row += self.stride
 
-    def _task(self, context: Context, step: int, row: int, block: Block, stream_state: Any) -> Task:
+    def _task(
+        self, context: Context, step: int, row: int, block: Block, stream_state: object
+    ) -> Task:
         shard, size = self.shard, self.batch_size
         widest, probe = block.size, block
         if not self.lanes:
@@ -132,7 +134,9 @@ class SamplerPlan(StreamPlan):
     def row_counts(self) -> set[int] | None:
         return None if self.whole_batches else super().row_counts()
 
-    def _task(self, context: Context, step: int, row: int, block: Block, stream_state: Any) -> Task:
+    def _task(
+        self, context: Context, step: int, row: int, block: Block, stream_state: object
+    ) -> Task:
         limit, first = (None, None) if self.whole_batches else (self.batch_size, row)
         task = cut_task(context, step, self.shard, Group(Indices.rows(block), limit), first)
         return task._replace(stream_state=stream_state)

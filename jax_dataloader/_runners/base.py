@@ -50,7 +50,7 @@ class Job(Shared):
     def read(self, task: Task) -> Any:
         return attempt(self.first, task)
 
-    def finish(self, value: Any) -> Any:
+    def finish(self, value: object) -> Any:
         for stage in self.rest:
             value = attempt(stage, value)
         return value

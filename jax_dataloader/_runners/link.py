@@ -26,7 +26,7 @@ __all__ = ["INLINE", "pack", "Setup", "Request", "Reply", "Link"]
 INLINE = 32 << 10  # bytes up to which a result goes through the pipe
 
 
-def pack(what: str, value: Any, outward: bool, **tables: Any) -> list[Any]:
+def pack(what: str, value: object, outward: bool, **tables: Any) -> list[Any]:
     "`dumps`, with a note that names `what` could not be pickled."
     try:
         return dumps(value, outward, **tables)
@@ -71,7 +71,7 @@ class Link:
         self.lifeline, self.hold = context.Pipe(duplex=False)
         self.parent, self.loads_torch = os.getpid(), loads_torch
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "hold"}
 
     # In the parent

@@ -42,7 +42,7 @@ class Pool(Runner):
         "Whether a worker is still importing, which doesn't count towards the timeout."
         return False
 
-    def wait(self, poll: Callable[[], Any]) -> Any:
+    def wait(self, poll: Callable[[], object]) -> Any:
         since, timeout = time.monotonic(), self.workers.timeout
         while not self.closed and self.pid == os.getpid():
             with suppress(queue.Empty):
@@ -92,7 +92,7 @@ class ThreadPool(Pool):
         super().__init__(workers)
         self.threads = Threads(workers.count, "jdl-worker")
 
-    def _start(self, init_fn: Callable[[int], Any]) -> None:
+    def _start(self, init_fn: Callable[[int], object]) -> None:
         for outcome in [self.threads.submit(init_fn, n) for n in range(self.workers.count)]:
             unwrap(self.wait(partial(outcome.get, timeout=POLL)))
 

@@ -83,7 +83,7 @@ def global_generators() -> dict[str, tuple[Callable[[int], Any], Callable[[], by
     return found
 
 
-def seeded_by(fn: Callable[[], Any]) -> list[str]:
+def seeded_by(fn: Callable[[], object]) -> list[str]:
     "Call `fn`, and name the global generators that it changed."
     before = {name: state() for name, (_, state) in global_generators().items()}
     fn()

@@ -67,7 +67,7 @@ def _reduce_array(array: Array) -> Any:
     return _view, (np.lib.stride_tricks.as_strided(first, (span,), (1,)), 0, *layout)
 
 
-def _tensor(memory: Array, dtype: Any, *layout: Any) -> Any:
+def _tensor(memory: Array, dtype: Any, *layout: object) -> Any:
     import torch
 
     return torch.empty(0, dtype=dtype).set_(torch.from_numpy(memory).untyped_storage(), *layout)
@@ -117,7 +117,7 @@ def _pickler_class() -> Any:
         known: Mapping[int, int]  # the numbers of the shared objects that the worker has, by id
         found: list[Shared]
 
-        def reducer_override(self, value: Any) -> Any:
+        def reducer_override(self, value: object) -> Any:
             if isinstance(value, type):
                 if value in _received_classes:
                     return _sent_class, (_received_classes[value],)
@@ -143,9 +143,9 @@ def _pickler_class() -> Any:
     return Pickler
 
 
-# %% ../../nbs/internals/runners/transport.ipynb #8b5b23cf
+# %% ../../nbs/internals/runners/transport.ipynb #473c230b
 def dumps(
-    value: Any,
+    value: object,
     outward: bool,  # From the parent to a worker
     known: Mapping[int, int] | None = None,  # The numbers of the shared objects that it has, by id
     found: list[Shared] | None = None,  # Gets those in `value`, which then replace the worker's
@@ -201,7 +201,7 @@ class SharedFile:
         self.file = io.FileIO(fd, "r+")
         self.close = weakref.finalize(self, self.file.close)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         from multiprocessing.reduction import DupFd
 
         return _inherit, (DupFd(self.file.fileno()),)

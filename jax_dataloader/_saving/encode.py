@@ -47,7 +47,7 @@ class Encoded(NamedTuple):
         return zlib.crc32(self.batch.serialize(), zlib.crc32(layout))
 
 
-def same_values(given: Any, kept: Any) -> bool:
+def same_values(given: object, kept: Any) -> bool:
     "Arrow would fill in the keys that a dict lacks, and turn text beside bytes into bytes."
     if isinstance(given, dict):
         alike = isinstance(kept, dict) and given.keys() == kept.keys()
@@ -116,7 +116,7 @@ def _python(values: list[Any]) -> tuple[list[pa.Array], Field]:
     return [array], Field(python=True)
 
 
-def _leaf(leaf: Any, path: Path) -> tuple[list[pa.Array], Field]:
+def _leaf(leaf: object, path: Path) -> tuple[list[pa.Array], Field]:
     "A leaf's column, with that of its shapes if it has one."
     import pyarrow as pa
 
@@ -151,8 +151,10 @@ def _leaf(leaf: Any, path: Path) -> tuple[list[pa.Array], Field]:
     return arrays, replace(field, arrays=typed)
 
 
-# %% ../../nbs/internals/saving/encode.ipynb #49eacf08
-def _encode(node: Any, path: Path, columns: dict[str, pa.Array], fields: dict[str, Field]) -> Any:
+# %% ../../nbs/internals/saving/encode.ipynb #694ec9e1
+def _encode(
+    node: object, path: Path, columns: dict[str, pa.Array], fields: dict[str, Field]
+) -> Any:
     "Add each leaf to `columns` and `fields`, and give the structure."
     listed = path and isinstance(node, Column) and any(map(is_list, node.values))
     template, parts = (node, None) if listed else split(node, path)

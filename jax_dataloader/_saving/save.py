@@ -111,7 +111,7 @@ def save(
     reading: dict[str, Any],  # Arguments of the loader
     limit: int | None,
     resume: bool,
-    storage_options: Mapping[str, Any] | None,
+    storage_options: Mapping[str, object] | None,
 ) -> None:
     require("pyarrow", "files")
     store = Store(path, storage := Storage(storage_options))

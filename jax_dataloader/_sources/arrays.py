@@ -70,7 +70,7 @@ def _is_column(value: Any) -> bool:
     )
 
 
-def _is_part(node: Any) -> bool:
+def _is_part(node: object) -> bool:
     "Some columns and tables are mappings or dataclasses too, and must not be walked as such."
     groups = (("xarray", "Dataset"), ("xarray", "DataTree"), ("zarr", "Group"), ("zarr", "Array"))
     return is_list(node) or is_sparse(node) or any(is_a(node, *group) for group in groups)
@@ -90,7 +90,7 @@ def _open_leaf(leaf: Any, path: Path) -> Any:
     return leaf if is_array(leaf) else ForeignColumn(leaf)
 
 
-def _length(leaf: Any) -> int:
+def _length(leaf: object) -> int:
     return count_rows(leaf.values if isinstance(leaf, ForeignColumn) else leaf)
 
 
@@ -102,8 +102,8 @@ def _take(leaf: Any, rows: Array, private: bool = False) -> Any:
     return gatherer(leaf, 0)(rows, 0) if _is_plain(leaf) else array_column(leaf[rows], rows)
 
 
-# %% ../../nbs/internals/sources/arrays.ipynb #750712ec
-def tree_reader(tree: Any, take: Callable[[Any], Callable[[Array, int], Array]]) -> Reader:
+# %% ../../nbs/internals/sources/arrays.ipynb #5b6b4438
+def tree_reader(tree: object, take: Callable[[Any], Callable[[Array, int], Array]]) -> Reader:
     """Reads each leaf of a tree with `take(leaf)`. A small batch takes microseconds, so the usual
     layouts skip the tree walk."""
     found = [leaf for leaf, _ in leaves(tree)]
@@ -235,7 +235,7 @@ def _holds_columns(dataset: tuple[Any, ...]) -> bool:
 
 
 # %% ../../nbs/internals/sources/arrays.ipynb #a46bfd4f
-def open_arrays(dataset: Any, opener: Any) -> Source | None:
+def open_arrays(dataset: Any, opener: object) -> Source | None:
     if reads_like(dataset, "jax_dataloader.datasets", "ArrayDataset"):
         return ArraySource(dataset.arrays)
     if reads_like(dataset, "torch.utils.data", "TensorDataset"):

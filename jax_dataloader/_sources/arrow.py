@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from functools import cache, cached_property
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -27,6 +27,9 @@ from jax_dataloader._sources.base import (
 from .buffers import ColumnReader, Lists, Structs, build_reader
 from .held import Held, whole
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 # %% auto #0
 __all__ = ["null_paths", "ArrowSource", "Table", "holds_objects", "open_arrow"]
 
@@ -41,7 +44,7 @@ def _make_exact(node: dict[str, Any], path: Path, exact: frozenset[str], values:
             _make_exact(field, (*path, key), exact, values)
 
 
-def _without_views(kind: Any) -> Any:
+def _without_views(kind: pa.DataType) -> pa.DataType:
     "The type with large strings and bytes in place of views, from which pyarrow can't `take`."
     import pyarrow as pa
 
@@ -58,8 +61,8 @@ def _without_views(kind: Any) -> Any:
     return kind
 
 
-# %% ../../nbs/internals/sources/arrow.ipynb #73b0b468
-def null_paths(array: Any, path: Path = ()) -> set[Path]:
+# %% ../../nbs/internals/sources/arrow.ipynb #6fb81d59
+def null_paths(array: pa.Array, path: Path = ()) -> set[Path]:
     "The paths of the fields of an Arrow array that hold a null, in themselves or in their lists."
     import pyarrow as pa
 
@@ -84,7 +87,7 @@ class ArrowSource(ColumnSource):
 
     def __init__(
         self,
-        table: Any,
+        table: pa.Table,
         indices: Array | None = None,
         decoders: Mapping[str, Callable[[list[Any]], list[Any]]] | None = None,  # By column
     ) -> None:
@@ -99,7 +102,7 @@ class ArrowSource(ColumnSource):
     def row_bytes(self) -> int:  # type: ignore[override]
         return int(self.table.get_total_buffer_size()) // max(int(self.table.num_rows), 1)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "layout"}
 
     @cached_property
@@ -193,7 +196,7 @@ class Table(ArrowSource, Held):
 
     stream = True
 
-    def __init__(self, table: Any, decoders: Any = None, nullable: Any = None) -> None:
+    def __init__(self, table: pa.Table, decoders: Any = None, nullable: Any = None) -> None:
         import pyarrow as pa
 
         if "_view" in "".join(map(str, table.schema.types)):
@@ -247,7 +250,7 @@ def holds_objects(series: Any) -> bool:
     return bool(series.dtype == sys.modules["polars"].Object)
 
 
-def open_arrow(dataset: Any, opener: Any) -> Source | None:
+def open_arrow(dataset: Any, opener: object) -> Source | None:
     "Arrow tables and polars frames."
     if is_a(dataset, "polars", "DataFrame") and not any(map(holds_objects, dataset)):
         return ArrowSource(dataset.to_arrow())

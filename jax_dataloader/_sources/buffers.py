@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from .._base.checks import Array
 from .._base.columns import Column, Ragged, ranges
 from .._base.gather import Pieces
 from .._base.tree import Path
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 # %% auto #0
 __all__ = [
@@ -33,7 +36,7 @@ _THIS_AND_NEXT = np.array([[0], [1]])
 Masks: TypeAlias = "Sequence[Array | None]"  # for each chunk, the entries in use; None for all
 
 
-def _buffer(chunk: Any, dtype: Any) -> Array:
+def _buffer(chunk: pa.Array, dtype: Any) -> Array:
     "The second buffer, with the values or the offsets, from its very start."
     buffer, dtype = chunk.buffers()[1], np.dtype(dtype)
     return (
@@ -47,7 +50,7 @@ def _buffer(chunk: Any, dtype: Any) -> Array:
 class ColumnReader:
     "Reads Python values, which every type has. They stay a list."
 
-    def __init__(self, chunks: list[Any]) -> None:
+    def __init__(self, chunks: list[pa.Array]) -> None:
         self.chunks = chunks
 
     def take(self, chunk: Array, position: Array) -> Any:
@@ -74,7 +77,7 @@ class ColumnReader:
 class Numbers(ColumnReader):
     "Values of a fixed width: numbers, and times stored as numbers."
 
-    def __init__(self, chunks: list[Any], dtype: Any, cast: Any = None) -> None:
+    def __init__(self, chunks: list[pa.Array], dtype: Any, cast: Any = None) -> None:
         self.values, self.cast = Pieces([_buffer(c, dtype) for c in chunks]), cast
         self.starts = self.values.starts + [c.offset for c in chunks]
 
@@ -94,7 +97,7 @@ class Numbers(ColumnReader):
 class Bits(ColumnReader):
     "Booleans, which Arrow packs eight to a byte."
 
-    def __init__(self, chunks: list[Any]) -> None:
+    def __init__(self, chunks: list[pa.Array]) -> None:
         self.bytes = Pieces([_buffer(c, np.uint8) for c in chunks])
         self.offsets = np.array([c.offset for c in chunks])
 
@@ -125,7 +128,7 @@ class Lists(ColumnReader):
 class FixedLists(ColumnReader):
     "Lists whose length is part of their type."
 
-    def __init__(self, chunks: list[Any], items: ColumnReader) -> None:
+    def __init__(self, chunks: list[pa.Array], items: ColumnReader) -> None:
         self.offsets = np.array([c.offset for c in chunks])
         self.items, self.width = items, chunks[0].type.list_size
 
@@ -170,7 +173,7 @@ def _within(nullable: frozenset[Path], name: str) -> frozenset[Path]:
     return frozenset(path[1:] for path in nullable if path[:1] == (name,))
 
 
-def _has_nulls(chunks: list[Any], used: Callable[[], Masks]) -> bool:
+def _has_nulls(chunks: list[pa.Array], used: Callable[[], Masks]) -> bool:
     if not any(chunk.null_count for chunk in chunks):
         return False
     return any(
@@ -180,13 +183,13 @@ def _has_nulls(chunks: list[Any], used: Callable[[], Masks]) -> bool:
     )
 
 
-def _lists(chunks: list[Any], used: Callable[[], Masks], stream: bool) -> ColumnReader:
+def _lists(chunks: list[pa.Array], used: Callable[[], Masks], stream: bool) -> ColumnReader:
     import pyarrow as pa
 
     kind = chunks[0].type
     fixed = pa.types.is_fixed_size_list(kind)
 
-    def offsets(chunk: Any) -> Array:
+    def offsets(chunk: pa.Array) -> Array:
         if fixed:
             return np.arange(chunk.offset, chunk.offset + len(chunk) + 1) * int(kind.list_size)
         width = np.int64 if pa.types.is_large_list(kind) else np.int32
@@ -218,7 +221,7 @@ def _lists(chunks: list[Any], used: Callable[[], Masks], stream: bool) -> Column
     )
 
 
-def _tensors(chunks: list[Any], used: Callable[[], Masks]) -> ColumnReader:
+def _tensors(chunks: list[pa.Array], used: Callable[[], Masks]) -> ColumnReader:
     "Extension types with a `shape`: Hugging Face's `Array2D`, Arrow's and Ray's tensors."
     kind = chunks[0].type
     shape = getattr(kind, "shape", None)
@@ -238,7 +241,7 @@ def _tensors(chunks: list[Any], used: Callable[[], Masks]) -> ColumnReader:
 
 # %% ../../nbs/internals/sources/buffers.ipynb #081c0ae0
 def build_reader(
-    chunks: list[Any],  # The column's arrays; at least one
+    chunks: list[pa.Array],  # The column's arrays; at least one
     used: Callable[[], Masks],  # Called only when needed: masks of nested entries can be large
     stream: bool,  # More rows will follow, so a list of variable length counts as ragged
     nullable: frozenset[Path] = frozenset(),  # Fields with nulls in other rows; () is the column

@@ -33,7 +33,7 @@ OPENERS: list[Callable[[Any, Any], Source | None]] = [
 ]
 
 
-def open_source(dataset: Any, opener: Any) -> Source | None:
+def open_source(dataset: Any, opener: object) -> Source | None:
     "The source of a dataset. `opener` opens the datasets inside it."
     for open_kind in OPENERS:
         if (source := open_kind(dataset, opener)) is not None:

@@ -117,7 +117,7 @@ class MappedField(Mapped):
 
         return reader
 
-    def _named(self, rows: Array, given: Rows | None, data: Any) -> Rows:
+    def _named(self, rows: Array, given: Rows | None, data: object) -> Rows:
         "The rows for an error, with their files and the keys that a tar file's samples have."
         if not isinstance(given, FileRows):
             given = FileRows(rows if given is None else given, rows, self.inner.where)
@@ -146,7 +146,7 @@ class MappedField(Mapped):
         return Column(step.run(mapped, unstack(values), rows, visit), rows, lists="values")
 
     def _transform(
-        self, transform: Transform, values: Any, rows: Array, visit: Visit | None
+        self, transform: Transform, values: object, rows: Array, visit: Visit | None
     ) -> Any:
         draws = self.step.draw(transform.draws, rows, visit)
         outcome = attempt(lambda values: transform.column(values, draws), values)

@@ -242,7 +242,7 @@ def frame_columns(value: Any) -> dict[Any, Any] | None:
     return None
 
 
-def refuse_unknown_frame(value: Any) -> None:
+def refuse_unknown_frame(value: object) -> None:
     "A table's `[i]` is seldom its row `i`, so one of an unknown type is not indexed."
     kind = type(value)
     table = hasattr(kind, "columns") and (hasattr(kind, "dtypes") or hasattr(kind, "__dataframe__"))

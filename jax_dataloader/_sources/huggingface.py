@@ -28,7 +28,7 @@ __all__ = [
 
 
 # %% ../../nbs/internals/sources/huggingface.ipynb #3c20fd60
-def feature_decoders(features: Any, tokens: Any = None) -> dict[str, Any]:
+def feature_decoders(features: Any, tokens: object = None) -> dict[str, Any]:
     "For each column of images, audio and the like, the function that decodes a list of them."
     decode = {"token_per_repo_id": tokens} if tokens else {}
     return {
@@ -95,7 +95,7 @@ class TransformSource(ColumnSource):
         }
 
 
-def open_hugging_face(dataset: Any, opener: Any) -> Source | None:
+def open_hugging_face(dataset: Any, opener: object) -> Source | None:
     if not reads_like(dataset, "datasets.arrow_dataset", "Dataset"):
         return None
     return (TransformSource if dataset.format["format_kwargs"] else HuggingFaceSource)(dataset)

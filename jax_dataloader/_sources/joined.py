@@ -156,7 +156,7 @@ class Joined(Source):
         each = (layout for part in self.parts if part.size for layout in part.layouts())
         return self._stacked(), distinct_layouts(each)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_shortcuts"}
 
     def layouts(self) -> list[Any]:

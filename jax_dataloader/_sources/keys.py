@@ -54,7 +54,7 @@ def _plain(keys: Array) -> Iterator[object]:
     return (value.item() if isinstance(value, np.generic) else value for value in keys.tolist())
 
 
-def read_keys(source: Source, by: Any, relative: bool) -> Iterator[Array]:
+def read_keys(source: Source, by: object, relative: bool) -> Iterator[Array]:
     "Blocks of one value for each row. With `relative`, a file's value is its path under the folder given."
     blocks: Iterable[Any]
     if isinstance(by, str | int):
@@ -84,7 +84,7 @@ def read_keys(source: Source, by: Any, relative: bool) -> Iterator[Array]:
 
 
 # %% ../../nbs/internals/sources/keys.ipynb #11fc7d12
-def episode_bounds(source: Source, by: Any) -> Array:
+def episode_bounds(source: Source, by: object) -> Array:
     "The row at which each run of equal values starts, and then the end."
     bounds, start, last = [np.zeros(1, np.int64)], 0, None
     for keys in read_keys(source, by, False):
@@ -104,7 +104,7 @@ def _word(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
 
 
-def hashed(source: Source, by: Any, seed: int) -> Iterator[Array]:
+def hashed(source: Source, by: object, seed: int) -> Iterator[Array]:
     "Blocks of a number between 0 and 1 for each row, which depends only on the seed and the row's value."
     for keys in read_keys(source, by, True):
         if keys.dtype.kind not in "biu":

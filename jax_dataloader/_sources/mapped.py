@@ -116,7 +116,7 @@ class MappedRows(Mapped):
 
 
 # %% ../../nbs/internals/sources/mapped.ipynb #8daf0208
-def _own_arrays(batch: Any, given: Any, count: int) -> Any:
+def _own_arrays(batch: Any, given: object, count: int) -> Any:
     """A flat batch of numeric arrays, with a copy of each that the function may keep. `None` for
     any other batch."""
     kind = type(batch)
@@ -140,7 +140,7 @@ def _own_arrays(batch: Any, given: Any, count: int) -> Any:
     return (tuple(owned) if kind is tuple else dict(zip(batch, owned))) if flat else owned[0]
 
 
-def _keep_lists(columns: Any, given: Any) -> Any:
+def _keep_lists(columns: Any, given: object) -> Any:
     "A field that was a list in every batch before the function stays one after it."
     before = {path: leaf for leaf, path in leaves(given)}
 

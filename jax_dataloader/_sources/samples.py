@@ -174,13 +174,13 @@ def uses_getitems(dataset: Any) -> bool:
     return False
 
 
-def open_batched(dataset: Any, opener: Any) -> Source | None:
+def open_batched(dataset: object, opener: object) -> Source | None:
     batched = isinstance(dataset, Dataset) and dataset.batched
     arrays = reads_like(dataset, "jax_dataloader.datasets", "ArrayDataset")
     return BatchedSource(dataset) if batched and not arrays else None
 
 
-def open_samples(dataset: Any, opener: Any) -> Source | None:
+def open_samples(dataset: object, opener: object) -> Source | None:
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         return None
     refuse_unknown_frame(dataset)

@@ -37,8 +37,8 @@ from .views import Selected
 __all__ = ["Windows", "concatenate"]
 
 
-# %% ../../nbs/internals/sources/windows.ipynb #13b8b578
-def _regroup(leaf: Any, path: Path, count: int, length: int) -> Any:
+# %% ../../nbs/internals/sources/windows.ipynb #5948f15c
+def _regroup(leaf: object, path: Path, count: int, length: int) -> Any:
     if isinstance(leaf, Ragged):
         return Ragged(leaf, np.full(count, length))
     values = leaf if type(leaf) is np.ndarray else stack(leaf, path)
@@ -47,7 +47,7 @@ def _regroup(leaf: Any, path: Path, count: int, length: int) -> Any:
     return Column([values[i * length : (i + 1) * length] for i in range(count)], as_list=True)
 
 
-def _with_mask(columns: Any, is_pad: Array) -> dict[Any, Any]:
+def _with_mask(columns: object, is_pad: Array) -> dict[Any, Any]:
     if not isinstance(columns, Mapping) or "is_pad" in columns:
         raise TypeError(
             "With pad, each row gains the field 'is_pad', so rows must be dicts without one. Pass "

@@ -33,7 +33,7 @@ class Work:
         self.warning: str | None = None
         self.log: Any = None  # what `diagnose` has measured
 
-    def __getstate__(self) -> Any:
+    def __getstate__(self) -> object:
         return None, {
             name: getattr(self, name) for name in self.__slots__[1:]
         }  # the loader has the task
@@ -72,7 +72,7 @@ class Read(Stage):
     def reader(self) -> Reader:
         return cast(Source, self.source).reader(self.want)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "reader"}
 
     def __call__(self, task: Any) -> Work:

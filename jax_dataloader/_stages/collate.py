@@ -20,7 +20,7 @@ __all__ = ["Collating", "Unbatched"]
 
 
 # %% ../../nbs/internals/stages/collate.ipynb #40e90fd7
-def _took_fields_for_rows(batch: Any, result: Any, count: int) -> bool:
+def _took_fields_for_rows(batch: object, result: object, count: int) -> bool:
     if not isinstance(batch, tuple) or len(batch) == count:
         return False
     sizes = {leaf.shape[0] for leaf, _ in leaves(result) if is_array(leaf) and leaf.ndim}

@@ -104,7 +104,7 @@ class Fill(Stage):
         )
         self.probes: dict[int | None, tuple[Any, Any]] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "probes": {}}
 
     def __call__(self, work: Work) -> Work:

@@ -103,14 +103,14 @@ def flatten(node: Any, path: Path, found: list[tuple[Any, Path]]) -> Build:
     return lambda new: rebuild(like, {key: build(new) for key, build in named.items()})
 
 
-def goes_to_device(columns: Any) -> bool:
+def goes_to_device(columns: object) -> bool:
     "Whether every leaf of some columns is an array that JAX can hold."
     found: list[tuple[Any, Path]] = []
     flatten(columns, (), found)
     return len(found) == sum(1 for _ in leaves(columns))
 
 
-def spec_of(batch: Any) -> Any:
+def spec_of(batch: object) -> Any:
     "A `jax.ShapeDtypeStruct` for each array or number of a batch, and `None` for other leaves."
     import jax
 

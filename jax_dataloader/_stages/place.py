@@ -53,7 +53,7 @@ def _as_a_transfer() -> Iterator[None]:
 
 
 @cache
-def _parting(sharding: Any, count: int, ranks: tuple[int, ...], row_axis: int) -> Any:
+def _parting(sharding: object, count: int, ranks: tuple[int, ...], row_axis: int) -> Any:
     "From blocks of `count` batches to each batch's arrays. `ranks` are those of the results."
     import jax
     import jax.numpy as jnp
@@ -256,7 +256,7 @@ class Place(Stage):
             )
 
     def in_blocks(
-        self, results: Iterator[tuple[Any, ...]], size: int
+        self, results: Iterator[tuple[object, ...]], size: int
     ) -> Generator[Any, None, None]:
         "Place the batch that ends each result. `size` is about the bytes in one."
         while True:

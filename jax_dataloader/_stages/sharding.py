@@ -14,8 +14,8 @@ from .._base.tasks import Shard
 __all__ = ["for_rank", "Target"]
 
 
-# %% ../../nbs/internals/stages/sharding.ipynb #19a73560
-def _resolve(device: Any) -> Any:
+# %% ../../nbs/internals/stages/sharding.ipynb #0f158e28
+def _resolve(device: object) -> Any:
     import jax
 
     if isinstance(device, str):
@@ -27,7 +27,8 @@ def _resolve(device: Any) -> Any:
                 f"its default is {jax.default_backend()!r}."
             ) from error
     if isinstance(device, jax.Device):
-        return jax.sharding.SingleDeviceSharding(device)
+        make = getattr(jax.sharding, "make_single_device_sharding", None)  # newer JAX has this
+        return (make or jax.sharding.SingleDeviceSharding)(device)
     if not isinstance(device, jax.sharding.Sharding):
         raise TypeError(
             f"device must be a jax.Device, a Sharding or a platform name, but got {device!r}."
@@ -37,7 +38,7 @@ def _resolve(device: Any) -> Any:
 
 # %% ../../nbs/internals/stages/sharding.ipynb #e1c4c8fd
 @lru_cache(256)
-def for_rank(sharding: Any, rank: int, row_axis: int) -> Any:
+def for_rank(sharding: object, rank: int, row_axis: int) -> Any:
     "The sharding of an array whose rows lie on `row_axis`. One spec serves any number of axes."
     from jax.sharding import NamedSharding, PartitionSpec
 

@@ -77,7 +77,7 @@ class TracedCollate(Collate):
         self.fn, self.lock = fn, threading.Lock()
         self.graphs: dict[Any, _Graph] = {}
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return TracedCollate, (self.fn,)
 
     def apply(self, data: Any) -> Any:

@@ -27,8 +27,8 @@ from .block import ROW, Block
 __all__ = ["Reading", "chunked", "state_methods", "Adapter", "Indices", "open_iterable"]
 
 
-# %% ../../nbs/internals/streams/adapters.ipynb #d6c53572
-def _digest(value: Any, crc: int, depth: int = 3) -> int:
+# %% ../../nbs/internals/streams/adapters.ipynb #3ef33578
+def _digest(value: object, crc: int, depth: int = 3) -> int:
     "A checksum of content that is the same in every process."
     for leaf, _ in leaves(value, is_leaf=dataclasses.is_dataclass):
         if dataclasses.is_dataclass(leaf):
@@ -146,7 +146,7 @@ class Indices(Adapter):
         return zlib.crc32(np.append(self.rows(block), -1).astype("<i8").data, crc)
 
 
-def open_iterable(dataset: Any) -> Adapter | None:
+def open_iterable(dataset: object) -> Adapter | None:
     indexed = hasattr(dataset, "__getitem__") and (
         hasattr(dataset, "__len__") or hasattr(dataset, "shape")
     )

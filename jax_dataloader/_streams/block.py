@@ -93,7 +93,7 @@ class Block(Source):
     def take(self, picks: Array | slice) -> Block:
         return Block(self.parts, self.table[picks], self.conform)
 
-    def tagged(self, column: int, values: Any) -> Block:
+    def tagged(self, column: int, values: object) -> Block:
         "The block with other values in a column of its table."
         table = self.table.copy()
         table[:, column] = values
@@ -133,7 +133,7 @@ class Block(Source):
             parts.append(part)
         return Block(parts, table, self.conform)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         block = self.compact()
         return Block, (block.parts, block.table, block.conform)
 

@@ -80,7 +80,7 @@ class _TypedItems(Items):
         return columns
 
 
-def _as_typed(values: list[Any], kind: Any) -> Any:
+def _as_typed(values: list[Any], kind: object) -> Any:
     import pyarrow as pa
 
     plain = [value.tolist() if isinstance(value, np.ndarray) else value for value in values]
@@ -168,6 +168,6 @@ class HuggingFaceStream(Adapter):
             )
 
 
-def open_hugging_face_stream(dataset: Any) -> Adapter | None:
+def open_hugging_face_stream(dataset: object) -> Adapter | None:
     own = reads_like(dataset, "datasets.iterable_dataset", "IterableDataset")
     return HuggingFaceStream(dataset) if own else None

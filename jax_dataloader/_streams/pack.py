@@ -45,7 +45,7 @@ class ShiftDocuments(BlockWork):
         self.keep = [name for name in keep if name not in _OWN_FIELDS]
         self.fields = shift.fields | {*self.keep, *(name.partition(".")[0] for name in self.keep)}
 
-    def _numbers(self, columns: Any, name: str) -> Array:
+    def _numbers(self, columns: object, name: str) -> Array:
         values = stack(find_field(columns, name), (name,))
         if not (
             isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf"

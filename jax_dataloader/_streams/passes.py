@@ -31,7 +31,7 @@ __all__ = ["Pass", "Passes"]
 _REMEMBERED = 8  # epochs that can be started again
 
 
-def _generators(value: Any) -> list[Any]:
+def _generators(value: object) -> list[Any]:
     "The `torch.Generator` of a sampler, or of the one that it batches."
     found = [getattr(each, "generator", None) for each in (value, getattr(value, "sampler", None))]
     return [generator for generator in found if is_a(generator, "torch", "Generator")]
@@ -79,7 +79,7 @@ class Passes:
         self.log: list[Pass] = []  # every pass of a sampler, and the latest of a stream
         self.peeked: tuple[Pass, list[Source], Iterator[Source]] | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         log = [dataclasses.replace(each, snapshots=None) for each in self.log]
         return {**vars(self), "log": log, "peeked": None}
 

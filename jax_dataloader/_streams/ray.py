@@ -26,5 +26,5 @@ class RayStream(Adapter):
         return map(Table, ordered.iter_batches(batch_size=size, batch_format="pyarrow")), None
 
 
-def open_ray(dataset: Any) -> Adapter | None:
+def open_ray(dataset: object) -> Adapter | None:
     return RayStream(dataset) if is_a(dataset, "ray.data", "Dataset") else None

@@ -22,14 +22,14 @@ __all__ = ["Epoch", "epochs_of", "Steering", "parse_native_state", "Snapshots"]
 class Epoch(int):
     "An epoch that a loader has set. It is pickled as a plain `int`."
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return int, (int(self),)
 
-    def __deepcopy__(self, memo: Any) -> Epoch:
+    def __deepcopy__(self, memo: object) -> Epoch:
         return self
 
 
-def epochs_of(value: Any, depth: int = 2) -> dict[Path, int]:
+def epochs_of(value: object, depth: int = 2) -> dict[Path, int]:
     "The attributes in which an iterable, or one that it wraps, seems to keep its epoch."
     found: dict[Path, int] = {}
     for name, field in {
@@ -60,7 +60,7 @@ class Steering:
                 fields[path[-1]] = Epoch(number)
         self.left = epochs_of(iterable) if self.ours else {}
 
-    def may_steer(self, iterable: Any) -> bool:
+    def may_steer(self, iterable: object) -> bool:
         for path, now in epochs_of(iterable).items() if self.ours else ():
             left = self.left.get(path, now)
             if type(now) is not Epoch and (type(left) is Epoch or now != left):
@@ -76,8 +76,8 @@ class Steering:
         return epoch
 
 
-# %% ../../nbs/internals/streams/steering.ipynb #819826a7
-def _to_json(value: Any) -> Any:
+# %% ../../nbs/internals/streams/steering.ipynb #27f927e7
+def _to_json(value: object) -> Any:
     if isinstance(value, bytes):
         return {"__bytes__": value.decode("latin-1")}
     if isinstance(value, np.ndarray):

@@ -76,5 +76,5 @@ class TensorStream(Adapter):
         return (Columns(tree, len(next(leaves(tree))[0])) for tree in trees), None
 
 
-def open_tf_data(dataset: Any) -> Adapter | None:
+def open_tf_data(dataset: object) -> Adapter | None:
     return TensorStream(dataset) if is_a(dataset, "tensorflow", "data.Dataset") else None

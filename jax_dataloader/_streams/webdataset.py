@@ -33,5 +33,5 @@ class WebStream(Adapter):
             )
 
 
-def open_webdataset(dataset: Any) -> Adapter | None:
+def open_webdataset(dataset: object) -> Adapter | None:
     return WebStream(dataset) if is_a(dataset, "webdataset", "DataPipeline") else None

@@ -33,7 +33,7 @@ def _holding(tokens: Array, *values: int, copy: bool = True) -> Array:
     return checked_cast(tokens, np.int64, ("input_ids",), "Token ids must fit in int64.")
 
 
-def _flat(field: Any, name: str, kinds: str) -> Ragged | None:
+def _flat(field: object, name: str, kinds: str) -> Ragged | None:
     ragged = as_ragged(field, (name,))
     flat = ragged is not None and isinstance(ragged.values, np.ndarray) and ragged.values.ndim == 1
     return ragged if flat and cast(Any, ragged).values.dtype.kind in kinds else None
@@ -103,7 +103,7 @@ class Shift:
                     "every token, or its answer was cut off. Raise the length, or filter it out.",
                 )
 
-    def _counted(self, columns: Any, name: str, tokens: Array, lengths: Array) -> Array:
+    def _counted(self, columns: object, name: str, tokens: Array, lengths: Array) -> Array:
         "For each token, whether the loss counts it."
         mask = _flat(find_field(columns, name), name, "biuf")
         if mask is None or (mask.lengths != lengths).any():

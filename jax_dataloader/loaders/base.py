@@ -49,7 +49,7 @@ class Fallback:
     def __init__(self, get: Callable[[Any], Any]) -> None:
         self.get, self.__doc__ = get, get.__doc__
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else self.get(instance)
 
 
@@ -95,7 +95,7 @@ class BaseDataLoader:
         self._opened: tuple[Iterator[Task], Context] | None = None  # by a restore, to check it
         self._iterator: EpochIterator | None = None  # behind `next(loader)`, or of endless data
 
-    def _runner(self, workers: WorkerOptions | None, **native: Any) -> Callable[[], Runner]:
+    def _runner(self, workers: WorkerOptions | None, **native: object) -> Callable[[], Runner]:
         "What makes this backend's runners."
         if workers is None:
             return Runner
@@ -109,7 +109,7 @@ class BaseDataLoader:
             "collate_fn=on_tensors(fn) needs backend='tensorflow'. Use on_batch(fn) on the others."
         )
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A copy has its own workers, and its `next` goes on where this loader's does. A worker gets
         one if the `collate_fn` is a method of the loader's owner."""
         progress = copy.copy(self._progress)

@@ -40,13 +40,13 @@ __all__ = ["Options"]
 _MOST_WORKERS = 1024
 
 
-def _collate_fn(name: str, value: Any) -> Any:
+def _collate_fn(name: str, value: object) -> Any:
     if isinstance(value, type) and issubclass(value, Collate):
         raise TypeError(f"collate_fn is a class. Pass an instance: {value.__name__}().")
     return check_callable(name, value)
 
 
-def _pad_batches(name: str, value: Any) -> bool | int:
+def _pad_batches(name: str, value: object) -> bool | int:
     return bool(value) if isinstance(value, bool | np.bool_) else check_int(name, value)
 
 
@@ -59,7 +59,7 @@ def _num_workers(name: str, value: Any) -> int:
     return int(value)
 
 
-def _seconds(name: str, value: Any) -> float:
+def _seconds(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float | np.number) or not value >= 0:
         raise ValueError(f"{name} must be a number of seconds, or 0 for none, but got {value!r}.")
     return cast(float, value)

@@ -47,7 +47,7 @@ class DataLoaderTensorflow(BaseDataLoader):
     def _trace(self, collate: Traced) -> Collate:
         return TracedCollate(collate.fn)
 
-    def _runner(self, workers: WorkerOptions | None, **native: Any) -> Callable[[], Runner]:
+    def _runner(self, workers: WorkerOptions | None, **native: object) -> Callable[[], Runner]:
         if workers or isinstance(
             self._parts.options.collate_fn, Traced
         ):  # that has a map of its own

@@ -41,7 +41,7 @@ class DataLoaderPytorch(BaseDataLoader):
         options.update(drop_last=drop_last, generator=generator, collate_fn=collate_fn)
         super().__init__(dataset, batch_size, shuffle, **options)
 
-    def _runner(self, workers: WorkerOptions | None, **native: Any) -> Callable[[], Runner]:
+    def _runner(self, workers: WorkerOptions | None, **native: object) -> Callable[[], Runner]:
         context = native.get("multiprocessing_context")
         if workers and workers.kind == "process":
             return partial(ProcessPool, workers, process_context(context), loads_torch=True)

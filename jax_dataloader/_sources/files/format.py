@@ -47,7 +47,7 @@ ROW_BYTES = 2**28  # the default of max_row_bytes
 T = TypeVar("T")
 
 
-def _code_digest(value: Any, depth: int = 3) -> str:
+def _code_digest(value: object, depth: int = 3) -> str:
     "What a function is made of, as text that is the same in every process."
     if isinstance(value, CodeType):
         return (
@@ -169,7 +169,7 @@ def chunk_span(entry: Entry, chunk: int, skip: int) -> tuple[int, int]:
     return first + skip, first + entry["counts"][chunk]
 
 
-def runs_of(rows: Iterator[Any], least: int, compressed: bool) -> Entry:
+def runs_of(rows: Iterator[object], least: int, compressed: bool) -> Entry:
     """Cut a file into runs of rows, given where each row starts. Their length follows from the
     number of rows alone. A compressed file can be read only from its start, and is one run."""
     starts, length, total = [], 2**62 if compressed else least, 0
@@ -184,13 +184,13 @@ def runs_of(rows: Iterator[Any], least: int, compressed: bool) -> Entry:
     }
 
 
-def rows_of_run(rows: Iterator[Any], entry: Entry, chunk: int, skip: int) -> Iterator[Any]:
+def rows_of_run(rows: Iterator[object], entry: Entry, chunk: int, skip: int) -> Iterator[Any]:
     "The last run goes on to the end of the file, so that rows that were not counted show."
     last = chunk == len(entry["counts"]) - 1
     return islice(rows, skip, None if last else entry["counts"][chunk])
 
 
-def in_lists(rows: Iterator[Any], size: int) -> Iterator[list[Any]]:
+def in_lists(rows: Iterator[object], size: int) -> Iterator[list[Any]]:
     return iter(lambda: list(islice(rows, size)), [])
 
 

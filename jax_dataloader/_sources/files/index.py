@@ -29,7 +29,7 @@ __all__ = ["Index"]
 _MARK = "jax_dataloader index"
 
 
-def _checksum(value: Any) -> int:
+def _checksum(value: object) -> int:
     return zlib.crc32(json.dumps(value, sort_keys=True).encode())
 
 

@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..._base.tree import Path
 from ..base import Source
 from .format import Entry
 from .storage import File, Handle
 from .tables import Tables
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 # %% auto #0
 __all__ = ["Ipc"]
@@ -44,7 +47,7 @@ class Ipc(Tables):
 
     suffixes = ("arrow",)
 
-    def schema(self, file: File) -> Any:
+    def schema(self, file: File) -> pa.Schema:
         return _open(file)[1].schema
 
     def count(self, file: File) -> Entry:

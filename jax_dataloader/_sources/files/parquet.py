@@ -14,13 +14,16 @@ from contextlib import ExitStack
 from functools import cache
 from importlib import import_module
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..._base.tree import Path
 from ..base import Source
 from .format import Entry
 from .storage import File, Handle
 from .tables import Tables
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 # %% auto #0
 __all__ = ["Parquet"]
@@ -38,7 +41,7 @@ def _spare_files() -> threading.Semaphore:
     )
 
 
-def _always_a_list(kind: Any) -> bool:
+def _always_a_list(kind: pa.DataType) -> bool:
     "Whether a batch has Python values of this type, with or without nulls."
     return bool(
         re.match(r"(large_)?(string|binary)|map<|.*?list<.*(struct|string|binary)", str(kind))
@@ -53,7 +56,7 @@ class Parquet(Tables):
         super().__init__(columns)
         self.footers: dict[File, Any] = {}  # of the files that were read last
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "footers": {}}
 
     def _open(self, file: File, handle: Any, buffer: int = 64 << 10) -> Any:
@@ -70,7 +73,7 @@ class Parquet(Tables):
         self.footers[file] = reader.metadata
         return reader
 
-    def schema(self, file: File) -> Any:
+    def schema(self, file: File) -> pa.Schema:
         return self._open(file, Handle(file)).schema_arrow
 
     def count(self, file: File) -> Entry:

@@ -35,7 +35,7 @@ class RandomFileSource(FileSource):
             self.files.digest, distant=not all(file.local or file.cache for file in files)
         )
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in super().__getstate__().items() if name != "_opened"}
 
     def _check(self, numbers: Iterable[int]) -> None:

@@ -104,7 +104,7 @@ class FileSource(Source):
         self.places: dict[int, _Place] = {}
         self.checked: dict[int, float] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "places": {}, "checked": {}}
 
     def locate(self, row: int) -> tuple[int, int]:

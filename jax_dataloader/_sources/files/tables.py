@@ -9,13 +9,16 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..._base.checks import require
 from ..._base.tree import Path
 from ..arrow import Table, null_paths
 from .format import Entry, Format
 from .storage import File
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 # %% auto #0
 __all__ = ["Tables"]
@@ -27,7 +30,7 @@ def _fits(narrow: str, wide: str) -> bool:
     return narrow == wide or bool(re.fullmatch(re.sub(r"\bnull\b", ".+", re.escape(narrow)), wide))
 
 
-def _type_name(kind: Any) -> str:
+def _type_name(kind: pa.DataType) -> str:
     "Without what makes no difference to a batch, such as the width of offsets."
     return re.sub(
         r"large_|_view| not null|(?<=list<)\w+: |, indices=\w+, ordered=\d", "", str(kind)
@@ -43,12 +46,12 @@ class Tables(Format):
         self.columns, self.identity = columns, f"{self.suffixes[0]} table, columns={columns}"
         self.names: list[str] = []
         self.nullable: frozenset[Path] = frozenset()
-        self.widened: dict[str, Any] = {}  # the types of columns that some files leave open
+        self.widened: dict[str, pa.DataType] = {}  # the types of columns that some files leave open
 
-    def schema(self, file: File) -> Any:
+    def schema(self, file: File) -> pa.Schema:
         raise NotImplementedError
 
-    def types(self, schema: Any) -> dict[str, str]:
+    def types(self, schema: pa.Schema) -> dict[str, str]:
         "The names of the types of the columns that are read."
         counts, types = Counter(schema.names), dict(zip(schema.names, schema.types))
         for name in self.columns or counts:
@@ -58,7 +61,7 @@ class Tables(Format):
                 raise ValueError(f"it has several columns named {name!r}.")
         return {name: _type_name(types[name]) for name in self.columns or counts}
 
-    def nulls(self, batch: Any, names: Collection[str]) -> set[Path]:
+    def nulls(self, batch: pa.RecordBatch, names: Collection[str]) -> set[Path]:
         "The fields of a record batch that have a null."
         columns = zip(batch.schema.names, batch.columns)
         return {p for name, column in columns if name in names for p in null_paths(column, (name,))}
@@ -100,7 +103,7 @@ class Tables(Format):
         narrow.widened = {name: kind for name, kind in self.widened.items() if name in narrow.names}
         return narrow
 
-    def table(self, batch: Any) -> Table:
+    def table(self, batch: pa.RecordBatch) -> Table:
         "A record batch, with the columns and types that all files agree on."
         import pyarrow as pa
 
