@@ -43,7 +43,8 @@ def _as_a_transfer() -> Iterator[None]:
     "The jitted call stands in for `jax.device_put`, so settings that are meant for the user's code are off."
     jax = sys.modules["jax"]
     with (
-        jax.transfer_guard("allow"),
+        jax.transfer_guard_host_to_device("allow"),
+        jax.transfer_guard_device_to_device("allow"),
         jax.disable_jit(False),
         jax.debug_nans(False),
         jax.debug_infs(False),

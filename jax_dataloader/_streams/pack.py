@@ -67,6 +67,9 @@ class ShiftDocuments(BlockWork):
             if not {name, name.partition(".")[0]} & set(fields or ()):
                 # The error should list all the fields that there are, and not only those that were read.
                 find_field(source.reader(Want("columns"))(rows[read], visit.select(read)), name)
+        columns = (
+            columns if fields is None else dict(fields)
+        )  # so that the samples are split only once
         inputs, targets = self.shift(columns, self.limit if self.truncate else None)
         too_long = inputs.lengths > (self.limit or math.inf)
         for i in np.flatnonzero(too_long).tolist():
