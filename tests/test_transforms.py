@@ -178,6 +178,37 @@ def test_only_the_crop_is_decoded(monkeypatch):
     assert shapes == [(64, 82, 3), (54, 80, 3)]
 
 
+@pytest.mark.parametrize("sampling", [0x111111, 0x211111, 0x121111, 0x221111, 0x411111])
+@pytest.mark.parametrize("progressive", [0, 1])
+def test_any_region_has_the_pixels_of_the_whole_image(sampling, progressive):
+    import cv2
+
+    if (decoder := turbo.Decompressor.current()) is None:
+        pytest.skip("needs TurboJPEG 3")
+    draw, options = (
+        rng(0),
+        [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, sampling, cv2.IMWRITE_JPEG_PROGRESSIVE, progressive],
+    )
+    for height, width in draw.integers(1, 130, (20, 2)).tolist():
+        data = cv2.imencode(".jpg", np.asarray(photograph())[200:, 100:][:height, :width], options)[
+            1
+        ].tobytes()
+
+        def region(reduction, *edges, data=data):
+            decoder.header(data)
+            return decoder.region(data, reduction, edges, 3)
+
+        for reduction in (1, 2, 4, 8):
+            shape = -(-height // reduction), -(-width // reduction)
+            everything = region(reduction, 0, 0, *shape)[0]
+            for _ in range(10):
+                (top, bottom), (left, right) = (
+                    sorted(draw.choice(n + 1, 2, False).tolist()) for n in shape
+                )
+                pixels, left = region(reduction, top, left, bottom, right)
+                assert (pixels == everything[top:bottom, left:right])[:, 1:-2].all()
+
+
 def claiming(side):
     data = bytearray(encoded(photograph()))
     struct.pack_into(">HH", data, data.index(b"\xff\xc0") + 5, side, side)

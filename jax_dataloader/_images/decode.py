@@ -114,7 +114,7 @@ class _Jpeg(Picture):
         top, left, bottom, right = box.pixels(height, width)
         # Colours are interpolated from their neighbours, so the region's own edges would be off.
         edges = top, max(left - 1, 0), bottom, min(right + 2, width)
-        pixels, left = self.turbo.region(self.data, reduction, edges, self.channels, shrink > 1)
+        pixels, left = self.turbo.region(self.data, reduction, edges, self.channels)
         return pixels, box.moved(-top, -left)
 
 

@@ -22,7 +22,6 @@ __all__ = ["turbo_library", "Decompressor"]
 
 # %% ../../nbs/internals/images/turbo.ipynb #57bd8b10
 _SUBSAMPLING, _WIDTH, _HEIGHT, _PRECISION, _COLORSPACE = 4, 5, 6, 7, 8  # parameters of tj3Get
-_FAST_UPSAMPLE = 9  # of tj3Set
 _BLOCK_WIDTHS = (8, 16, 16, 8, 8, 32, 8)  # by subsampling
 _PIXEL_FORMATS = {3: 0, 1: 6}  # by channels
 _DAMAGE = re.compile("premature end|bad huffman|bad arithmetic|found marker", re.IGNORECASE)
@@ -104,14 +103,13 @@ class Decompressor:
         reduction: int,
         edges: tuple[int, int, int, int],
         channels: int,
-        rough: bool,  # Repeat the colour samples instead of interpolating them
     ) -> tuple[Array, int]:
         """Some pixels of the file whose header was read last, and the column at which they start: the
         first of a block. `edges` count pixels of the reduced image."""
         library, handle, (top, left, bottom, right) = self.library, self.handle, edges
         left -= left % (_BLOCK_WIDTHS[self.subsampling] // reduction)
         out = np.empty((bottom - top, right - left, channels), np.uint8)
-        library.tj3Set(handle, _FAST_UPSAMPLE, rough)
+        # Fast upsampling stays off: with a region, the wheel's build gives wrong pixels, or crashes.
         refused = library.tj3SetScalingFactor(
             handle, _Scale(1, reduction)
         ) or library.tj3SetCroppingRegion(handle, _Region(left, top, right - left, bottom - top))

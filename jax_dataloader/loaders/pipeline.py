@@ -227,7 +227,7 @@ class Pipeline:
         return None
 
     def _read_directly(self, plan: SlicePlan, seed: int, at: Position) -> Batches:
-        "Without tasks and stages, which cost a fifth of the speed on the mnist workload."
+        "Without tasks and stages, which cost a tenth of the speed on the mnist workload."
         read, collate, pure = self.read.reader, self.collate, self.read.pure
         first, shard = at.row(plan.stride) + plan.offset - at.step * plan.stride, plan.shard.number
         for step, rows in enumerate(plan.rows(seed, at), at.step):
