@@ -2293,8 +2293,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'jax_dataloader/_sources/windows.py'),
                                                  'jax_dataloader._sources.windows.Windows.__init__': ( 'internals/sources/windows.html#windows.__init__',
                                                                                                        'jax_dataloader/_sources/windows.py'),
-                                                 'jax_dataloader._sources.windows.Windows._array_reader': ( 'internals/sources/windows.html#windows._array_reader',
-                                                                                                            'jax_dataloader/_sources/windows.py'),
                                                  'jax_dataloader._sources.windows.Windows._scan': ( 'internals/sources/windows.html#windows._scan',
                                                                                                     'jax_dataloader/_sources/windows.py'),
                                                  'jax_dataloader._sources.windows.Windows.arrays': ( 'internals/sources/windows.html#windows.arrays',

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -150,6 +150,8 @@ class MappedField(Mapped):
     ) -> Any:
         draws = self.step.draw(transform.draws, rows, visit)
         outcome = attempt(lambda values: transform.column(values, draws), values)
+        if isinstance(outcome, Column):  # so that a failure to stack it names the right rows
+            outcome.rows = cast(FileRows, visit.rows).index if visit else rows
         if (
             type(outcome) is not Failure
             or not is_damage(outcome.error)

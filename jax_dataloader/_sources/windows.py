@@ -25,8 +25,8 @@ from jax_dataloader._base.columns import (
 from .._base.draws import Visit
 from .._base.gather import gatherer
 from .._base.spans import Episodes, ListedSpans, Spans
-from .._base.tree import Path, is_array, tree_map
-from .arrays import ArraySource, tree_reader
+from .._base.tree import Path, tree_map
+from .arrays import tree_reader
 from .base import Chunks, Piece, Reader, Source, Want
 from .held import Columns, whole
 from .joined import Joined
@@ -91,15 +91,6 @@ class Windows(Source):
             "columns", batch_size=want.batch_size * length, only=want.only, private=want.private
         )
         read = run_reader(self.inner) or self.inner.reader(inner)
-        flat = type(arrays := self.inner.arrays) is dict and all(map(is_array, arrays.values()))
-        if (
-            flat
-            and self.size
-            and self.inner.size >= length
-            and want.form != "samples"
-            and not want.only
-        ):
-            return self._array_reader(arrays)
 
         def reader(rows: Array, visit: Visit | None) -> Any:
             (within, is_pad), count = locate(rows), len(rows)
@@ -114,26 +105,6 @@ class Windows(Source):
                 )
                 form = want.form
             return convert(columns if is_pad is None else _with_mask(columns, is_pad), form)
-
-        return reader
-
-    def _array_reader(self, arrays: dict[Any, Any]) -> Reader:
-        "A window without padding is one copy, which takes two thirds of the time of a copy for each row."
-        last = self.inner.size - self.length
-        every = Windows(
-            ArraySource(arrays), Episodes(np.array([0, self.inner.size]), self.length, 1, None)
-        )
-        take, take_rows = every.reader(Want()), tree_reader(arrays, partial(gatherer, batch_size=0))
-
-        def reader(rows: Array, visit: Visit | None) -> Any:
-            within, is_pad = self.spans.locate(rows)
-            columns = take(np.minimum(within[:, 0], last), None)
-            if is_pad is None:
-                return columns
-            if len(padded := np.flatnonzero(is_pad[:, 0] | is_pad[:, -1])):
-                for name, values in take_rows(within[padded], None).items():
-                    columns[name][padded] = values
-            return _with_mask(columns, is_pad)
 
         return reader
 
