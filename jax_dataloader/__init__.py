@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from .records import ParseExample, TFDSDataset
     from .tokens import TokenDataset
 
-# These are a third of the package's import time, so they wait for their first use.
+# These load the whole file layer, so they wait for their first use.
 _LATER = {
     "FileDataset": "files",
     "ParseExample": "records",

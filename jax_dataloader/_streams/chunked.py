@@ -111,10 +111,8 @@ class _LaneReader:
         self.count = -(-len(span) // (stream.buffer or _UNSHUFFLED))
         self.strands: list[_Strand] = []
         # Many threads hide the delay of requests, but with none to make they slow each other down.
-        self.threads = min(
-            stream.chunks.threads,
-            count_cores() if stream.chunks.at_hand() else stream.chunks.threads,
-        )
+        most = stream.chunks.threads
+        self.threads = min(most, count_cores()) if stream.chunks.at_hand() else most
 
     def before(self, number: int) -> Array:
         "How many rows of each strand lie in the buffers before this one."

@@ -62,10 +62,7 @@ def _read_local(path: str) -> bytes:
 
 
 def _read_remote(file: File) -> bytes:
-    try:
-        return file.read(0, file.size)
-    except Exception as error:
-        raise Format().explain(file, error)  # noqa: B904
+    return Format().explained(lambda file: file.read(0, file.size), file)
 
 
 class ImageFiles(Source):

@@ -124,7 +124,7 @@ class _SavedColumn:
 
     def check(self, number: int) -> None:
         "Rows are gathered by their offsets, unchecked."
-        (chunk := self.chunks[number]).validate(full=True)
+        chunk = self.chunks[number]  # its record batch was just validated
         fixed = isinstance(self.values, Lists) and self.values.width is not None
         if (
             fixed
