@@ -107,6 +107,19 @@ def test_any_windows_are_those_of_a_plain_loop(
         assert found == dict(enumerate(expected))
 
 
+@pytest.mark.parametrize("length, pad", [(4, None), (4, (1, 2)), (1, (0, 0)), (30, (29, 29))])
+@pytest.mark.parametrize("each_row", [False, True])
+def test_windows_of_arrays_in_any_layout(length, pad, each_row, backend):
+    ids, x = np.arange(24) // 8, np.arange(144).reshape(24, 6)
+    data = {"fortran": np.asfortranarray(x), "views": (x[::-1, ::2], x[:, 0] > 50)}
+    rows, masks = map(np.array, zip(*by_hand(ids, length, 2, pad or (0, 0))))
+    expected = {"fortran": x[rows], "views": tuple(view[rows] for view in data["views"])}
+    windows = jdl.WindowDataset(data, length, stride=2, by=ids, pad=pad)
+    batch = whole(windows.map(dict) if each_row else windows, backend)
+    assert_same_tree(batch, expected | ({"is_pad": masks} if pad else {}))
+    assert batch["fortran"].flags.c_contiguous and x.sum() == sum(range(144))
+
+
 @pytest.fixture
 def folder(tmp_path):
     for i in range(40):
@@ -209,11 +222,10 @@ def test_a_split_keeps_its_parts_whatever_the_dtype():
         assert parts(ids, by)[1] == [1, 4, 7, 8, 15]
 
 
-def test_a_split_by_file_follows_the_path_under_the_folder(folder, tmp_path):
+def test_a_split_by_file_follows_the_path_under_the_folder(folder, tmp_path, backend):
     def held_out(path):
-        return set(
-            whole(jdl.random_split(jdl.FileDataset(path), [0.5, 0.5], by="__file__")[1])["id"]
-        )
+        _, part = jdl.random_split(jdl.FileDataset(path), [0.5, 0.5], by="__file__")
+        return set(whole(part, backend)["id"])
 
     before, moved = held_out(folder), shutil.copytree(folder, tmp_path / "elsewhere")
     assert held_out(moved) == held_out(moved / "*/*.parquet") == before and 10 < len(before) < 30

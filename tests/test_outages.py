@@ -144,12 +144,13 @@ def test_ctrl_c_and_close_dont_wait_for_the_store(server, folder, options, kind)
     )
 
 
-def test_a_second_epoch_fetches_nothing_and_a_replaced_file_is_seen(server, folder, tmp_path):
+def test_a_second_epoch_fetches_nothing_and_a_replaced_file_is_seen(
+    server, folder, tmp_path, backend
+):
     def epoch():
         server.sent = 0
-        assert_same_tree(
-            list(loader(jdl.FileDataset(server.url, cache=tmp_path / "cache"))), local(folder)
-        )
+        dataset = jdl.FileDataset(server.url, cache=tmp_path / "cache")
+        assert_same_tree(list(loader(dataset, backend)), local(folder))
         return server.sent
 
     assert epoch() >= size_of(folder) and epoch() == 0
