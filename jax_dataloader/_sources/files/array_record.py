@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from typing import Any, TypeVar, cast
@@ -19,7 +19,7 @@ from ..._base.checks import Array, require
 from ..._base.columns import Column
 from ..._base.failures import Changed
 from ..base import ColumnSource, Source, Want
-from .format import Entry, RandomFormat, chunk_span, even_counts
+from .format import Entry, RandomFormat, even_counts
 from .records import Records, held_records
 from .storage import File
 from ..joined import group_by
@@ -118,6 +118,3 @@ class ArrayRecord(Records, RandomFormat):
 
     def take(self, file: File, entry: Entry, rows: Array) -> Source:
         return held_records(_read(file, entry, rows))
-
-    def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
-        yield self.take(file, entry, np.arange(*chunk_span(entry, chunk, skip)))

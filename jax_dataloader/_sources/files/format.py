@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -154,6 +154,10 @@ class RandomFormat(Format):
     def take(self, file: File, entry: Entry, rows: Array) -> Source | None:
         "Increasing rows of one chunk, numbered within the file; `None` if it must be scanned."
         return None
+
+    def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
+        "For a file of `even_counts` that `take` can always read."
+        yield cast(Source, self.take(file, entry, np.arange(*chunk_span(entry, chunk, skip))))
 
 
 def even_counts(rows: int, row_bytes: int, multiple: int = 1) -> list[int]:

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from ..._base.checks import Array
 from ..._base.columns import consecutive
 from ..arrays import ArraySource
 from ..base import Source
-from .format import Entry, RandomFormat, chunk_span, even_counts
+from .format import Entry, RandomFormat, even_counts
 from .storage import File
 from ..foreign import array_column
 from ..held import Columns
@@ -86,6 +85,3 @@ class Npy(RandomFormat):
     def take(self, file: File, entry: Entry, rows: Array) -> Source:
         values = np.concatenate([self._read(file, entry, *run) for run in consecutive(rows)])
         return Columns(array_column(values), len(values))
-
-    def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
-        yield self.take(file, entry, np.arange(*chunk_span(entry, chunk, skip)))
