@@ -31,8 +31,9 @@ _OWN = re.compile(r"[0-9a-f]{32}\.(\d+|whole|part)")
 Fetch: TypeAlias = Callable[[int, int], bytes]  # a range of a file's bytes
 
 
-def _checksum(key: str, page: int, data: bytes | memoryview) -> bytes:
-    return cast(bytes, require("xxhash", "files").xxh3_64_digest(data, int(key[:16], 16) ^ page))
+def _checksums(key: str, pages: range, data: memoryview) -> list[bytes]:
+    digest, seed = require("xxhash", "files").xxh3_64_digest, int(key[:16], 16)
+    return [digest(data[i * _PAGE :][:_PAGE], seed ^ page) for i, page in enumerate(pages)]
 
 
 def _by_block(pages: range, data: memoryview) -> Iterator[tuple[int, range, memoryview]]:
@@ -111,22 +112,17 @@ class Cache:
                 into = into[: file.readinto(into)]
         except OSError:
             return list(pages)
-        found = (_checksum(key, page, into[i * _PAGE :][:_PAGE]) for i, page in enumerate(pages))
+        found = _checksums(key, pages, into)
         return [
             page for page, each in zip(pages, found) if sums[page % _PAGES * _SUM :][:_SUM] != each
         ]
 
-    def holds(self, key: str, start: int, stop: int) -> bool:
-        "Whether a range seems to be here. Its pages aren't checked."
-        for block, pages, _ in _by_block(range(start // _PAGE, -(-stop // _PAGE)), memoryview(b"")):
-            try:
-                with open(f"{self.folder}/{key}.{block}", "rb", buffering=0) as file:
-                    sums = file.read(_HEADER)
-            except OSError:
-                return False
-            if not all(any(sums[page % _PAGES * _SUM :][:_SUM]) for page in pages):
-                return False
-        return True
+    def holds(self, key: str, offset: int) -> bool:
+        "Whether a byte seems to be here. Its page isn't checked."
+        block, page = divmod(offset // _PAGE, _PAGES)
+        with suppress(OSError), open(f"{self.folder}/{key}.{block}", "rb", buffering=0) as file:
+            return any(file.read(_HEADER)[page * _SUM :][:_SUM])
+        return False
 
     def _keep(self, key: str, size: int, pages: range, data: memoryview) -> None:
         blocks = list(_by_block(pages, data))
@@ -137,14 +133,11 @@ class Cache:
             }
         )
         for block, within, part in blocks:
-            sums = [
-                _checksum(key, page, part[i * _PAGE :][:_PAGE]) for i, page in enumerate(within)
-            ]
             with open(f"{self.folder}/{key}.{block}", "r+b", buffering=0) as file:
                 file.seek(_HEADER + within.start % _PAGES * _PAGE)
                 file.write(part)
                 file.seek(within.start % _PAGES * _SUM)
-                file.write(b"".join(sums))
+                file.write(b"".join(_checksums(key, within, part)))
 
     def read(self, key: str, size: int, start: int, stop: int, fetch: Fetch) -> memoryview:
         "A range of a file of `size` bytes."

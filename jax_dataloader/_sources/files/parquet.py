@@ -124,12 +124,10 @@ class Parquet(Tables):
                 handle = stack.enter_context(import_module("pyarrow").OSFile(file.path))
             if not file.local:
                 start, stop, used = self._extent(file, chunk)
-                if not file.at_hand(start, stop):
-                    buffer = max((2 << 20) // len(self.names), 256 << 10)
-                    if stop - start <= min(
-                        _ONE_REQUEST, 2 * used
-                    ):  # or else a request for each column
-                        handle.fetch_ahead(start, stop)
+                buffer = max((2 << 20) // len(self.names), 256 << 10)  # a request for each column
+                if stop - start <= min(_ONE_REQUEST, 2 * used):
+                    handle.fetch_ahead(start, stop)
+                    buffer = 0  # pyarrow then decodes those bytes in place
             reader = self._open(file, handle, buffer)
             for batch in reader.iter_batches(max(size, 64), [chunk], self.names, use_threads=False):
                 if skip < len(batch):

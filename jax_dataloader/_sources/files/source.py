@@ -127,8 +127,7 @@ class FileSource(Source):
     def _cached(self) -> bool:
         "Whether the cache has the files, to judge by a few places spread through them."
         places = ((self.listed[i * len(self.listed) // 32], i * 13 % 32) for i in range(32))
-        starts = ((file, file.size * part // 32) for file, part in places)
-        return all(file.cache and file.at_hand(start, start + 1) for file, start in starts)
+        return all(file.at_hand(file.size * part // 32) for file, part in places)
 
     def _check_unchanged(self, number: int, opening: bool) -> None:
         file, now = self.listed[number], time.monotonic()

@@ -245,9 +245,9 @@ class File(NamedTuple):
             self._cache_key(), self.size, start, stop, partial(self.store.read, self)
         )
 
-    def at_hand(self, start: int, stop: int) -> bool:
-        "Whether a range can be read with no request."
-        return self.local or bool(self.cache and self.cache.holds(self._cache_key(), start, stop))
+    def at_hand(self, offset: int) -> bool:
+        "Whether the cache has this byte."
+        return bool(self.cache and self.cache.holds(self._cache_key(), offset))
 
     def copy(self, renew: bool = False) -> str:
         "The path of a whole copy in the cache."
