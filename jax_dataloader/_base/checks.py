@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterable
 from importlib import import_module
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -18,6 +18,7 @@ import numpy as np
 __all__ = [
     "check_int",
     "check_optional_int",
+    "check_seconds",
     "check_flag",
     "check_choice",
     "check_callable",
@@ -48,6 +49,12 @@ def check_int(name: str, value: Any, minimum: int | None = 1) -> int:
 def check_optional_int(name: str, value: Any, minimum: int = 1) -> int | None:
     "As `check_int`, letting `None` through."
     return None if value is None else check_int(name, value, minimum)
+
+
+def check_seconds(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | np.number) or not value >= 0:
+        raise ValueError(f"{name} must be a number of seconds, or 0 for none, but got {value!r}.")
+    return cast(float, value)
 
 
 def check_flag(name: str, value: Any) -> bool:

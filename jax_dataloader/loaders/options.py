@@ -20,6 +20,7 @@ from jax_dataloader._base.checks import (
     check_choice,
     check_flag,
     check_int,
+    check_seconds,
     option,
     require,
 )
@@ -59,12 +60,6 @@ def _num_workers(name: str, value: Any) -> int:
     return int(value)
 
 
-def _seconds(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float | np.number) or not value >= 0:
-        raise ValueError(f"{name} must be a number of seconds, or 0 for none, but got {value!r}.")
-    return cast(float, value)
-
-
 # %% ../../nbs/internals/loaders/options.ipynb #2603a019
 @dataclass(eq=False)
 class Options(Sampling):
@@ -84,7 +79,7 @@ class Options(Sampling):
         2, check_int, needs=("num_workers", "device"), none_is_default=True
     )
     worker_init_fn: Any = option(None, check_callable, helps=("num_workers",))
-    timeout: float = option(0, _seconds, needs=("num_workers",))
+    timeout: float = option(0, check_seconds, needs=("num_workers",))
     persistent_workers: bool | None = option(None, check_flag, helps=("num_workers",))
     in_order: bool = option(True, check_flag)
     pin_memory: bool = option(False, check_flag)

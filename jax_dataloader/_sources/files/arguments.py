@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from ..._base.checks import check_optional_int
+from ..._base.checks import check_optional_int, check_seconds
 from .cache import Cache
 from .retrying import Retries
 
@@ -34,12 +34,7 @@ class Storage:
     ) -> None:
         if not isinstance(cache, str | os.PathLike | None) or "://" in str(cache):
             raise TypeError(f"cache must be a local folder, but got {cache!r}.")
-        if (
-            isinstance(retry_for, bool)
-            or not isinstance(retry_for, int | float)
-            or not retry_for >= 0
-        ):
-            raise ValueError(f"retry_for must be a number of seconds, but got {retry_for!r}.")
+        check_seconds("retry_for", retry_for)
         whole = isinstance(cache_bytes, float) and cache_bytes.is_integer()  # as 50e9 is
         self.limit = check_optional_int(
             "cache_bytes", int(cache_bytes or 0) if whole else cache_bytes
