@@ -107,6 +107,26 @@ def test_the_new_weights_hold_and_a_new_source_starts_at_its_beginning(backend):
     assert np.bincount(rows[rows >= 200] - 200).max() == 4
 
 
+@pytest.mark.filterwarnings("ignore:.*removed")
+def test_a_kept_source_ends_its_pass_after_a_change_and_a_move_to_other_hosts(backend):
+    def hosts(names, count):
+        data = {"web": np.arange(48), "code": np.arange(100, 130), "math": np.arange(200, 230)}
+        mixture = jdl.MixedDataset({name: data[name] for name in names}, dict.fromkeys(names, 1))
+        shards = {"num_shards": count, "num_lanes": LANES}
+        return [
+            jdl.DataLoader(mixture, backend, BATCH // count, True, shard_index=i, **shards)
+            for i in range(count)
+        ]
+
+    seen = draw(loaders := hosts(["web", "code"], 1), 4, defaultdict(list))
+    for count, strict in ((1, False), (2, True)):
+        states, loaders = list(map(saved, loaders)), hosts(["math", "web"], count)
+        for each in loaders:
+            each.load_state_dict(states, strict=strict)
+        draw(loaders, 4, seen)
+    assert sorted(row for lane in range(LANES) for row in seen[lane, 0]) == list(range(48))
+
+
 def test_a_change_keeps_its_order_and_its_state_opens():
     fixtures = json.loads((ROOT / "tests/fixtures/state_format_3.json").read_text())
     assert len(fixtures) == 2
