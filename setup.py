@@ -24,7 +24,6 @@ def requirements(extra: str) -> list[str]:
 
 setup(
     version=project["version"],
-    description=project["description"],
     author=project["author"],
     python_requires=f">={project['min_python']}",
     install_requires=project["requirements"].split(),

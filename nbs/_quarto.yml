@@ -51,6 +51,7 @@ website:
       - benchmarks.md
       - section: API
         href: api.qmd
-        contents: [samplers.ipynb, subsets.ipynb, windows.ipynb, padding.ipynb, text.ipynb, batch.ipynb]
-      - section: Internals
-        contents: internals/**
+        contents: [samplers.ipynb, subsets.ipynb, windows.ipynb, padding.ipynb, text.ipynb, batch.ipynb, utils.ipynb]
+      - section: Backends
+        contents: [backends/jax.ipynb, backends/torch.ipynb, backends/tensorflow.ipynb]
+      - stored.md

@@ -118,15 +118,17 @@ def test_pin_memory_says_when_it_does_nothing():
 def test_names_of_version_0_1():
     import jax.numpy as jnp
 
+    from jax_dataloader._base.dataset import Dataset
     from jax_dataloader.core import DataLoader
-    from jax_dataloader.datasets import ArrayDataset, Dataset, JAXDataset
+    from jax_dataloader.datasets import ArrayDataset, JAXDataset
     from jax_dataloader.loaders import (
         BaseDataLoader,
         DataLoaderJAX,
         DataLoaderPytorch,
         DataLoaderTensorflow,
     )
-    from jax_dataloader.utils import Generator, asnumpy, get_config
+    from jax_dataloader.random import Generator, get_config
+    from jax_dataloader.utils import asnumpy
 
     assert DataLoader is jdl.DataLoader and JAXDataset is Dataset and get_config().global_seed == 42
     dataset = ArrayDataset(jnp.arange(3), torch.ones(3))
