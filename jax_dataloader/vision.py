@@ -6,13 +6,13 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ._base.checks import Array, check_flag, check_int, check_rows
+from ._base.secrets import without_secrets
 from ._images.geometry import Crop, centered, random_box, resized, whole_image, window
 from ._images.resample import cut_windows, mirror
 from ._images.transform import ImageTransform, check_range, check_shape, check_size
@@ -21,7 +21,8 @@ from ._opening.opener import Opener
 from ._sources.base import Source
 from ._sources.files.arguments import Storage
 from ._sources.files.images import ImageFiles, list_images
-from ._sources.files.storage import Store, without_queries
+from ._sources.files.splits import names_a_split
+from ._sources.files.storage import Store
 from .chains import Composable
 
 # %% auto #0
@@ -46,11 +47,16 @@ class ImageFolder(View, Composable):
     ) -> None:
         store = Store(root, storage := Storage(storage_options, cache, cache_bytes, retry_for))
         storage.check_needed(not store.local)
-        (found, loose), url = list_images(store), without_queries(os.fspath(root))
+        (found, loose), url = list_images(store), without_secrets(os.fspath(root))
         if not (any(found.values()) or loose):
             raise FileNotFoundError(f"There are no images under {url!r}.")
         if isinstance(classes, str) or classes is not None and len(set(classes)) < len(classes):
             raise ValueError(f"classes must list each name once, but got {classes!r:.200}.")
+        if classes is None and found and all(map(names_a_split, found)):
+            raise ValueError(
+                f"The subfolders of {url} are the splits {list(found)}, which would become labels. "
+                "Pass one of them as root. If they are classes, name them in classes=."
+            )
         self.classes = list(found if classes is None else classes)
         numbers = {name: number for number, name in enumerate(self.classes)}
         if unknown := [name for name in found if name not in numbers]:
@@ -62,11 +68,10 @@ class ImageFolder(View, Composable):
                 f"The images of {url} are in no class's subfolder. For images without labels, "
                 "pass a folder with no subfolders, and omit classes."
             )
-        if found and loose:
-            warnings.warn(
-                f"{len(loose)} images lie directly in {url}, and are left out as they have no "
-                "class. Move them into subfolders.",
-                stacklevel=2,
+        if found and loose and classes is None:
+            raise ValueError(
+                f"{len(loose)} images lie directly in {url}, and have no class. Move them into "
+                "subfolders, or to leave them out, name the subfolders in classes=."
             )
         counts = list(map(len, found.values()))
         labels = np.repeat([numbers[name] for name in found], counts) if found else None
@@ -85,7 +90,7 @@ class ImageFolder(View, Composable):
 class Decode(ImageTransform):
     "The whole image."
 
-    def __init__(self, mode: str = "RGB", *, exif: bool = True) -> None:
+    def __init__(self, mode: str | None = "RGB", *, exif: bool = True) -> None:
         super().__init__(mode, exif)
 
     def crop(self, height: int, width: int, draws: list[float]) -> Crop:
@@ -103,7 +108,7 @@ class Resize(ImageTransform):
         self,
         size: int | tuple[int, int],  # The shorter side, or (height, width)
         *,
-        mode: str = "RGB",
+        mode: str | None = "RGB",
         exif: bool = True,
     ) -> None:
         super().__init__(mode, exif)
@@ -124,7 +129,7 @@ class CenterCrop(ImageTransform):
         size: int | tuple[int, int],  # A square's side, or (height, width)
         *,
         resize: int | tuple[int, int] | None = None,  # First resize the shorter side to this
-        mode: str = "RGB",
+        mode: str | None = "RGB",
         exif: bool = True,
     ) -> None:
         super().__init__(mode, exif)
@@ -156,7 +161,7 @@ class RandomCrop(ImageTransform):
         *,
         padding: int = 0,  # Zeros on each side, added first
         flip: bool = False,  # Mirror half of the images, left to right
-        mode: str = "RGB",
+        mode: str | None = "RGB",
         exif: bool = True,
     ) -> None:
         super().__init__(mode, exif)
@@ -202,7 +207,7 @@ class RandomResizedCrop(ImageTransform):
         scale: tuple[float, float] = (0.08, 1.0),  # The range of the box's share of the area
         ratio: tuple[float, float] = (3 / 4, 4 / 3),  # The range of its width over its height
         flip: bool = False,  # Mirror half of the images, left to right
-        mode: str = "RGB",
+        mode: str | None = "RGB",
         exif: bool = True,
     ) -> None:
         super().__init__(mode, exif)

@@ -60,8 +60,9 @@ def test_classes(root):
     with pytest.raises(FileNotFoundError, match="no folder"):
         ImageFolder(root / "bird")
     shutil.copy(root / "cat/00.jpg", root)
-    with pytest.warns(UserWarning, match="1 images lie directly"):
-        assert len(ImageFolder(root)) == 6
+    with pytest.raises(ValueError, match="1 images lie directly.*classes="):
+        ImageFolder(root)
+    assert len(ImageFolder(root, classes=["cat", "dog"])) == 6
 
 
 def test_a_state_follows_the_files_names_wherever_they_lie(root):

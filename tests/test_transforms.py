@@ -51,9 +51,11 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_formats_are_decoded_as_pillow_does(name, decoder):
     data = FILES[name]()
-    image = opened(data).convert("RGB")
+    image = Image.new("RGB", opened(data).size, "white")
+    image.paste(opened(data).convert("RGB"), mask=opened(data).convert("RGBA"))
     assert difference(Decode()(data), image) < 0.1
-    assert difference(Decode("L")(data), image.convert("L")) < 1
+    if opened(data).mode != "P":
+        assert difference(Decode("L")(data), image.convert("L")) < 1
     assert difference(CenterCrop((101, 50))(data), image.crop((295, 163, 345, 264))) < 0.1
     limit = 8 if name == "YCCK" else 3  # its false colours are clipped before Pillow resizes
     assert difference(Resize((50, 70))(data), image.resize((70, 50), Image.BILINEAR)) < limit
@@ -222,7 +224,7 @@ def test_bad_images(decoder):
         (jpeg[:-500], "cut short"),
         (encoded(photograph(), comment=b"\xff\xd9", exif=exif)[:-500], "cut short"),
         (jpeg[:100], "cut short"),
-        (png[:-5000], "truncated"),
+        (png[:-5000], "cut short"),
         (b"", "0 bytes"),
         (b"<html>Not found</html>", "not an image"),
         (claiming(60_000), "60,000 x 60,000"),

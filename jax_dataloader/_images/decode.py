@@ -1,93 +1,47 @@
-"""Anything that a transform takes, as a picture whose size is known before it is decoded."""
+"""From anything that a transform takes to a `Picture`, by the quickest decoder that is right for it.
+
+Plain JPEGs go to TurboJPEG, which can decode just a region, and plain PNGs to OpenCV. Pillow takes
+all others, and has the last word on any file that those two complain of.
+"""
 
 from __future__ import annotations
 
 import io
+import math
 import os
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, cast
+from contextlib import suppress
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jax_dataloader._base.checks import Array, is_a, require
+from jax_dataloader._base.failures import Outage
+from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._base.tree import children, is_array_like, is_list, to_numpy
-from jax_dataloader._images.geometry import Box, Crop
-from jax_dataloader._images.resample import mirror, opencv, resample
+from jax_dataloader._images.geometry import Box
+from jax_dataloader._images.picture import Picture, check_pixels, of_array, reduction_for
+from jax_dataloader._images.pillow import (
+    as_damage,
+    from_pillow,
+    has_deep_colours,
+    orientation_of,
+    pillow,
+)
+from jax_dataloader._images.resample import opencv
 from jax_dataloader._images.turbo import Decompressor
 
-MOST_PIXELS = 2**28
 _PNG = b"\x89PNG\r\n\x1a\n"
-_FOR_PILLOW = frozenset({b"iCCP", b"eXIf", b"acTL"})  # chunks with a profile, EXIF or an animation
-_ORIENTATION = 274  # the EXIF tag
-# By orientation: whether the stored image is transposed, and then flipped down and across.
-_TURNS = {
-    2: (0, 0, 1),
-    3: (0, 1, 1),
-    4: (0, 1, 0),
-    5: (1, 0, 0),
-    6: (1, 0, 1),
-    7: (1, 1, 1),
-    8: (1, 1, 0),
-}
+_GREY, _COLOUR, _PALETTE = 0, 2, 3  # PNG's colour types without alpha
+# Chunks with an orientation, transparency or an animation.
+_FOR_PILLOW = frozenset({b"eXIf", b"tEXt", b"zTXt", b"iTXt", b"tRNS", b"acTL"})
+_XMP = b"http://ns.adobe.com/xap/1.0/\0"
 
 
-class Picture:
-    "Pixels in memory, with a channel axis."
-
-    orientation = 1
-    flat = False  # the user's array had no channel axis
-    fresh = False  # its pixels were decoded just now, and are upright
-
-    def __init__(self, pixels: Array) -> None:
-        self.array, self.stored = pixels, cast("tuple[int, int]", pixels.shape[:2])
-        self.channels, self.dtype = pixels.shape[2], pixels.dtype
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        "The height and width when it is upright."
-        return self.stored[::-1] if self.orientation in (5, 6, 7, 8) else self.stored
-
-    def pixels(self, box: Box, shrink: float) -> tuple[Array, Box]:
-        "Pixels that cover a box of the stored image, at most so much smaller; and the box in those."
-        return self.array, box
-
-    def _draw_stored(self, box: Box, out: Array) -> None:
-        shrink = min((box.bottom - box.top) / len(out), (box.right - box.left) / out.shape[1])
-        resample(*self.pixels(box, shrink), out)
-
-    def _draw_upright(self, box: Box, out: Array) -> None:
-        if self.orientation not in _TURNS:
-            return self._draw_stored(box, out)
-        transposed, down, across = _TURNS[self.orientation]
-        (top, left, bottom, right), (height, width) = box, self.shape
-        top, bottom = (height - bottom, height - top) if down else (top, bottom)
-        left, right = (width - right, width - left) if across else (left, right)
-        box = Box(left, top, right, bottom) if transposed else Box(top, left, bottom, right)
-        view = out[:: -1 if down else 1, :: -1 if across else 1].swapaxes(0, transposed)
-        self._draw_stored(box, stored := np.empty(view.shape, out.dtype))
-        view[...] = stored
-
-    def draw(self, crop: Crop, out: Array) -> None:
-        "Fill `out`, which is contiguous and has a channel axis."
-        if crop.place:
-            out[...] = 0
-        if (part := out[crop.place] if crop.place else out).size:
-            self._draw_upright(crop.box, part)
-        if crop.flip:
-            mirror(out)
-
-
-def check_pixels(height: int, width: int) -> tuple[int, int]:
-    if height * width > MOST_PIXELS:
-        raise ValueError(f"an image of {height:,} x {width:,} has over {MOST_PIXELS:,} pixels.")
-    return height, width
-
-
-def _reduction(shrink: float) -> int:
-    "The scales that libjpeg-turbo has vectorised."
-    return 8 if shrink >= 8 else 4 if shrink >= 4 else 2 if shrink >= 2 else 1
+def _open_with_pillow(data: bytes) -> Any:
+    open_image = pillow().open
+    with as_damage():
+        return open_image(io.BytesIO(data))
 
 
 class _Jpeg(Picture):
@@ -98,125 +52,129 @@ class _Jpeg(Picture):
     def __init__(
         self, data: bytes, turbo: Decompressor, shape: tuple[int, int], channels: int
     ) -> None:
-        self.data, self.turbo, self.stored, self.channels = data, turbo, shape, channels
+        self.data = data
+        self.turbo = turbo
+        self.stored = shape
+        self.channels = channels
 
     def pixels(self, box: Box, shrink: float) -> tuple[Array, Box]:
-        box = box.moved(0, 0, 1 / (reduction := _reduction(shrink)))
-        height, width = -(-self.stored[0] // reduction), -(-self.stored[1] // reduction)
-        top, left, bottom, right = box.pixels(height, width)
+        reduction = reduction_for(shrink)
+        reduced = box.moved(0, 0, 1 / reduction)
+        height, width = (math.ceil(length / reduction) for length in self.stored)
+        top, left, bottom, right = reduced.pixels(height, width)
         # Colours are interpolated from their neighbours, so the region's own edges would be off.
         edges = top, max(left - 1, 0), bottom, min(right + 2, width)
-        pixels, left = self.turbo.region(self.data, reduction, edges, self.channels)
-        return pixels, box.moved(-top, -left)
+        if region := self.turbo.region(self.data, reduction, edges, self.channels):
+            pixels, left = region
+            return pixels, reduced.moved(-top, -left)
+        mode = "RGB" if self.channels == 3 else "L"
+        return from_pillow(_open_with_pillow(self.data), True, mode, False).pixels(box, shrink)
 
 
-@contextmanager
-def _as_damage() -> Iterator[None]:
-    "Pillow's decoders raise errors of many types."
-    try:
-        yield
-    except Exception as error:
-        if type(error).__name__ == "UnidentifiedImageError":
-            raise ValueError("it is not an image of a known format.") from None
-        raise ValueError(f"the image can't be decoded: {error}") from error
+class _JpegMarkers(NamedTuple):
+    ends: bool  # a decoder that stops after the crop wouldn't see that the file is cut short
+    may_be_turned: bool
+    by_blocks: bool  # it is not lossless, so a region of it can be decoded
 
 
-class _Pillow(Picture):
-    "Any format that Pillow knows. An image that is `own` may be decoded at a reduced scale."
-
-    dtype = np.dtype(np.uint8)
-
-    def __init__(self, image: Any, own: bool, channels: int, exif: bool) -> None:
-        self.image, self.own, self.channels = image, own, channels
-        self.stored = check_pixels(image.height, image.width)
-        if image.mode in ("I", "F"):
-            raise ValueError(
-                "the image has 32 bits for each pixel. Decode it to an array yourself."
-            )
-        with _as_damage():
-            if image.format == "TIFF":  # Pillow turns these as it loads them
-                image.load()
-                self.stored = image.height, image.width
-            self.orientation = image.getexif().get(_ORIENTATION, 1) if exif else 1
-
-    def pixels(self, box: Box, shrink: float) -> tuple[Array, Box]:
-        image, (height, width), reduction = self.image, self.stored, _reduction(shrink)
-        with _as_damage():
-            smaller = width // reduction, height // reduction
-            if self.own and reduction > 1 and (draft := image.draft(None, smaller)):
-                box = box.moved(0, 0, draft[1][2] / width)
-            if image.mode.startswith("I;16"):  # `convert` would clip it to white
-                image = _pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            if image.mode == "P" and "transparency" in image.info:
-                image = image.convert("RGBA")
-            pixels = np.asarray(image.convert("RGB" if self.channels == 3 else "L"))
-        return pixels.reshape(*pixels.shape[:2], -1), box
-
-
-def _pillow() -> Any:
-    return require("PIL.Image", "vision")
-
-
-def _check_jpeg(data: bytes) -> bytes:
-    "Its EXIF block. A decoder that stops after the crop wouldn't see that the file is cut short."
-    at, exif = 2, b""
+def _jpeg_markers(data: bytes) -> _JpegMarkers:
+    at = 2
+    may_be_turned = by_blocks = False
     while (at := data.find(b"\xff", at)) >= 0 and at + 4 <= len(data):
-        marker, length = data[at + 1], data[at + 2] << 8 | data[at + 3]
+        marker = data[at + 1]
+        length = data[at + 2] << 8 | data[at + 3]
         if marker == 0xDA:  # the scan, within which the end's marker can't occur
-            if data.rfind(b"\xff\xd9", at) >= 0:
-                return exif
-            break
-        if 0xC0 <= marker <= 0xC2 and at + 9 <= len(data):
+            return _JpegMarkers(data.rfind(b"\xff\xd9", at) >= 0, may_be_turned, by_blocks)
+        if marker in (0xC0, 0xC1, 0xC2, 0xC9, 0xCA) and at + 9 <= len(data):
             check_pixels(*struct.unpack_from(">HH", data, at + 5))
-        elif marker == 0xE1 and not exif and data.startswith(b"Exif", at + 4):
-            exif = data[at + 4 : at + 2 + length]
+            by_blocks = True
+        elif marker == 0xE1:
+            may_be_turned |= data.startswith((b"Exif", _XMP), at + 4)
         at += 1 if marker in (0, 0xFF) else 2 + length
     raise ValueError("the JPEG is cut short.")
 
 
-def _orientation(block: bytes) -> int:
-    "Upright, if the block is damaged."
-    with suppress(Exception):
-        (exif := _pillow().Exif()).load(block)
-        return int(exif.get(_ORIENTATION, 1))
-    return 1
+def _from_jpeg(data: bytes, mode: str | None, exif: bool) -> Picture | None:
+    markers = _jpeg_markers(data)
+    turbo = Decompressor.current()
+    if not (turbo and markers.ends and markers.by_blocks and (shape := turbo.header(data))):
+        return None
+    grey = mode == "L" if mode else turbo.is_grey
+    picture = _Jpeg(data, turbo, check_pixels(*shape), 1 if grey else 3)
+    picture.flat = grey and mode is None
+    if exif and markers.may_be_turned:
+        with suppress(ValueError):
+            picture.orientation = orientation_of(_open_with_pillow(data))
+    return picture
 
 
-def _png_chunks(data: bytes) -> list[bytes]:
-    at, names = 8, list[bytes]()
-    while at + 12 <= len(data) and names[-1:] != [b"IEND"]:
+def _png_chunks(data: bytes) -> list[tuple[bytes, slice]]:
+    "The name and the bytes of each chunk, up to the last or to where the file is cut."
+    at = len(_PNG)
+    chunks: list[tuple[bytes, slice]] = []
+    while at + 12 <= len(data):
         length, name = struct.unpack_from(">I4s", data, at)
+        chunks.append((name, slice(at, at + 12 + length)))
         at += 12 + length
-        names.append(name)
-    return names
+        if name == b"IEND":
+            break
+    return chunks
 
 
-def _from_bytes(data: bytes, channels: int, exif: bool) -> Picture:
-    if data.startswith(b"\xff\xd8"):
-        block, turbo = _check_jpeg(data), Decompressor.current()
-        if turbo and (shape := turbo.header(data)):
-            picture: Picture = _Jpeg(data, turbo, check_pixels(*shape), channels)
-            picture.orientation = _orientation(block) if block and exif else 1
+def _with_opencv(data: bytes, flags: int) -> Array | None:
+    return cast("Array | None", opencv().imdecode(np.frombuffer(data, np.uint8), flags))
+
+
+def _deep_colours(data: bytes) -> Picture:
+    "Colours of 16 bits, of which Pillow would keep 8."
+    if (pixels := _with_opencv(data, opencv().IMREAD_UNCHANGED)) is None:
+        raise ValueError("the image can't be decoded.")
+    return Picture(pixels[..., [2, 1, 0, 3][: pixels.shape[2]]])
+
+
+def _from_png(data: bytes, mode: str | None, exif: bool) -> Picture:
+    width, height, depth, kind = struct.unpack_from(">IIBB", data, 16)
+    check_pixels(height, width)
+    chunks = _png_chunks(data)
+    names = [name for name, _ in chunks]
+    whole = names[-1] == b"IEND"
+    if b"iCCP" in names:  # no decoder applies a profile, but they warn of some and refuse others
+        data = _PNG + b"".join(data[place] for name, place in chunks if name != b"iCCP")
+
+    if mode is None and depth == 16 and kind != _GREY and whole:
+        picture = _deep_colours(data)
+        picture.orientation = orientation_of(_open_with_pillow(data)) if exif else 1
+        return picture
+    if mode is None:
+        plain = depth == 8 and kind in (_GREY, _COLOUR)
+    else:
+        plain = (
+            kind == _COLOUR or (kind, mode) == (_PALETTE, "RGB") or (kind == _GREY and depth < 16)
+        )
+    if plain and whole and _FOR_PILLOW.isdisjoint(names):
+        cv2 = opencv()
+        flags = cv2.IMREAD_GRAYSCALE if kind == _GREY and mode != "RGB" else cv2.IMREAD_COLOR_RGB
+        if (pixels := _with_opencv(data, flags)) is not None:
+            if mode == "L" and pixels.ndim == 3:
+                pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+            picture = of_array(pixels, flat=mode is None and pixels.ndim == 2)
+            picture.fresh = True
             return picture
-    elif data.startswith(_PNG) and len(data) > 24:
-        check_pixels(*struct.unpack_from(">II", data, 16)[::-1])
-        # OpenCV is quicker, but prints warnings about profiles and about files that are cut short.
-        if (chunks := _png_chunks(data))[-1] == b"IEND" and _FOR_PILLOW.isdisjoint(chunks):
-            cv2 = opencv()
-            if (
-                pixels := cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
-            ) is not None:
-                picture = Picture(
-                    pixels if channels == 3 else cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None]
-                )
-                picture.fresh = True
-                return picture
-    elif not data:
+    return from_pillow(_open_with_pillow(data), True, mode, exif)
+
+
+def _from_bytes(data: bytes, mode: str | None, exif: bool) -> Picture:
+    if not data:
         raise ValueError("the image has 0 bytes.")
-    pillow = _pillow()
-    with _as_damage():
-        image = pillow.open(io.BytesIO(data))
-    return _Pillow(image, True, channels, exif)
+    if data.startswith(_PNG) and len(data) > 26:
+        return _from_png(data, mode, exif)
+    if data.startswith(b"\xff\xd8") and (picture := _from_jpeg(data, mode, exif)):
+        return picture
+    image = _open_with_pillow(data)
+    if mode is None and has_deep_colours(image):
+        check_pixels(image.height, image.width)
+        return _deep_colours(data)
+    return from_pillow(image, True, mode, exif)
 
 
 def check_layout(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -229,17 +187,28 @@ def check_layout(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         )
 
 
-def open_picture(image: object, channels: int, exif: bool) -> Picture:
-    if isinstance(image, (bytes, bytearray, memoryview)):
-        return _from_bytes(bytes(image), channels, exif)
+def _read(path: str) -> bytes:
+    if "://" not in path:
+        with open(path, "rb") as file:
+            return file.read()
+    open_url = require("fsspec", "vision").open
+    try:
+        with open_url(path, "rb") as file:
+            return cast(bytes, file.read())
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error.__cause__ or error}"
+        raise Outage(without_secrets(f"Cannot read {path} ({cause})")) from None
+
+
+def open_picture(image: object, mode: str | None, exif: bool) -> Picture:
+    if isinstance(image, bytes | bytearray | memoryview):
+        return _from_bytes(bytes(image), mode, exif)
     if isinstance(image, dict) and image.keys() == {"bytes", "path"}:
-        return open_picture(image["path" if image["bytes"] is None else "bytes"], channels, exif)
+        return open_picture(image["path" if image["bytes"] is None else "bytes"], mode, exif)
     if isinstance(image, str | os.PathLike):
-        opener = require("fsspec", "vision").open if "://" in (path := os.fspath(image)) else open
-        with opener(path, "rb") as file:
-            return _from_bytes(file.read(), channels, exif)
+        return _from_bytes(_read(os.fspath(image)), mode, exif)
     if is_a(image, "PIL.Image", "Image"):
-        return _Pillow(image, False, channels, exif)
+        return from_pillow(image, False, mode, exif)
     if (fields := children(image)) is not None:
         raise TypeError(
             f"A transform takes an image, but got a row with the fields {list(fields)}. Name the "
@@ -249,6 +218,4 @@ def open_picture(image: object, channels: int, exif: bool) -> Picture:
         raise ValueError(f"{image!r:.60} is not bytes, a path, a PIL image or an array.")
     pixels = to_numpy(image)
     check_layout(pixels.shape, pixels.dtype)
-    picture = Picture(pixels if pixels.ndim == 3 else pixels[..., None])
-    picture.flat = pixels.ndim == 2
-    return picture
+    return of_array(pixels, flat=pixels.ndim == 2)

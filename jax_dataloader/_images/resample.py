@@ -28,6 +28,17 @@ def _taps(factor: float, halved: bool) -> Array:
     return np.array([side, 1 - 2 * side, side], np.float32)
 
 
+def nearest(image: Array, box: Box, out: Array) -> None:
+    "As `resample`, giving each pixel of `out` the value of the one under its centre."
+
+    def under_centres(start: float, stop: float, count: int) -> Array:
+        return (start + (np.arange(count) + 0.5) * ((stop - start) / count)).astype(np.intp)
+
+    rows = under_centres(box.top, box.bottom, out.shape[0])
+    columns = under_centres(box.left, box.right, out.shape[1])
+    out[...] = image.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
+
+
 def resample(image: Array, box: Box, out: Array) -> None:
     "Resize a box of `image` into `out`. Both have a channel axis."
     cv2, (rows, columns) = opencv(), out.shape[:2]
@@ -35,6 +46,13 @@ def resample(image: Array, box: Box, out: Array) -> None:
     image, exact = image[y0:y1, x0:x1], edges == box
     if exact and image.shape == out.shape:
         out[...] = image
+        return
+    if image.shape[2] > 4:  # OpenCV's kernels have limits on the channels
+        for first in range(0, image.shape[2], 4):
+            some = np.ascontiguousarray(image[..., first : first + 4])
+            part = np.empty((rows, columns, some.shape[2]), out.dtype)
+            resample(some, box.moved(-y0, -x0), part)
+            out[..., first : first + 4] = part
         return
     if image.dtype not in _NATIVE:
         wide = np.empty(out.shape)
@@ -47,14 +65,10 @@ def resample(image: Array, box: Box, out: Array) -> None:
     while down >= 2 or across >= 2:
         fy, fx = 0.5 if down >= 2 else 1, 0.5 if across >= 2 else 1
         image = cv2.resize(image, None, None, fx, fy, cv2.INTER_AREA)
-        top, left, down, across, exact, halved = (
-            top * fy,
-            left * fx,
-            down * fy,
-            across * fx,
-            False,
-            True,
-        )
+        top, down = top * fy, down * fy
+        left, across = left * fx, across * fx
+        exact = False
+        halved = True
     if min(down, across) > 1.7:  # the taps are about 1, 2, 1, for which there is a quicker kernel
         image = cv2.GaussianBlur(image, (3, 3), 0, borderType=cv2.BORDER_REPLICATE)
     elif halved or max(down, across) > 1.2:  # below that, the interpolation blurs enough

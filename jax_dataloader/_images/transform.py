@@ -8,12 +8,14 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from jax_dataloader._base.checks import Array, check_choice, check_flag, check_int
+from jax_dataloader._base.checks import Array, check_flag, check_int
 from jax_dataloader._base.columns import Column, unstack
 from jax_dataloader._base.draws import current_draws
+from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._base.transform import Transform
-from jax_dataloader._images.decode import check_layout, check_pixels, open_picture
+from jax_dataloader._images.decode import check_layout, open_picture
 from jax_dataloader._images.geometry import Crop
+from jax_dataloader._images.picture import check_pixels
 from jax_dataloader._images.resample import opencv
 from jax_dataloader.random import get_rng
 
@@ -47,8 +49,11 @@ class ImageTransform(Transform):
 
     size: Size | None = None
 
-    def __init__(self, mode: str, exif: bool) -> None:
-        self.mode, self.exif = check_choice("mode", mode, ("RGB", "L")), check_flag("exif", exif)
+    def __init__(self, mode: str | None, exif: bool) -> None:
+        if mode not in ("RGB", "L", None):
+            raise ValueError(f"mode must be one of ('RGB', 'L', None), but got {mode!r}.")
+        self.mode = mode
+        self.exif = check_flag("exif", exif)
         opencv()  # a missing extra shows now
 
     def crop(self, height: int, width: int, draws: list[float]) -> Crop:
@@ -88,9 +93,9 @@ class ImageTransform(Transform):
         batch, in_batch = np.empty(0), 0
         for i, (image, numbers) in enumerate(zip(images, draws.tolist())):
             try:
-                picture = open_picture(image, 3 if self.mode == "RGB" else 1, self.exif)
+                picture = open_picture(image, self.mode, self.exif)
                 if picture.fresh and self.size is None:  # the whole image is wanted
-                    results.append(picture.array)
+                    results.append(picture.array[..., 0] if picture.flat else picture.array)
                     continue
                 crop = self.crop(*picture.shape, numbers)
                 shape = *check_pixels(*crop.shape), *[picture.channels] * (not picture.flat)
@@ -103,6 +108,8 @@ class ImageTransform(Transform):
             except ValueError as error:
                 path = image.get("path") if isinstance(image, dict) else image
                 if isinstance(path, str | os.PathLike):
-                    raise ValueError(f"{os.fspath(path)}: {error}") from error.__cause__
+                    raise ValueError(
+                        f"{without_secrets(os.fspath(path))}: {error}"
+                    ) from error.__cause__
                 raise
         return batch if in_batch == len(images) else Column(results)

@@ -20,6 +20,7 @@ from jax_dataloader._base.checks import Array
 
 _SUBSAMPLING, _WIDTH, _HEIGHT, _PRECISION, _COLORSPACE = 4, 5, 6, 7, 8  # parameters of tj3Get
 _BLOCK_WIDTHS = (8, 16, 16, 8, 8, 32, 8)  # by subsampling
+_GREY = 2  # a colour space
 _PIXEL_FORMATS = {3: 0, 1: 6}  # by channels
 _DAMAGE = re.compile("premature end|bad huffman|bad arithmetic|found marker", re.IGNORECASE)
 _local = threading.local()
@@ -89,6 +90,7 @@ class Decompressor:
             _local.decompressor = None  # a failure can leave the handle in the middle of a file
             return None
         self.subsampling = get(handle, _SUBSAMPLING)
+        self.is_grey = get(handle, _COLORSPACE) == _GREY
         plain = get(handle, _PRECISION) == 8 and 0 <= get(handle, _COLORSPACE) <= 2
         known = 0 <= self.subsampling < len(_BLOCK_WIDTHS)
         return (get(handle, _HEIGHT), get(handle, _WIDTH)) if plain and known else None
@@ -99,9 +101,13 @@ class Decompressor:
         reduction: int,
         edges: tuple[int, int, int, int],
         channels: int,
-    ) -> tuple[Array, int]:
+    ) -> tuple[Array, int] | None:
         """Some pixels of the file whose header was read last, and the column at which they start: the
-        first of a block. `edges` count pixels of the reduced image."""
+        first of a block. `edges` count pixels of the reduced image.
+
+        After any complaint the result is `None`. TurboJPEG calls a fatal error a warning if a warning
+        came first, and has then left the pixels unwritten.
+        """
         library, handle, (top, left, bottom, right) = self.library, self.handle, edges
         left -= left % (_BLOCK_WIDTHS[self.subsampling] // reduction)
         out = np.empty((bottom - top, right - left, channels), np.uint8)
@@ -113,8 +119,8 @@ class Decompressor:
             handle, data, len(data), out.ctypes.data, 0, _PIXEL_FORMATS[channels]
         ):
             _local.decompressor = None
-            fatal = refused or library.tj3GetErrorCode(handle)
             message = library.tj3GetErrorStr(handle).decode()
-            if fatal or _DAMAGE.search(message):
+            if _DAMAGE.search(message):  # Pillow would fill in what is lost
                 raise ValueError(f"the JPEG is damaged: {message}.")
+            return None
         return out, left
