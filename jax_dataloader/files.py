@@ -25,6 +25,7 @@ from ._sources.files.arguments import Storage
 from jax_dataloader._sources.files.detect import (
     choose_format,
     data_files,
+    format_of,
     named_format,
     refuse_metadata,
 )
@@ -34,6 +35,7 @@ from ._sources.files.listing import list_paths
 from ._sources.files.random import open_files
 from ._sources.files.records import Records
 from ._sources.files.source import FileSource
+from ._sources.files.splits import choose_split
 from ._sources.files.storage import Store
 from .chains import Composable
 
@@ -69,6 +71,7 @@ class FileDataset(RowsOfFiles):
         self,
         paths: Any,  # A file, folder or glob, local or any fsspec URL, or a list of those
         *,
+        split: str | Sequence[str] | None = None,  # Such as `"train"`, where the paths name several
         columns: Sequence[str] | None = None,  # Read only these columns, or these fields of JSON
         format: str | None = None,  # A format's suffix, for files that have none
         read: Callable[[str], Iterable[Any]] | None = None,  # Gives the rows of another format
@@ -94,17 +97,17 @@ class FileDataset(RowsOfFiles):
         skip = check_choice("on_error", on_error, ("raise", "skip")) == "skip"
         kept = None if index is None else Store(index, storage if "://" in str(index) else None)
         listings = list_paths(paths, storage, kept)
-        files = [
-            file for each in listings for file in (each.files if read else data_files(each, given))
-        ]
+        groups = [each.files if read else data_files(each, given) for each in listings]
+        for listing, group in zip(listings, groups):
+            kind = None if read else given or format_of(group[0])
+            if kind and issubclass(kind, Records):
+                kind.check_listing(listing)
+        files = choose_split(groups, split)
         reader = (
             choose_format(files, given, options)
             if read is None
             else Custom(check_callable("read", read))
         )
-        if isinstance(reader, Records):
-            for listing in listings:
-                reader.check_listing(listing)
         source = open_files(files, reader, Index(kept, True) if kept else None, skip)
         rows = dict(zip(source.listed, np.diff(source.firsts).tolist()))
         for listing in () if given else listings:

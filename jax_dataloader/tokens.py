@@ -7,16 +7,19 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ._base.checks import check_int, check_optional_int
+from ._opening.opener import Opener
+from ._sources.base import Source
 from ._sources.files.arguments import Storage
 from ._sources.files.listing import list_paths
 from ._sources.files.random import open_files
+from ._sources.files.splits import choose_split
 from ._sources.files.tokens import Tokens, token_files
 from ._text.cutting import Cut
 from .files import RowsOfFiles
@@ -36,28 +39,29 @@ class TokenDataset(RowsOfFiles):
         *,
         dtype: DTypeLike | None = None,  # Of the tokens, for files that have no header
         eos_token_id: int | None = None,  # The token with which each document ends
-        ignore_index: int = -100,  # The target of that token
+        ignore_index: int = -100,  # The target of that token, and of filler rows
+        split: str | Sequence[str] | None = None,  # As for `FileDataset`
+        loss_mask: Literal[False] | None = None,  # `False` learns every token of a save with a mask
         storage_options: Mapping[str, Any]
         | None = None,  # This and the next three: as for `FileDataset`
         cache: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
         retry_for: float = 120,
     ) -> None:
-        self.length, eos = (
-            check_int("length", length),
-            check_optional_int("eos_token_id", eos_token_id, 0),
-        )
-        if check_int("ignore_index", ignore_index, -(2**31)) != -100 and eos is None:
+        self.length = check_int("length", length)
+        self._ignore_index = check_int("ignore_index", ignore_index, -(2**31))
+        eos = check_optional_int("eos_token_id", eos_token_id, 0)
+        if loss_mask is not None and loss_mask is not False:
             raise ValueError(
-                "ignore_index has no effect without eos_token_id. Pass that too, or omit it."
+                f"loss_mask can only be False here, but got {loss_mask!r:.60}. To use a mask, read "
+                "the save with FileDataset, and pack it."
             )
         if dtype is not None and np.dtype(dtype).kind not in "iu":
             raise TypeError(f"dtype must be a type of integers, but got {dtype!r}.")
-        reader = Tokens(
-            Cut(self.length, eos, int(ignore_index)), None if dtype is None else np.dtype(dtype)
-        )
+        cut = Cut(self.length, eos, self._ignore_index)
+        reader = Tokens(cut, None if dtype is None else np.dtype(dtype), loss_mask is False)
         listings = list_paths(paths, Storage(storage_options, cache, cache_bytes, retry_for))
-        source = open_files([file for each in listings for file in token_files(each)], reader)
+        source = open_files(choose_split([token_files(each) for each in listings], split), reader)
         if eos is not None and not reader.finds(eos, source.listed, source.entries):
             warnings.warn(
                 f"The first million tokens hold no eos_token_id={eos}, and none is added. Append it "
@@ -65,3 +69,7 @@ class TokenDataset(RowsOfFiles):
                 stacklevel=2,
             )
         super().__init__(source)
+
+    def _open(self, opener: Opener) -> Source:
+        opener.ignore_index = self._ignore_index
+        return self._source

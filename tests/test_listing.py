@@ -132,10 +132,15 @@ def test_zips_with_the_same_member(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "arrow", "tar", "jsonl.gz", "jsonl"])
-def test_a_file_of_no_bytes(suffix, tmp_path, recwarn):
+def test_a_file_of_no_bytes(suffix, tmp_path):
     (write(tmp_path, suffix, [3], 9) / f"lost.{suffix}").touch()
-    assert rows(tmp_path) == rows(tmp_path) == [0, 1, 2]
-    assert any(f"lost.{suffix}" in str(each.message) for each in recwarn) == (suffix != "jsonl")
+    if suffix == "jsonl":
+        assert rows(tmp_path) == [0, 1, 2]
+        return
+    with pytest.raises(ValueError, match=f"lost.{suffix}: it has 0 bytes"):
+        jdl.FileDataset(tmp_path)
+    with pytest.warns(UserWarning, match=f"Skipped .*lost.{suffix}"):
+        assert len(jdl.FileDataset(tmp_path, on_error="skip")) == 3
 
 
 @pytest.mark.parametrize(

@@ -143,8 +143,6 @@ def test_a_bad_file_is_named(tmp_path, write, dtype, cause):
 def test_warnings(tmp_path):
     for name in ("fineweb_train_01", "fineweb_val_00"):
         TOKENS.tofile(tmp_path / f"{name}.bin")
-    with pytest.warns(UserWarning, match="for training and for validation"):
-        jdl.TokenDataset(tmp_path, 4, dtype="u2")
     with pytest.warns(UserWarning, match="no eos_token_id=9"):
         jdl.TokenDataset(tmp_path / "*train*", 4, dtype="u2", eos_token_id=9)
     remote = jdl.TokenDataset(f"{in_memory(tmp_path)}/*train*", 4, dtype="u2")

@@ -15,11 +15,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, BinaryIO
 
+from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._sources.files.format import Entry
 from jax_dataloader._sources.files.layout import UNFINISHED, part_name, part_number
 from jax_dataloader._sources.files.listing import walk
 from jax_dataloader._sources.files.saved import Saved, save_header
-from jax_dataloader._sources.files.storage import Store, without_queries
+from jax_dataloader._sources.files.storage import Store, describe_cause
 
 _PARTIAL = ".jdl-partial"  # the name of a file while it is written
 
@@ -34,7 +35,7 @@ class Folder:
             store.root.rstrip("/"),
             resume,
         )
-        self.url = without_queries(store.address(self.root))
+        self.url = without_secrets(store.address(self.root))
         self.parts, self.marked = self._look()
 
     def _look(self) -> tuple[int, bool]:
@@ -108,7 +109,7 @@ class Folder:
                 fill(file)
             if self.fs.async_impl:  # an object appears whole or not at all
                 self.store.storage.retries(
-                    lambda: self.fs.put_file(file.name, path), self.url, repr
+                    lambda: self.fs.put_file(file.name, path), self.url, describe_cause
                 )
             else:
                 self.fs.put_file(file.name, partial)

@@ -47,8 +47,10 @@ def _changed(folder: Folder, cause: str) -> ValueError:
 class _Writer:
     "Cuts rows into files. A `start` is a state, the rows to skip of the batch after it, and that batch's checksum."
 
-    def __init__(self, folder: Folder, limit: int | None, first_rows: int, start: object) -> None:
-        self.folder, self.limit, self.first_rows, self.start = folder, limit, first_rows, start
+    def __init__(
+        self, folder: Folder, limit: int | None, facts: dict[str, Any], start: object
+    ) -> None:
+        self.folder, self.limit, self.facts, self.start = folder, limit, facts, start
         self.number, self.pieces, self.rows, self.bytes = folder.parts, list[Encoded](), 0, 0
         self.layouts = [Layout.from_json(folder.header(self.number - 1))] if self.number else []
 
@@ -56,7 +58,7 @@ class _Writer:
         "Write the rows that are held. Without a `following` start, the file is the last."
         if following:
             self.folder.note_starts({self.number: self.start, self.number + 1: following})
-        facts = {"last": not following, "first_rows": self.first_rows}
+        facts = {"last": not following, **self.facts}
         self.folder.write(part_name(self.number), lambda file: write_part(file, self.pieces, facts))
         self.number, self.start, self.pieces, self.rows, self.bytes = (
             self.number + 1,
@@ -96,6 +98,21 @@ def _begin(loader: DataLoader, folder: Folder, done: bool) -> tuple[Iterator[Bat
     return itertools.chain(first, batches), first_rows, start
 
 
+def _made_from(opener: Opener) -> list[list[Any]]:
+    "The rows of each input, if they are known, and a digest of its files."
+    indexed = [[source.size, source.files.digest] for source in opener.inputs]
+    return indexed + [[stream.size, ""] for stream in opener.streams]
+
+
+def _check_inputs(folder: Folder, made_from: list[list[Any]]) -> None:
+    saved = folder.header(0).get("made_from", made_from)  # the first release kept no record
+    before, now = ([rows for rows, _ in each] for each in (saved, made_from))
+    if before != now:
+        raise _changed(folder, f"it was made from {before[0]} rows, but there are now {now[0]}.")
+    if saved != made_from:
+        raise _changed(folder, "it was made from other files.")
+
+
 def save(
     dataset: object,
     path: str | os.PathLike[str],
@@ -119,16 +136,25 @@ def save(
     saved = sum(sum(folder.header(number)["counts"]) for number in range(folder.parts))
     if done and total not in (None, saved):
         raise _changed(folder, f"it has {saved:,} rows, but the dataset has {total:,}.")
+    made_from = _made_from(opener)
+    if folder.parts:
+        _check_inputs(folder, made_from)
     build = partial(DataLoader, dataset, "jax", size, collate_fn=Encode())
     if folder.parts and not done and not opener.streams:  # the first rows must be the same too
         _begin(build(on_error=reading["on_error"]), folder, True)
     with build(**reading) as loader:
         batches, first_rows, start = _begin(loader, folder, done)
+        if done and any(rows is None for rows, _ in made_from):
+            found = sum(len(rows.batch) for _, rows in batches)
+            if found != saved:
+                raise _changed(folder, f"it has {saved:,} rows, but the dataset has {found:,}.")
         if done and not folder.marked:
             return
         progress = require("tqdm", "files").tqdm(None, "Saving", total, initial=saved, unit="row")
         with progress, folder.claimed():
-            writer, skip = _Writer(folder, limit, first_rows, start), start["skip"] if start else 0
+            facts = {"first_rows": first_rows, "made_from": made_from}
+            writer = _Writer(folder, limit, facts, start)
+            skip = start["skip"] if start else 0
             for state, rows in () if done else batches:
                 writer.add(state, rows, skip)
                 progress.update(len(rows.batch) - skip)

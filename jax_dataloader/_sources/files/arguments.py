@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jax_dataloader._base.checks import check_optional_int, check_seconds
+from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._sources.files.cache import Cache
 from jax_dataloader._sources.files.retrying import Retries
 
@@ -26,7 +27,9 @@ class Storage:
         retry_for: float = RETRY_FOR,
     ) -> None:
         if not isinstance(cache, str | os.PathLike | None) or "://" in str(cache):
-            raise TypeError(f"cache must be a local folder, but got {cache!r}.")
+            raise TypeError(
+                f"cache must be a local folder, but got {without_secrets(repr(cache))}."
+            )
         check_seconds("retry_for", retry_for)
         whole = isinstance(cache_bytes, float) and cache_bytes.is_integer()  # as 50e9 is
         self.limit = check_optional_int(

@@ -21,6 +21,7 @@ import numpy as np
 
 from jax_dataloader._base.checks import require
 from jax_dataloader._base.columns import consecutive
+from jax_dataloader._sources.files.private import make_private_folder, open_private
 
 _PAGE, _PAGES = 128 << 10, 8  # the bytes of a page, and the pages of a block
 _SUM = 8  # the bytes of a checksum
@@ -50,13 +51,13 @@ class Cache:
         self.folder = os.path.join(
             os.path.abspath(os.path.expanduser(folder)), "jax_dataloader-cache"
         )
-        os.makedirs(self.folder, exist_ok=True)
+        make_private_folder(self.folder)
         self.limit = limit or (shutil.disk_usage(self.folder).free + (self._used() or 0)) // 2
         with suppress(OSError), self._locked():  # an earlier run may have had a higher limit
             self._make_room(0)
 
     def _locked(self, name: str = "lock") -> AbstractContextManager[object]:
-        lock = require("filelock", "files").FileLock(f"{self.folder}/{name}")
+        lock = require("filelock", "files").FileLock(f"{self.folder}/{name}", mode=0o600)
         return cast("AbstractContextManager[object]", lock.acquire(poll_interval=0.002))
 
     def _used(self) -> int | None:
@@ -79,7 +80,7 @@ class Cache:
                 if used + size > 0.9 * self.limit - 64:
                     os.remove(path)
                     used -= length
-        with open(os.open(f"{self.folder}/used", os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+        with open(os.open(f"{self.folder}/used", os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
             file.write(b"%24d %24d" % (used + size, -used - size))
 
     def _reserve(self, sizes: dict[str, int]) -> None:
@@ -99,7 +100,7 @@ class Cache:
                     raise OSError(errno.ENOSPC, f"it doesn't fit into cache_bytes={self.limit:,}")
                 self._make_room(total)
                 for path, size in needed.items():
-                    with open(path, "ab", buffering=0) as file:
+                    with open(path, "ab", buffering=0, opener=open_private) as file:
                         file.truncate(size)
 
     def _load(self, key: str, block: int, pages: range, into: memoryview) -> list[int]:

@@ -1,7 +1,4 @@
-"""Which of the listed files hold the data, and which format reads them?
-
-`tests/test_listing.py` has the folders of other loaders.
-"""
+"""Which of the listed files hold the data, and which format reads them?"""
 
 from __future__ import annotations
 
@@ -14,15 +11,13 @@ from jax_dataloader._sources.files.array_record import ArrayRecord
 from jax_dataloader._sources.files.format import Format
 from jax_dataloader._sources.files.ipc import Ipc
 from jax_dataloader._sources.files.jsonl import Json
-from jax_dataloader._sources.files.listing import Listing
+from jax_dataloader._sources.files.listing import DOCUMENTS, Listing
 from jax_dataloader._sources.files.npy import Npy
 from jax_dataloader._sources.files.parquet import Parquet
 from jax_dataloader._sources.files.saved import Saved
 from jax_dataloader._sources.files.storage import File
 from jax_dataloader._sources.files.tar import Tar
 from jax_dataloader._sources.files.tfrecord import TFRecord
-
-_DOCUMENTS = ("", "md", "txt", "rst", "py", "ipynb", "log", "yaml", "yml")
 
 FORMATS: list[type[Format]] = [Parquet, Saved, Ipc, Json, Tar, Npy, TFRecord, ArrayRecord]
 
@@ -46,7 +41,7 @@ def data_files(listing: Listing, given: type[Format] | None) -> list[File]:
     Saved.check_listing(listing)  # an unfinished save may have no files yet
     if given:
         named = [file for file in found if given.claims(file) or not file.suffix]
-        others = [file for file in found if file.suffix not in (*_DOCUMENTS, "json")]
+        others = [file for file in found if file.suffix not in (*DOCUMENTS, "json")]
         return (named or others or found) if listing.of == "folder" else found
     if not (known := list(filter(format_of, found))):
         raise ValueError(
@@ -92,7 +87,7 @@ def _described(found: list[File], rows: Mapping[File, int]) -> File | None:
         file
         for file in found
         if file not in rows
-        and (file.suffix not in _DOCUMENTS or re.search(r"\d\d$", file.name))
+        and (file.suffix not in DOCUMENTS or re.search(r"\d\d$", file.name))
         and file.path.rpartition(".")[0] not in stems
     ]
     return shards[0] if len(data) <= 4 * len(shards) else None

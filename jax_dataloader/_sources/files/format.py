@@ -22,10 +22,11 @@ import numpy as np
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.columns import ListRule
 from jax_dataloader._base.failures import Changed, Outage, annotate
+from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._base.threads import closed_error
 from jax_dataloader._base.tree import snapshot
 from jax_dataloader._sources.base import Source
-from jax_dataloader._sources.files.storage import File, Handle, without_queries
+from jax_dataloader._sources.files.storage import File, Handle
 from jax_dataloader._sources.foreign import frame_columns
 from jax_dataloader._sources.held import Items
 
@@ -115,11 +116,11 @@ class Format:
         # Decoders raise OSError for damage too, but only the system's errors have a number.
         outage = isinstance(error, Outage) or (isinstance(error, OSError) and error.errno)
         kind = Outage if outage else Changed if isinstance(error, Changed) else ValueError
-        cause = without_queries(str(error)) or type(error).__name__
+        cause = without_secrets(str(error)) or type(error).__name__
         explained = kind(
             cause if cause.startswith("Cannot read") else f"Cannot read {file.url}: {cause}"
         )
-        explained.__cause__ = error if file.key == file.url else None  # it may hold the query
+        explained.__cause__ = None if file.has_secrets else error
         return explained
 
     def explained(self, read: Callable[[File], T], file: File) -> T:

@@ -12,13 +12,27 @@ import numpy as np
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.columns import Column, convert
 from jax_dataloader._base.draws import Visit
+from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._base.threads import in_threads
 from jax_dataloader._sources.base import Files, Reader, Source, Want
 from jax_dataloader._sources.files.format import Format
 from jax_dataloader._sources.files.listing import Info, describe_all, is_folder, walk
-from jax_dataloader._sources.files.storage import REQUESTS, File, Store, without_queries
+from jax_dataloader._sources.files.storage import REQUESTS, File, Store
 
-_SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".png",
+    ".ppm",
+    ".bmp",
+    ".pgm",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".jfif",
+    ".gif",
+    ".avif",
+)
 _HIDDEN = (".", "__MACOSX")
 Images: TypeAlias = "list[str] | list[File]"  # a million local files take less memory as bare paths
 
@@ -35,7 +49,7 @@ def list_images(store: Store) -> tuple[dict[str, Images], Images]:
     store.fs.invalidate_cache()
     if not is_folder(store, store.root):
         raise FileNotFoundError(
-            f"There is no folder {without_queries(store.address(store.root))!r}."
+            f"There is no folder {without_secrets(store.address(store.root))!r}."
         )
     top = list(walk(store, store.root, _HIDDEN, 1))
     folders = {path.split("/")[-2]: path for path, _ in top if path.endswith("/")}

@@ -11,12 +11,14 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from jax_dataloader._base.checks import require
 from jax_dataloader._base.failures import Failure, attempt, is_damage
+from jax_dataloader._base.secrets import without_passwords, without_secrets
 from jax_dataloader._base.threads import in_threads
 from jax_dataloader._sources.files.format import Entry, Format
+from jax_dataloader._sources.files.private import make_private_folder, open_private
 from jax_dataloader._sources.files.storage import File, Store, threads_for
 
 _MARK = "jax_dataloader index"
@@ -31,6 +33,7 @@ class Index:
 
     def __init__(self, store: Store, given: bool) -> None:
         self.fs, self.path, self.local, self.given = store.fs, store.root, store.local, given
+        self.holds_passwords = False  # as the first release wrote them; it is then written again
 
     @classmethod
     def default(cls, files: list[File]) -> Index:
@@ -47,7 +50,9 @@ class Index:
             return {}
         saved = attempt(json.loads, text)
         if isinstance(saved, dict) and isinstance(saved.get(_MARK), dict):
-            return cast(dict[str, Any], saved[_MARK])
+            entries = {without_passwords(key): value for key, value in saved[_MARK].items()}
+            self.holds_passwords = entries.keys() != saved[_MARK].keys()
+            return entries
         is_json = (
             type(saved) is not Failure
             or type(attempt(json.loads, text.partition(b"\n")[0])) is dict
@@ -67,9 +72,7 @@ class Index:
         unfinished = f"{posixpath.dirname(self.path)}/.{os.urandom(8).hex()}.tmp"
         try:
             if local:
-                os.makedirs(posixpath.dirname(self.path), exist_ok=True)
-                self.fs.pipe_file(unfinished, text)
-                os.replace(unfinished, self.path)
+                self._write_local(unfinished, text)
             else:  # an object appears whole or not at all
                 self.fs.pipe_file(self.path, text)
         except OSError as error:
@@ -77,9 +80,20 @@ class Index:
                 os.remove(unfinished) if local else None
             if self.given:
                 warnings.warn(
-                    f"The index can't be written, so the files will be counted again: {error}",
+                    "The index can't be written, so the files will be counted again: "
+                    + without_secrets(str(error)),
                     stacklevel=2,
                 )
+
+    def _write_local(self, unfinished: str, text: bytes) -> None:
+        "An index that the user has named may be for others to read. Ours is private."
+        if self.given:
+            os.makedirs(posixpath.dirname(self.path), exist_ok=True)
+        else:
+            make_private_folder(posixpath.dirname(self.path))
+        with open(unfinished, "wb", opener=None if self.given else open_private) as file:
+            file.write(text)
+        os.replace(unfinished, self.path)
 
     def drop(self, file: File, reader: Format) -> None:
         self._save({f"{reader.identity} {file.key}": None})
@@ -106,17 +120,20 @@ class Index:
                 record = [file.size, file.version, json.loads(json.dumps(entry))]
                 counted[key], found[file] = [*record, _checksum(record)], record[2]
         finally:  # what was counted before an error or Ctrl-C is kept
-            if counted:
+            if counted or self.holds_passwords:
                 self._save(counted)
         return [found[file] for file in files]
 
 
 def _count_one(reader: Format, skip: bool, file: File) -> Entry:
     if not file.size:
-        return (
-            {"error": "it has 0 bytes"}
-            if skip and not reader.may_be_empty(file)
-            else {"counts": []}
+        if reader.may_be_empty(file):
+            return {"counts": []}
+        if skip:
+            return {"error": "it has 0 bytes"}
+        raise ValueError(
+            f"Cannot read {file.url}: it has 0 bytes. If its writer failed, write it again; "
+            "otherwise remove it."
         )
     try:
         return reader.explained(reader.count, file)

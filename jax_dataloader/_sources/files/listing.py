@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import os
+import posixpath
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,11 +17,17 @@ from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
+from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._base.threads import in_threads
 from jax_dataloader._sources.files.arguments import Storage
-from jax_dataloader._sources.files.storage import REQUESTS, File, Store, without_queries
+from jax_dataloader._sources.files.storage import REQUESTS, File, Store
 
 Info: TypeAlias = Mapping[str, Any] | None  # fsspec's description of a file, if listing gave one
+
+
+def _is_hidden(name: str, is_folder: bool, hidden: tuple[str, ...]) -> bool:
+    "An underscore hides only a folder: a video's id, for one, may start with it."
+    return name.startswith(hidden) and (is_folder or not name.startswith("_"))
 
 
 def _walk_local(
@@ -31,7 +38,7 @@ def _walk_local(
         return
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.name.startswith(hidden):
+            if _is_hidden(entry.name, entry.is_dir(), hidden):
                 continue
             if not entry.is_dir():
                 yield entry.path, None
@@ -47,7 +54,9 @@ def _walk_web(
     "Follows the links of a server's index pages, as far as they lead down."
     for path in store.fs.ls(f"{folder}/", detail=False):
         name = path.removeprefix(f"{folder}/").removeprefix("./")
-        if not re.fullmatch(r"[^/?#]+/?", name) or name.startswith((*hidden, "..")):
+        if not re.fullmatch(r"[^/?#]+/?", name) or name.startswith(".."):
+            continue
+        if _is_hidden(name, name.endswith("/"), hidden):
             continue
         if name.endswith("/") and depth > 1:
             yield from _walk_web(store, f"{folder}/{name[:-1]}", depth - 1, hidden)
@@ -71,7 +80,10 @@ def walk(
         limits = {} if depth == math.inf else {"maxdepth": depth, "withdirs": True}
         for path, info in store.fs.find(folder, detail=True, **limits).items():
             names = path[len(folder) :].strip("/").split("/")
-            if not names[0] or any(name.startswith(hidden) for name in names):
+            *folders, last = names
+            if not last or any(name.startswith(hidden) for name in folders):
+                continue
+            if _is_hidden(last, info["type"] == "directory", hidden):
                 continue
             if info["type"] != "directory":
                 yield path, info
@@ -94,6 +106,7 @@ def describe_all(store: Store, found: Iterable[tuple[str, Info]]) -> list[File]:
 
 
 _HIDDEN = (".", "_")
+DOCUMENTS = ("", "md", "txt", "rst", "py", "ipynb", "log", "yaml", "yml")  # suffixes
 
 
 def _glob(store: Store, pattern: str) -> Iterator[tuple[str, Info]]:
@@ -127,6 +140,20 @@ def _numbered(path: str) -> Iterator[str]:
         yield from _numbered(path.replace(found[0], f"{number:0{len(found[1])}}", 1))
 
 
+def _without_markers(files: list[File]) -> list[File]:
+    "Leave out what writers put beside their data, such as `_SUCCESS` and `_metadata.json`."
+    others = [file for file in files if not file.name.startswith("_")]
+    # JSON describes data of another format, and data itself where its like has no underscore.
+    json_is_data = all(file.suffix == "json" for file in others if file.suffix not in DOCUMENTS)
+
+    def is_marker(file: File) -> bool:
+        if not file.name.startswith("_"):
+            return False
+        return not file.suffix or (file.suffix == "json" and not json_is_data)
+
+    return [file for file in files if not is_marker(file)]
+
+
 class Listing(NamedTuple):
     "The files that one path names, sorted unless it is a range."
 
@@ -140,20 +167,21 @@ def list_files(store: Store) -> Listing:
     store.fs.invalidate_cache()
     try:
         if is_folder(store, path):
-            return Listing(
-                describe_all(store, sorted(dict(walk(store, path, _HIDDEN)).items())), "folder"
-            )
+            files = describe_all(store, sorted(dict(walk(store, path, _HIDDEN)).items()))
+            return Listing(_without_markers(files), "folder")
         if store.fs.exists(path):
             return Listing([store.file(path)], "file")
         if next(_numbered(path), "") != path:
             return Listing(
                 describe_all(store, ((each, None) for each in _numbered(path))), "pattern"
             )
-        if not re.search(r"[*?\[]", without_queries(path)):
+        if not re.search(r"[*?\[]", without_secrets(path)):
             raise FileNotFoundError(path)
-        return Listing(describe_all(store, sorted(dict(_glob(store, path)).items())), "pattern")
+        files = describe_all(store, sorted(dict(_glob(store, path)).items()))
+        asks_for_markers = posixpath.basename(path).startswith("_")
+        return Listing(files if asks_for_markers else _without_markers(files), "pattern")
     except FileNotFoundError as error:
-        missing = without_queries(store.address(error.filename or str(error)))
+        missing = without_secrets(store.address(error.filename or str(error)))
         raise FileNotFoundError(f"There is no file or folder {missing!r}.") from None
 
 
@@ -175,7 +203,7 @@ def list_paths(paths: object, storage: Storage, index: Store | None = None) -> l
             Listing([file for file in found if not index or file.path != index.root], of)
         )
         if not listings[-1].files:
-            raise FileNotFoundError(f"{without_queries(os.fspath(path))!r} matches no file.")
+            raise FileNotFoundError(f"{without_secrets(os.fspath(path))!r} matches no file.")
     files = [file for listing in listings for file in listing.files]
     storage.check_needed(not all(file.local for file in files) or bool(index and not index.local))
     if file := next((file for file in files if file.store.cache and not file.cache), None):

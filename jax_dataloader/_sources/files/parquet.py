@@ -47,7 +47,7 @@ def _always_a_list(kind: pa.DataType) -> bool:
 
 
 class Parquet(Tables):
-    suffixes = ("parquet",)
+    suffixes = ("parquet", "parq", "pq")
 
     def __init__(self, columns: list[str] | None = None) -> None:
         super().__init__(columns)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from jax_dataloader._base.checks import require
+from jax_dataloader._base.failures import http_status
 from jax_dataloader._base.threads import pause
 
 T = TypeVar("T")
@@ -17,26 +18,12 @@ _PASSING = re.compile("Connect|Timeout|Payload|IncompleteRead|Streaming|EOFError
 _WARN_EVERY = 600  # seconds
 
 
-def _status(error: BaseException) -> int | None:
-    "The HTTP status, wherever the error's client has put it."
-    response = getattr(error, "response", None)
-    if isinstance(response, dict):
-        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")  # type: ignore[no-any-return]
-    found = (
-        getattr(each, name, None)
-        for each in (error, response)
-        for name in ("status", "status_code")
-    )
-    status = next(filter(None, found), None) or vars(error).get("code")
-    return status if isinstance(status, int) else None
-
-
 def may_pass(error: BaseException | None) -> bool:
     "Each client has types of its own, so they are told by their names. fsspec may have wrapped one."
     while isinstance(error, Exception):
         if any(_PASSING.search(kind.__name__) for kind in type(error).__mro__):
             return True
-        if (status := _status(error) or 0) >= 400:
+        if (status := http_status(error) or 0) >= 400:
             return status >= 500 or status in (408, 429)
         error = error.__cause__
     return False

@@ -64,7 +64,7 @@ def save_header(file: File) -> Entry:
     }
 
 
-def _record_batches(
+def record_batches(
     file: File, entry: Entry, numbers: Iterable[int], mapped: bool
 ) -> list[pa.RecordBatch]:
     import pyarrow as pa
@@ -218,11 +218,9 @@ class Saved(RandomFormat):
         self.layout = cast(Layout, layout)
 
     def open_local(self, files: list[File], entries: list[Entry]) -> Source:
-        each = (
-            _record_batches(f, e, range(len(e["counts"])), True) for f, e in zip(files, entries)
-        )
+        each = (record_batches(f, e, range(len(e["counts"])), True) for f, e in zip(files, entries))
         return SavedRows([batch for batches in each for batch in batches], self.layout)
 
     def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
-        rows = SavedRows(_record_batches(file, entry, [chunk], False), self.layout)
+        rows = SavedRows(record_batches(file, entry, [chunk], False), self.layout)
         yield Columns(rows.columns(np.arange(skip, rows.size), Want()), rows.size - skip)

@@ -21,16 +21,11 @@ import numpy as np
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.failures import Changed, is_damage
+from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._sources.base import Chunks, Files, Piece, Reader, Source, Want
 from jax_dataloader._sources.files.format import Format
 from jax_dataloader._sources.files.index import Index
-from jax_dataloader._sources.files.storage import (
-    File,
-    changed,
-    common_folder,
-    threads_for,
-    without_queries,
-)
+from jax_dataloader._sources.files.storage import File, changed, common_folder, threads_for
 from jax_dataloader._sources.held import whole
 from jax_dataloader._sources.joined import Joined, PartsReader, group_by
 from jax_dataloader._sources.skipping import Unreadable
@@ -75,15 +70,10 @@ class FileSource(Source):
         self.listed, self.format, self.index = files, reader, index
         self.entries = [entry for entry in entries if "error" not in entry]
         reader.agree(files, self.entries)
-        if empty := [file.url for file in files if not (file.size or reader.may_be_empty(file))]:
-            warnings.warn(
-                f"{len(empty)} of the files have 0 bytes, and so no rows: {', '.join(empty[:10])}. "
-                "If their writer failed, write them again; otherwise remove them.",
-                stacklevel=3,
-            )
+
         self.columnar, self.lists, self.threads = reader.columnar, reader.lists, threads_for(files)
         counts = [entry["counts"] for entry in self.entries]
-        paths = [without_queries(file.path) for file in files]
+        paths = [without_secrets(file.path) for file in files]
         root = common_folder(paths)
         names = [path[len(root) :] for path in paths]  # so that the data may move
         digest = hashlib.sha256(json.dumps([names, counts]).encode()).hexdigest()[:16]

@@ -3,8 +3,8 @@
 A `Handle` keeps no file open between two reads. So any number of files can be read side by side,
 under any limit on open files.
 
-The query of a signed URL is a secret. It stays in `File.path`, and no message, index or state is
-made from that.
+A URL's password and signature are secrets. They stay in `File.path`, and no message, index or state
+is made from that.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ import hashlib
 import io
 import os
 import posixpath
-import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -22,6 +21,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar, cast
 
 from jax_dataloader._base.checks import is_a, require
 from jax_dataloader._base.failures import Changed, Outage, Unskippable, is_damage
+from jax_dataloader._base.secrets import without_passwords, without_secrets
 from jax_dataloader._base.threads import count_cores
 from jax_dataloader._sources.files.arguments import Storage
 from jax_dataloader._sources.files.cache import Cache
@@ -59,11 +59,6 @@ def _version(info: Mapping[str, Any]) -> str:
     return str(value.timestamp() if hasattr(value, "timestamp") else value)
 
 
-def without_queries(text: str) -> str:
-    "`text`, with each web address in it cut off before its query."
-    return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", text) if "?" in text else text
-
-
 def common_folder(paths: Sequence[str]) -> str:
     "Unlike `commonpath`, this leaves URLs as they are."
     low, high = min(paths), max(paths)
@@ -84,12 +79,12 @@ def _with_defaults(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
     return dict(options)
 
 
-def _cause(error: Exception) -> str:
+def describe_cause(error: Exception) -> str:
     "An HTTP file system reports any failure as a missing file, with the true one as its cause."
     error = (
         cast(Exception, error.__cause__ or error) if isinstance(error, FileNotFoundError) else error
     )
-    return without_queries(f"{type(error).__name__}: {error}").removesuffix(": ")
+    return without_secrets(f"{type(error).__name__}: {error}").removesuffix(": ")
 
 
 class Store:
@@ -124,16 +119,16 @@ class Store:
             info = self.fs.info(path)
         if info["size"] is None:
             raise ValueError(
-                f"Cannot read {without_queries(path)}: its server doesn't say how large it is. "
+                f"Cannot read {without_secrets(path)}: its server doesn't say how large it is. "
                 "Download it, or serve it with a Content-Length."
             )
         return File(self, path, info["size"], _version(info))
 
     def ask(self, request: Callable[[], T], path: str) -> T:
         "The answer to a request about a file. What keeps it from coming is an `Outage`."
-        url = without_queries(self.address(path))
+        url = without_secrets(self.address(path))
         try:
-            return request() if self.local else self.storage.retries(request, url, _cause)
+            return request() if self.local else self.storage.retries(request, url, describe_cause)
         except Exception as error:  # each client has types of its own
             if isinstance(error, Unskippable) or (
                 self.archive and not may_pass(error) and is_damage(error)
@@ -142,7 +137,7 @@ class Store:
             hint = " Raise retry_for to wait longer. A saved state resumes." * (
                 may_pass(error) and not self.local
             )
-            raise Outage(f"Cannot read {url}: {_cause(error)}.{hint}") from (
+            raise Outage(f"Cannot read {url}: {describe_cause(error)}.{hint}") from (
                 error if url == self.address(path) else None
             )
 
@@ -184,24 +179,30 @@ class File(NamedTuple):
     @property
     def url(self) -> str:
         "Its name in messages."
-        return without_queries(self.store.address(self.path))
+        return without_secrets(self.store.address(self.path))
 
     @property
     def key(self) -> str:
         "Tells it from any other file, also from one whose URL differs only in the query."
-        address = self.store.address(self.path)
-        query = hashlib.sha256(address.encode()).hexdigest()[:16] if address != self.url else ""
-        return f"{self.url}{query and '#'}{query}"
+        address = without_passwords(self.store.address(self.path))
+        if address == self.url:
+            return address
+        return f"{self.url}#{hashlib.sha256(address.encode()).hexdigest()[:16]}"
+
+    @property
+    def has_secrets(self) -> bool:
+        "Then a client's own errors may hold them too."
+        return self.url != self.store.address(self.path)
 
     @property
     def name(self) -> str:
         "The last part of its path."
-        return posixpath.basename(without_queries(self.path))
+        return posixpath.basename(without_secrets(self.path))
 
     @property
     def relative(self) -> str:
         "Its path under the folder that was given, or under the part of a pattern that is one."
-        path, root = without_queries(self.path), without_queries(self.store.root).rstrip("/")
+        path, root = without_secrets(self.path), without_secrets(self.store.root).rstrip("/")
         return path[len(common_folder([path, f"{root}/"])) :].lstrip("/")
 
     @property

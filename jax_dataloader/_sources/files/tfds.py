@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._sources.files.array_record import ArrayRecord
 from jax_dataloader._sources.files.format import Entry, Format
 from jax_dataloader._sources.files.index import Index
@@ -17,7 +18,7 @@ from jax_dataloader._sources.files.listing import is_folder, walk
 from jax_dataloader._sources.files.random import open_files
 from jax_dataloader._sources.files.records import Records
 from jax_dataloader._sources.files.source import FileSource
-from jax_dataloader._sources.files.storage import File, Store, without_queries
+from jax_dataloader._sources.files.storage import File, Store
 from jax_dataloader._sources.files.tfrecord import TFRecord
 
 _INFO, _TEMPLATE = "dataset_info.json", "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -59,7 +60,7 @@ class _Lengths(Index):
 
 class TFDSFolder:
     def __init__(self, store: Store) -> None:
-        self.store, url = store, without_queries(store.address(store.root))
+        self.store, url = store, without_secrets(store.address(store.root))
         store.fs.invalidate_cache()
         if not is_folder(store, store.root):
             raise FileNotFoundError(f"There is no folder {url!r}.")

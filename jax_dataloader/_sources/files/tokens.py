@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import posixpath
-import re
-import warnings
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -19,11 +16,12 @@ from jax_dataloader._sources.files.detect import format_of
 from jax_dataloader._sources.files.format import Entry, RandomFormat, chunk_span, even_counts
 from jax_dataloader._sources.files.listing import Listing
 from jax_dataloader._sources.files.npy import NPY_MAGIC, npy_header
-from jax_dataloader._sources.files.saved import Saved, save_header
+from jax_dataloader._sources.files.saved import Saved, record_batches, save_header
 from jax_dataloader._sources.files.storage import File
 from jax_dataloader._sources.held import Columns
 from jax_dataloader._sources.joined import Joined
 from jax_dataloader._text.cutting import Cut
+from jax_dataloader._text.shifting import MASKS, POSSIBLE_MASKS
 
 _MEGATRON = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # dtypes by their code
 _LLM_C = {20240520: "<u2", 20240801: "<u4"}  # dtypes by the magic number
@@ -80,6 +78,23 @@ def _declared(file: File) -> tuple[str, Runs] | None:
     return None
 
 
+def _mask_in_save(file: File) -> str | None:
+    "A field of a save that hides some tokens from the loss."
+    entry = save_header(file)
+    fields = entry["fields"]
+    if found := [name for name in MASKS if name in fields]:
+        return found[0]
+    possible = [name for name in POSSIBLE_MASKS if fields.get(name, {}).get("rank") == 1]
+    if not possible:
+        return None
+    for number in range(len(entry["counts"])):
+        (batch,) = record_batches(file, entry, [number], mapped=file.local)
+        for name in possible:
+            if (batch[name].flatten().to_numpy(False) == POSSIBLE_MASKS[name]).any():
+                return name
+    return None
+
+
 def token_files(listing: Listing) -> list[File]:
     "Those of the files that hold tokens. One that is named by itself may have any other suffix."
     Saved.check_listing(listing)
@@ -93,17 +108,7 @@ def token_files(listing: Listing) -> list[File]:
             f"{first.url} is not a token file: a save, or an uncompressed .bin or .npy. To make "
             "one, tokenize the text with map, and call save."
         )
-    words = {word for file in files for word in re.findall("[a-z]+", file.name.lower())}
-    if (
-        listing.of == "folder"
-        and "train" in words
-        and words & {"val", "valid", "validation", "test"}
-    ):
-        warnings.warn(
-            f"{posixpath.dirname(files[0].url)} holds files for training and for validation, and all "
-            "will be read. Pass a glob such as '*train*'.",
-            stacklevel=3,
-        )
+
     return files
 
 
@@ -112,11 +117,17 @@ class Tokens(RandomFormat):
 
     columnar = True
 
-    def __init__(self, cut: Cut, dtype: np.dtype[Any] | None) -> None:
+    def __init__(self, cut: Cut, dtype: np.dtype[Any] | None, ignores_masks: bool) -> None:
+        self.ignores_masks = ignores_masks
         self.cut, self.length, self.dtype = cut, cut.length, dtype
-        self.identity = f"tokens of {dtype} in rows of {cut.length}"
+        self.identity = f"tokens of {dtype} in rows of {cut.length}, {ignores_masks=}"
 
     def count(self, file: File) -> Entry:
+        if not self.ignores_masks and Saved.claims(file) and (name := _mask_in_save(file)):
+            raise ValueError(
+                f"its rows have {name!r}, so the tokens that it hides would be learnt. Read it with "
+                "FileDataset and pack, which take a mask, or pass loss_mask=False to learn every token."
+            )
         if (declared := _declared(file)) is not None:
             dtype, runs = np.dtype(declared[0] or self.dtype or "i4"), declared[1]
             if self.dtype is not None and dtype.newbyteorder("=") != self.dtype:
