@@ -159,7 +159,7 @@ def text(folder: Path) -> Race:
                 .to_iter_dataset(grain.ReadOptions(0, 0))
             )
 
-    chain = documents.pack(1024, split=True)
+    chain = documents.pack(1024, 50256, split=True)
     stream = datasets.IterableDataset.from_json(files).shuffle(buffer_size=BUFFER)
     stream = stream.map(tokenize, batched=True, batch_size=512, remove_columns="text").filter(
         long_enough

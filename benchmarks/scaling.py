@@ -57,7 +57,7 @@ def mapped(folder: Path) -> Race:
 
 def packing(_: Path) -> Race:
     dataset = workloads.token_table(1_000_000)
-    return Race(len(dataset), {"documents": lambda: [jdl.PackedDataset(dataset, 1024)]})
+    return Race(len(dataset), {"documents": lambda: [jdl.PackedDataset(dataset, 1024, 50256)]})
 
 
 def poisson(_: Path) -> Race:

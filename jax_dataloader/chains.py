@@ -28,7 +28,7 @@ from ._sources.base import Source
 from ._streams.base import Stream
 from ._streams.filter import BlockWork, Keep, Processed
 from ._streams.pack import Packed, ShiftDocuments
-from ._text.shifting import Shift
+from ._text.shifting import LossMask, Shift, required_token
 
 # %% auto #0
 __all__ = ["as_dataset"]
@@ -67,13 +67,13 @@ class Composable:
     def pack(
         self,
         length: int,  # The width of a row
-        pad_token_id: int = 50256,  # Pads the inputs. The default is GPT-2's end-of-text token
+        pad_token_id: int | None = None,  # Required: your tokenizer's padding or end token
         ignore_index: int = -100,  # The target wherever the loss should skip
         *,
         split: bool = False,  # Cut documents at the ends of rows, so that no row is padded
         truncate: bool = False,  # Cut off the end of a document that is longer than a row, rather than raise
         mask_prompt: bool = False,  # Ignore the targets within each document's first `prompt_length` tokens
-        loss_mask: str | None = None,  # A field with a 0 or 1 for each token, or `"labels"`
+        loss_mask: LossMask = None,  # A field with a 0 or 1 for each token, `"labels"`, or `False`
         eos_token_id: int | None = None,  # Each document's last target; by default `pad_token_id`
         append_eos: bool = True,  # With `False`, a document's last token is only a target
         keep: Sequence[str]
@@ -84,7 +84,14 @@ class Composable:
             raise ValueError(
                 "With split=True no document is too long, so truncate has no effect. Omit one."
             )
-        shift = Shift(pad_token_id, ignore_index, mask_prompt, loss_mask, eos_token_id, append_eos)
+        shift = Shift(
+            required_token(pad_token_id),
+            ignore_index,
+            mask_prompt,
+            loss_mask,
+            eos_token_id,
+            append_eos,
+        )
         names = list(dict.fromkeys(check_names("keep", keep or None) or ()))
         if taken := {"inputs", "targets", "segment_ids", "positions"}.intersection(names):
             raise ValueError(
@@ -173,6 +180,7 @@ def _pack(
     opener: Opener,
     dataset: object,
 ) -> Stream:
+    opener.ignore_index = shift.ignore_index
     work = ShiftDocuments(shift, None if split else length, truncate, keep)
     documents = _processed(opener, opener.stream(dataset), work, "pack", False)
     return Packed(documents, shift, length, split, opener.shuffle, keep)
@@ -204,10 +212,6 @@ class _Streamed(_Link, Chain, Composable):
 # %% ../nbs/chains.ipynb #84e38284
 def as_dataset(data: object) -> Composable:
     "Any data that a loader reads, as a dataset with the methods `map`, `filter`, `pack`, `repeat` and `save`."
-    # A subclass may have attributes of its own under those names.
-    if isinstance(data, Composable) and all(
-        getattr(getattr(data, name, None), "__func__", None) is getattr(Composable, name)
-        for name in ("map", "filter", "pack", "repeat", "save")
-    ):
+    if isinstance(data, Composable):
         return data
     return (_Indexed if isinstance(Opener().open(data), Source) else _Streamed)(data, _unchanged)

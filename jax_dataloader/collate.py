@@ -46,6 +46,7 @@ class Collate:
 
     form: Form = "columns"
     builtin = True  # runs none of the user's code
+    makes_targets = False  # it must be told which rows are filler, so that none of those is learnt
     exact: frozenset[str] = frozenset()  # fields that must be just as `dataset[i]` has them
 
     def apply(self, data: Any) -> Any:
@@ -139,6 +140,7 @@ class FieldCollate(Collate):
                 f"FieldCollate has rules for {min(both)!r} and for a field inside it. Keep one."
             )
         self.builtin = all(rule.builtin for rule in self.rules.values())
+        self.makes_targets = any(rule.makes_targets for rule in self.rules.values())
         self.exact = frozenset(
             field
             for name, rule in self.rules.items()
@@ -216,6 +218,7 @@ class Compose(Collate):
                 self.steps = part.after(self.steps)
         self.form, self.exact = self.steps[0].form, self.steps[0].exact
         self.builtin = all(step.builtin for step in self.steps)
+        self.makes_targets = any(step.makes_targets for step in self.steps)
 
     def apply(self, data: Any) -> Any:
         data = self.steps[0].apply(data)

@@ -5,15 +5,14 @@
 # %% ../nbs/padding.ipynb #0f3e31d9
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ._base.batch_facts import batch_facts
 from jax_dataloader._base.checks import (
     Array,
     check_choice,
@@ -29,11 +28,8 @@ from .collate import Cast, Collate, Compose
 # %% auto #0
 __all__ = ["Padded", "PadCollate"]
 
+
 # %% ../nbs/padding.ipynb #946bc191
-# Shards that share a bucket's batch all pad at least to that bucket, whatever rows they hold.
-shared_bucket: ContextVar[int | None] = ContextVar("jax_dataloader_bucket", default=None)
-
-
 @dataclass(frozen=True)
 class Widths:
     "The rule for how wide a padded batch is."
@@ -57,7 +53,7 @@ class Widths:
                 f"{self.buckets[-1]}. "
                 "Add a bucket, or truncate with a maximum length."
             )
-        if (bucket := shared_bucket.get()) and bucket in self.buckets:
+        if (bucket := batch_facts.get().bucket) and bucket in self.buckets:
             longest = max(longest, bucket)
         return next(width for width in self.buckets if width >= longest)
 
@@ -213,14 +209,10 @@ class PadCollate(Collate):
             isinstance(s, Cast) or (type(s) is PadCollate and not s.return_mask) for s in between
         ):
             return [*earlier[: padders[0]], _PadAgain(between, self)]
-        message = (
+        raise ValueError(
             "PadCollate(return_mask=True) can't tell an earlier step's padding from real values. "
             "Ask the first step that pads for the masks, or pad only once."
         )
-        if all(step.builtin for step in between):
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=3)  # a function in between may have taken the padding off
-        return [*earlier, self]
 
     def widths(self) -> list[tuple[int, ...] | None]:
         return [self.rule.buckets]

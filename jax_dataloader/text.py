@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ._base.batch_facts import batch_facts
 from ._base.checks import Array, check_flag, check_int, check_optional_int
 from ._base.columns import Column, Ragged, convert, find_field, ranges, transpose
 from ._base.draws import Visit, current_draws
@@ -18,9 +19,9 @@ from ._base.tree import dotted, leaves
 from ._opening.datasets import View
 from ._opening.opener import Opener
 from ._sources.base import Reader, Source, Want
-from ._sources.mapped import first_visit
+from ._sources.mapped import first_visit, fresh_visit
 from ._text.best_fit import best_fit
-from ._text.shifting import Shift
+from ._text.shifting import LossMask, Shift, required_token
 from .chains import Composable
 from .collate import Collate
 from .padding import Widths
@@ -34,21 +35,28 @@ class CausalLMCollate(Collate):
     """Gives `(inputs, targets)`. Their dtype is the tokens' own, widened if the special values need
     it."""
 
+    makes_targets = True
+
     def __init__(
         self,
-        pad_token_id: int = 50256,  # Pads the inputs. The default is GPT-2's end-of-text token
+        pad_token_id: int | None = None,  # Required: your tokenizer's padding or end token
         ignore_index: int = -100,  # The target wherever the loss should skip
         allowed_max_length: int | None = None,  # Cut longer rows; no batch is ever wider
         *,
         pad_to_multiple_of: int | None = None,  # Round the width up
         buckets: Any = None,  # Pad to the smallest of these widths that fits
         mask_prompt: bool = False,  # Ignore the targets within each sample's first `prompt_length` tokens
-        loss_mask: str | None = None,  # A field with a 0 or 1 for each token, or `"labels"`
+        loss_mask: LossMask = None,  # A field with a 0 or 1 for each token, `"labels"`, or `False`
         eos_token_id: int | None = None,  # The last token's target; by default `pad_token_id`
         append_eos: bool = True,  # With `False`, the last token is only a target
     ) -> None:
         self.shift = Shift(
-            pad_token_id, ignore_index, mask_prompt, loss_mask, eos_token_id, append_eos
+            required_token(pad_token_id),
+            ignore_index,
+            mask_prompt,
+            loss_mask,
+            eos_token_id,
+            append_eos,
         )
         self.pad_token_id, self.ignore_index = self.shift.pad_token_id, self.shift.ignore_index
         self.limit = check_optional_int("allowed_max_length", allowed_max_length)
@@ -58,7 +66,11 @@ class CausalLMCollate(Collate):
         inputs, targets = self.shift(data, self.limit)
         width = self.rule.fit(int(inputs.lengths.max(initial=0)), ("input_ids",))
         width = min(width, self.limit or width)
-        return pad(inputs, self.pad_token_id, width), pad(targets, self.ignore_index, width)
+        padded_targets = pad(targets, self.ignore_index, width)
+        filler = batch_facts.get().filler
+        if filler.stop == len(padded_targets):
+            padded_targets[filler.start :] = self.ignore_index
+        return pad(inputs, self.pad_token_id, width), padded_targets
 
     def widths(self) -> list[tuple[int, ...] | None]:
         return [self.rule.buckets]
@@ -139,7 +151,7 @@ class _Packed(Source):
             counts = self.starts[rows + 1] - self.starts[rows]
             documents = self.documents[ranges(self.starts[rows], counts)]
             if visit is not None or current_draws.get() is None:
-                visit = (visit or first_visit(rows)).spread(counts, self.width)
+                visit = (visit or fresh_visit(rows)).spread(counts, self.width)
             inputs, targets = self.shift(read(documents, visit), self.width)
             if (changed := inputs.lengths != self.kept[documents]).any():
                 raise ValueError(
@@ -160,18 +172,23 @@ class PackedDataset(View, Composable):
         self,
         dataset: Any,  # Any indexed dataset of token sequences
         length: int,  # The width of a row
-        pad_token_id: int = 50256,  # Pads the inputs. The default is GPT-2's end-of-text token
+        pad_token_id: int | None = None,  # Required: your tokenizer's padding or end token
         ignore_index: int = -100,  # The target wherever the loss should skip
         *,
         mask_prompt: bool = False,  # Ignore the targets within each document's first `prompt_length` tokens
         truncate: bool = False,  # Cut a document that is longer than a row, rather than raise
-        loss_mask: str | None = None,  # A field with a 0 or 1 for each token, or `"labels"`
+        loss_mask: LossMask = None,  # A field with a 0 or 1 for each token, `"labels"`, or `False`
         eos_token_id: int | None = None,  # Each document's last target; by default `pad_token_id`
         append_eos: bool = True,  # With `False`, a document's last token is only a target
     ) -> None:
         self.dataset, self.length = dataset, check_int("length", length)
         self.shift = Shift(
-            pad_token_id, ignore_index, mask_prompt, loss_mask, eos_token_id, append_eos
+            required_token(pad_token_id),
+            ignore_index,
+            mask_prompt,
+            loss_mask,
+            eos_token_id,
+            append_eos,
         )
         self.pad_token_id, self.ignore_index = self.shift.pad_token_id, self.shift.ignore_index
         source = Opener().source(dataset, "PackedDataset")
@@ -187,4 +204,5 @@ class PackedDataset(View, Composable):
         self.documents, self.starts = best_fit(self.lengths, self.length)
 
     def _open(self, opener: Opener) -> Source:
+        opener.ignore_index = self.ignore_index
         return _Packed(opener.source(self.dataset, "PackedDataset"), self)

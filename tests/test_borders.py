@@ -197,21 +197,20 @@ def test_skipping_keeps_batches_full(backend, endless):
     [
         ({"prompt_length": 3}, {"mask_prompt": True, "truncate": True}, "no target left"),
         ({"mask": [0] * 4}, {"loss_mask": "mask", "truncate": True}, "no target left"),
-        ({"prompt_length": 1}, {"split": True}, "mask_prompt=True"),
-        ({"loss_mask": [0, 1, 1, 1]}, {"split": True}, "loss_mask='loss_mask'"),
-        ({"attention_mask": [1, 1, 1, 0]}, {"split": True}, "loss_mask='attention_mask'"),
         ({"attention_mask": [1] * 4}, {"split": True}, None),
     ],
 )
-def test_one_warning_of_lost_or_unmasked_targets(fields, options, message):
+def test_one_warning_of_lost_targets(fields, options, message):
     with warnings.catch_warnings(record=True, action="always") as caught:
-        list(jdl.as_dataset([{"input_ids": [1, 2, 3, 4], **fields}] * 200).pack(2, **options))
+        list(jdl.as_dataset([{"input_ids": [1, 2, 3, 4], **fields}] * 200).pack(2, 9, **options))
     assert [message in str(each.message) for each in caught] == [True] * bool(message)
 
 
 def test_a_larger_batch_on_a_mixture_that_packs(backend):
     documents = jdl.as_dataset([[n] * (n % 5 + 1) for n in range(300)])
-    mixture = jdl.MixedDataset([documents.pack(8), documents.pack(8, split=True)], [2, 1])
+    mixture = jdl.MixedDataset(
+        [documents.pack(8, 50256), documents.pack(8, 50256, split=True)], [2, 1]
+    )
     small, large = (jdl.DataLoader(mixture, backend, size, shuffle=True) for size in (8, 12))
     first(small, 2)
     large.load_state_dict(saved(small), strict=False)
@@ -224,7 +223,7 @@ def test_a_larger_batch_on_a_mixture_that_packs(backend):
 def test_errors_that_list_what_there_is():
     for dataset in (pa.table({"text": ["a"], "labels": [[1]]}), [{"text": "a", "labels": [1]}]):
         with pytest.raises(ValueError, match=r"no field 'input_ids'.*\['text', 'labels'\]"):
-            list(jdl.as_dataset(dataset).pack(4))
+            list(jdl.as_dataset(dataset).pack(4, 50256))
 
 
 def test_a_key_under_another_default_implementation():
@@ -245,7 +244,7 @@ def test_tf_data_at_its_edges(backend):
     with pytest.raises(TypeError, match=r"splits \['train', 'test'\]"):
         jdl.DataLoader({"train": ragged, "test": ragged}, backend)
     numbers, shards = tf.data.Dataset.range(9), {"num_shards": 2, "shard_index": 0}
-    with pytest.warns(UserWarning, match="another order on each host"):
+    with pytest.raises(ValueError, match="another order on each host"):
         jdl.DataLoader(numbers.shuffle(9).map(abs), backend, **shards)
     with warnings.catch_warnings(action="error"):
         jdl.DataLoader(numbers.shuffle(9, seed=0), backend, **shards)

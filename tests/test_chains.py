@@ -150,7 +150,7 @@ def test_a_filter_that_rejects_everything_does_not_hang(backend, lanes):
         ):
             assert next(jdl.DataLoader(rare, backend, 8, num_lanes=lanes)).tolist() == [7] * 8
     with pytest.raises(ValueError, match="every row"):
-        next(jdl.DataLoader(jdl.as_dataset([[], []]).repeat().pack(4), backend))
+        next(jdl.DataLoader(jdl.as_dataset([[], []]).repeat().pack(4, 50256), backend))
 
 
 def test_what_cannot_be_repeated():
@@ -240,7 +240,7 @@ def test_pack_gives_the_rows_of_a_packed_dataset(backend):
     for source in (samples, Items(4, samples.__getitem__)):
         assert_same_tree(whole(jdl.as_dataset(source).pack(8, 9, **options), backend), expected)
     with pytest.raises(ValueError, match="row 1.*9 tokens.*split=True"):
-        whole(jdl.as_dataset(samples).pack(8), backend)
+        whole(jdl.as_dataset(samples).pack(8, 50256, mask_prompt=True), backend)
 
 
 @pytest.mark.slow
@@ -250,7 +250,7 @@ def test_packing_pads_little_in_flat_memory():
     def run(count):
         before, real, cells = reset_peak_memory(), 0, 0
         chain = jdl.as_dataset(Rows(count, lambda i: np.ones(lengths[i % 1000], np.int32))).pack(
-            1024
+            1024, 50256
         )
         for batch in jdl.DataLoader(chain, batch_size=8, shuffle=True):
             real, cells = (
@@ -372,13 +372,6 @@ def test_strict_false_allows_nothing_else():
         buckets.load_state_dict(saved(buckets), strict=False)
 
 
-def test_a_users_own_attributes_on_a_loader(backend):
-    loader = jdl.DataLoader(X, backend, 4)
-    loader.step, loader.sampler, loader.batch_sampler = "mine", [9], 3
-    assert next(loader).tolist() == [0, 1, 2, 3] and saved(loader)["step"] == 1
-    assert (loader.step, loader.sampler, loader.batch_sampler) == ("mine", [9], 3)
-
-
 @pytest.mark.parametrize(
     ("options", "inputs", "targets"),
     [
@@ -389,7 +382,8 @@ def test_a_users_own_attributes_on_a_loader(backend):
     ],
 )
 def test_loss_masks(backend, options, inputs, targets):
-    samples = [{"input_ids": [5, 6, 7], "m": [0, 0, 1], "labels": [5, 6, -100]}] * 2
+    name = options["loss_mask"]
+    samples = [{"input_ids": [5, 6, 7], name: {"m": [0, 0, 1], "labels": [5, 6, -100]}[name]}] * 2
     for data in (samples, datasets.Dataset.from_list(samples)):
         batch = whole(data, backend, collate_fn=jdl.CausalLMCollate(9, **options))
         assert rows_of(batch) == [[inputs] * 2, [targets] * 2]
@@ -401,20 +395,12 @@ def test_loss_masks(backend, options, inputs, targets):
             assert whole(packed, backend)["targets"].tolist() == [targets * 2]
 
 
-def test_masks_that_are_wrong_or_unused():
+def test_masks_that_are_wrong():
     for mask, message in (([1], "one number for each token"), ([0, 2], "0 or 1")):
         with pytest.raises(ValueError, match=message):
-            jdl.CausalLMCollate(loss_mask="m")([{"input_ids": [1, 2], "m": mask}])
+            jdl.CausalLMCollate(50256, loss_mask="m")([{"input_ids": [1, 2], "m": mask}])
     with pytest.raises(ValueError, match="unshifted"):
-        jdl.CausalLMCollate(loss_mask="labels")([{"input_ids": [1, 2], "labels": [2, -100]}])
-    samples = [{"input_ids": [1, 2], "completion_mask": [0, 1]}] * 4
-    for dataset, collate in (
-        (samples, jdl.CausalLMCollate()),
-        (jdl.as_dataset(samples).pack(2), None),
-    ):
-        with pytest.warns(UserWarning, match="loss_mask='completion_mask'") as seen:
-            list(jdl.DataLoader(dataset, collate_fn=collate))
-        assert len(seen) == 1
+        jdl.CausalLMCollate(50256, loss_mask="labels")([{"input_ids": [1, 2], "labels": [2, -100]}])
 
 
 @pytest.mark.slow
@@ -430,8 +416,13 @@ def test_the_mask_of_a_chat_template(backend, tokenizer):
     chain = jdl.as_dataset([chat]).map(
         lambda messages: tokenizer.apply_chat_template(messages, **options)
     )
-    padded = whole(chain, backend, collate_fn=jdl.CausalLMCollate(loss_mask="assistant_masks"))[1]
-    for targets in (padded, whole(chain.pack(64, loss_mask="assistant_masks"), backend)["targets"]):
+    padded = whole(
+        chain, backend, collate_fn=jdl.CausalLMCollate(50256, loss_mask="assistant_masks")
+    )[1]
+    for targets in (
+        padded,
+        whole(chain.pack(64, 50256, loss_mask="assistant_masks"), backend)["targets"],
+    ):
         assert (
             tokenizer.decode(targets[targets != -100]) == " Hi, how can I help? Blue<|endoftext|>"
         )

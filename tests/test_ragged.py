@@ -106,7 +106,8 @@ def test_compose_may_tokenize_first(backend):
     ],
 )
 def test_causal_lm(backend, samples, options, inputs, targets):
-    records = [{"input_ids": sample, "prompt_length": 3} for sample in samples]
+    prompt = {"prompt_length": 3} if options.get("mask_prompt") else {}
+    records = [{"input_ids": sample, **prompt} for sample in samples]
     plain = (
         [] if options.get("mask_prompt") else [samples, [np.array(s, np.int64) for s in samples]]
     )
@@ -117,7 +118,7 @@ def test_causal_lm(backend, samples, options, inputs, targets):
 
 def test_unsigned_tokens_get_signed_targets(backend):
     batch = whole(
-        [np.uint16([65535, 1]), np.uint16([2])], backend, collate_fn=jdl.CausalLMCollate()
+        [np.uint16([65535, 1]), np.uint16([2])], backend, collate_fn=jdl.CausalLMCollate(50256)
     )
     assert_same_tree(
         batch, (np.uint16([[65535, 1], [2, 50256]]), np.int32([[1, 50256], [50256, -100]]))
@@ -193,7 +194,7 @@ def test_packed_batches(backend):
         expected,
     )
     with pytest.raises(ValueError, match="Document 0 has 3 tokens.*truncate=True"):
-        jdl.PackedDataset(records, 2)
+        jdl.PackedDataset(records, 2, 50256, mask_prompt=True)
 
 
 def test_instruction_data_targets(tokenizer):
@@ -207,12 +208,14 @@ def test_instruction_data_targets(tokenizer):
     lengths = jdl.sequence_lengths(dataset)
     sampler = jdl.BucketBatchSampler(lengths, 8, num_buckets=5)
     loader = jdl.DataLoader(
-        dataset, batch_sampler=sampler, collate_fn=jdl.CausalLMCollate(buckets=sampler.boundaries)
+        dataset,
+        batch_sampler=sampler,
+        collate_fn=jdl.CausalLMCollate(50256, buckets=sampler.boundaries),
     )
     inputs = [batch[0] for batch in loader]
     assert lengths.sum() == 29_925 and len({batch.shape[1] for batch in inputs}) == 5
     assert 1 - lengths.sum() / sum(batch.size for batch in inputs) <= 0.11
-    assert len(jdl.PackedDataset(dataset, 256)) <= 118
+    assert len(jdl.PackedDataset(dataset, 256, 50256)) <= 118
 
 
 def test_rows_that_are_ragged_inside(backend):

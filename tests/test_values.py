@@ -199,13 +199,14 @@ def test_a_functions_error_keeps_its_type_and_names_the_wrappers(backend):
 
 
 @pytest.mark.parametrize("backend", ["jax", "tensorflow"])
-def test_a_torch_style_function_is_warned_about_once(backend):
+def test_a_torch_style_function_is_refused(backend):
     loader = jdl.DataLoader(
         (np.arange(8), np.arange(8)), backend, 4, collate_fn=lambda b: np.array([s[0] for s in b])
     )
-    with pytest.warns(UserWarning, match="on_samples") as seen:
-        list(loader), list(loader)
-    assert len(seen) == 1
+    for step in (0, 1):
+        loader.set_step(step)
+        with pytest.raises(TypeError, match="on_samples.*on_batch"):
+            next(loader)
 
 
 def test_large_batches_are_never_overwritten(backend):

@@ -7,6 +7,7 @@ it.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, cast
 
@@ -17,18 +18,19 @@ from jax_dataloader._sources.base import Reader, Source, Want
 from jax_dataloader._sources.held import whole
 from jax_dataloader._sources.skipping import read_skipping
 
+NONE_SKIPPED: Mapping[int, str] = {}
+
 
 class Work:
     "A batch on its way through the stages."
 
-    __slots__ = ("task", "data", "count", "size", "kept", "skipped", "warning", "log")
+    __slots__ = ("task", "data", "count", "size", "kept", "skipped", "log")
 
     def __init__(self, task: Task, data: Any, count: int) -> None:
         self.task, self.data = task, data
         self.count = self.size = count  # real rows, and rows with filler
         self.kept: Array | None = None  # the places of the rows that could be read, if not all
-        self.skipped: dict[int, str] | None = None  # the error at each other place
-        self.warning: str | None = None
+        self.skipped: Mapping[int, str] = NONE_SKIPPED  # the error at each other place
         self.log: Any = None  # what `diagnose` has measured
 
     def __getstate__(self) -> object:

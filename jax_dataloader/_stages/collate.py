@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+from jax_dataloader._base.batch_facts import BatchFacts, batch_facts
 from jax_dataloader._base.draws import Draws
 from jax_dataloader._base.failures import annotate
 from jax_dataloader._base.naming import Where, name_rows
 from jax_dataloader._base.tree import is_array, leaves, snapshot
 from jax_dataloader._stages.base import Stage, Work
 from jax_dataloader.collate import Collate, Wrapped
-from jax_dataloader.padding import shared_bucket
 
 
-def _took_fields_for_rows(batch: object, result: object, count: int) -> bool:
-    if not isinstance(batch, tuple) or len(batch) == count:
-        return False
+def _took_fields_for_rows(batch: tuple[Any, ...], result: object, count: int) -> bool:
     sizes = {leaf.shape[0] for leaf, _ in leaves(result) if is_array(leaf) and leaf.ndim}
     return len(batch) in sizes and count not in sizes
 
@@ -31,6 +29,7 @@ class Collating(Stage):
         where: Where | None = None,
     ) -> None:
         self.collate, self.plain, self.sharded, self.where = collate, plain, sharded, where
+        self.input_checked = not plain
 
     def _note(self, work: Work) -> str:
         visit = work.task.visit(self.where)
@@ -54,23 +53,35 @@ class Collating(Stage):
                 result = self.collate.apply(work.data)
             except Exception as error:
                 raise annotate(error, self._note(work))  # noqa: B904
-        if self.plain and task.step < 2 and _took_fields_for_rows(work.data, result, work.size):
-            work.warning = (
-                "collate_fn got a stacked tuple and returned one row for each field, not for each "
-                "sample. If it is written for a list of samples, pass jdl.on_samples(fn); "
-                "if this is meant, jdl.on_batch(fn)."
-            )
+        if not self.input_checked:
+            self._check_input(work, result)
         return result
 
+    def _check_input(self, work: Work, result: object) -> None:
+        "A function written for torch takes the `x` and `y` of a stacked batch for two samples."
+        if isinstance(work.data, tuple):
+            if len(work.data) == work.size:  # only a batch of another size can tell
+                return
+            if _took_fields_for_rows(work.data, result, work.size):
+                raise TypeError(
+                    "collate_fn got a stacked tuple and returned one row for each field, not for "
+                    "each sample. If it is written for a list of samples, pass jdl.on_samples(fn); "
+                    "if this is meant, jdl.on_batch(fn)."
+                )
+        self.input_checked = True
+
     def __call__(self, work: Work) -> Work:
-        if work.count and self.sharded:
-            token = shared_bucket.set(work.task.extent.bucket_key)
-            try:
-                work.data = self._apply(work)
-            finally:
-                shared_bucket.reset(token)
-        elif work.count:
+        if not work.size:
+            return work
+        if not self.sharded and work.size == work.count:
             work.data = self._apply(work)
+            return work
+        bucket = work.task.extent.bucket_key if self.sharded else None
+        token = batch_facts.set(BatchFacts(bucket, filler=range(work.count, work.size)))
+        try:
+            work.data = self._apply(work)
+        finally:
+            batch_facts.reset(token)
         return work
 
 

@@ -7,6 +7,7 @@ grows holds the rows.
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterable
 from itertools import chain, islice
@@ -105,21 +106,28 @@ class Fill(Stage):
         return {**vars(self), "probes": {}}
 
     def __call__(self, work: Work) -> Work:
-        count, extent = work.size, work.task.extent
+        count = work.size
         if not count and work.skipped and not self.keeps_steps:
             return work
         if not count and self.read.refill:
             work.size = count = work.task.rows.size
-            work.data = self._copies(self._one_row(work), count)
-        if self.pad_batches is True:
-            work.size = extent.limit or count
-        elif self.pad_batches:
-            work.size = max(1, -(-extent.widest // self.pad_batches)) * self.pad_batches
+            work.data = self._copies(self.one_row(work), count)
+        work.size = self.full_size(work)
         if not count:
             work.data, count = _blank(*self._probe(work), work.size), work.size
         if count and (work.size > count or self.walks_all):
             work.data = self._arrange(work.data, (), count, work)
         return work
+
+    def full_size(self, work: Work) -> int:
+        "The rows of the batch with its filler."
+        extent = work.task.extent
+        if self.pad_batches is True:
+            return extent.limit or work.size
+        if self.pad_batches:
+            multiples = math.ceil(extent.widest / self.pad_batches)
+            return max(multiples, 1) * self.pad_batches
+        return int(work.task.rows.size) if self.read.refill else work.size
 
     def _arrange(self, node: Any, path: Path, count: int, work: Work) -> Any:
         "Repeat the `count` rows up to the batch's size, and part them into microbatches."
@@ -160,7 +168,7 @@ class Fill(Stage):
             two, three = _fields(two)[key], _fields(three)[key]
         return len(two) != len(three)
 
-    def _one_row(self, work: Work) -> Work:
+    def one_row(self, work: Work) -> Work:
         "Some row that can be read, as columns or as a list of one sample."
         task, source, want = work.task, self.read.source, self.read.want
         read = Read(
@@ -196,7 +204,7 @@ class Fill(Stage):
     def _probe(self, work: Work) -> tuple[Any, Any]:
         "One row collated as batches of two and of three. It is read once, as reading may be random."
         if (key := work.task.extent.bucket_key) not in self.probes:
-            one = self._one_row(work)
+            one = self.one_row(work)
             self.probes[key] = self._copies(one, 2), self._copies(one, 3)
         return self.probes[key]
 

@@ -105,6 +105,7 @@ class Packed(Stream):
         self.keep, self.of_mixture = keep, documents.mixed
         self.wrap(documents)
         self.examples = None
+        self.packed = True
         self.shift, self.length, self.split, self.shuffle = shift, length, split, shuffle
 
     def describe(self) -> str:

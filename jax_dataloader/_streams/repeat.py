@@ -11,6 +11,10 @@ from jax_dataloader._streams.base import Blocks, Run, Stream
 _MOST_EMPTY_PASSES = 64  # in a row, times the number of lanes; the lane then reads all the data
 
 
+_FEWEST_PACKED = 4  # rows of a lane in one pass over a source of a mixture
+_START = {"pass": 0, "inner": None}
+
+
 class Repeated(Stream):
     "Each pass has a seed of its own, and moves a lane to another part of the data."
 
@@ -33,8 +37,10 @@ class Repeated(Stream):
         return self.inner.open(branch, size, state)
 
     def open(self, run: Run, size: int, state: Any) -> Blocks:
+        if state is None and self.packed and run.origin is not None and run.lane.total > 1:
+            return self._unless_mostly_padding(self._replayed(run, size, _START), run.lane)
         if not self.counted:
-            return self._replayed(run, size, state or {"pass": 0, "inner": None})
+            return self._replayed(run, size, state or _START)
         rows = cast(int, self.inner.size)
 
         def start(count: int) -> tuple[Blocks, int]:
@@ -51,6 +57,23 @@ class Repeated(Stream):
                 yield block, None
 
         return blocks(state, *start(state))
+
+    def _unless_mostly_padding(self, blocks: Blocks, lane: Lane) -> Blocks:
+        "Each pass ends in a row that isn't full, so short passes give fewer tokens than their weight."
+        held = []
+        rows = 0
+        while rows < _FEWEST_PACKED:
+            block, checkpoint = next(blocks)
+            if checkpoint["pass"] > 0:
+                raise ValueError(
+                    f"A pass over {self.name} packs into fewer than {_FEWEST_PACKED} rows on each of "
+                    f"{lane.total} lanes, so much of it would be padding. Call repeat() before pack."
+                )
+            held.append((block, checkpoint))
+            rows += block.size
+        yield from held
+        del held
+        yield from blocks
 
     def _replayed(self, run: Run, size: int, state: dict[str, Any]) -> Blocks:
         """A checkpoint's `late` is the rows of its pass that the lane leaves out, and `alone` says that

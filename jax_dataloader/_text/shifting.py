@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
-import dataclasses
 import warnings
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
 
 from jax_dataloader._base.checks import Array, check_flag, check_int, check_optional_int
 from jax_dataloader._base.columns import Ragged, find_field, ranges, split, stack
 from jax_dataloader._base.dtypes import checked_cast
+from jax_dataloader._base.failures import Misuse
 from jax_dataloader._base.ragged import as_ragged, pad, truncate
 
-_MASK_FIELDS = ("labels", "assistant_masks", "completion_mask", "loss_mask", "attention_mask")
+LossMask: TypeAlias = str | Literal[False] | None
+# Fields that are there only to hide tokens from the loss, and those that may well hide none.
+MASKS = ("assistant_masks", "completion_mask", "loss_mask", "prompt_length")
+POSSIBLE_MASKS = {"labels": -100, "attention_mask": 0}  # with the value that hides a token
+
+
+def required_token(pad_token_id: int | None) -> int:
+    if pad_token_id is None:
+        raise TypeError(
+            "pad_token_id is required. Pass your tokenizer's padding or end token; GPT-2's is 50256."
+        )
+    return pad_token_id
 
 
 def _holding(tokens: Array, *values: int, copy: bool = True) -> Array:
@@ -32,6 +43,32 @@ def _flat(field: object, name: str, kinds: str) -> Ragged | None:
     return ragged if flat and cast(Any, ragged).values.dtype.kind in kinds else None
 
 
+def _last_places(lengths: Array) -> Array:
+    "Where each document that isn't empty has its last token."
+    places: Array = lengths.cumsum()[lengths > 0] - 1
+    return places
+
+
+def _of_targets(values: Array, lengths: Array) -> Array:
+    "From a value for each token to one for each target. The end token gets the last token's."
+    lasts = _last_places(lengths)
+    shifted = np.roll(values, -1)
+    shifted[lasts] = values[lasts]
+    return shifted
+
+
+def _prompt_targets(field: object, lengths: Array) -> Array:
+    "The places of the targets that lie within the prompts."
+    prompts = stack(field)
+    if not isinstance(prompts, np.ndarray) or prompts.dtype.kind not in "iu" or (prompts < 0).any():
+        raise ValueError(
+            f"prompt_length must be a non-negative integer in every sample, but got {prompts}."
+        )
+    # The prompt's last token predicts the answer's first, so its target stays.
+    hidden = np.clip(prompts.astype(np.int64) - 1, 0, lengths)
+    return ranges(lengths.cumsum() - lengths, hidden)
+
+
 @dataclass
 class Shift:
     "How a document becomes inputs and targets."
@@ -39,10 +76,10 @@ class Shift:
     pad_token_id: int
     ignore_index: int
     mask_prompt: bool
-    loss_mask: str | None
+    loss_mask: LossMask
     eos_token_id: int | None
     append_eos: bool
-    warned: set[str] = dataclasses.field(default_factory=set)
+    warned: bool = False
 
     def __post_init__(self) -> None:
         self.pad_token_id = check_int("pad_token_id", self.pad_token_id, 0)
@@ -50,9 +87,9 @@ class Shift:
         self.eos_token_id = check_optional_int("eos_token_id", self.eos_token_id, 0)
         self.mask_prompt = check_flag("mask_prompt", self.mask_prompt)
         self.append_eos = check_flag("append_eos", self.append_eos)
-        if not isinstance(self.loss_mask, str | None):
+        if not (isinstance(self.loss_mask, str | None) or self.loss_mask is False):
             raise TypeError(
-                f"loss_mask must be the name of a field, but got {self.loss_mask!r:.60}."
+                f"loss_mask must be the name of a field or False, but got {self.loss_mask!r:.60}."
             )
         if self.eos_token_id is not None and not self.append_eos:
             raise ValueError("eos_token_id has no effect with append_eos=False. Omit one.")
@@ -60,40 +97,51 @@ class Shift:
     @property
     def fields(self) -> frozenset[str]:
         "The fields of a sample that it looks at."
-        named = (
-            [self.loss_mask, self.loss_mask.partition(".")[0]] if self.loss_mask else _MASK_FIELDS
-        )
-        return frozenset({"input_ids", "prompt_length", *named})
+        names = {"input_ids", *MASKS, *POSSIBLE_MASKS}
+        if self.loss_mask:
+            names |= {self.loss_mask, self.loss_mask.partition(".")[0]}
+        return frozenset(names)
 
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self.warned:
-            self.warned.add(topic)
-            warnings.warn(message, stacklevel=2)
+    def _ignores_mask(self, name: str, field: object, learnt: Array, lengths: Array) -> bool:
+        "Whether a field that the call doesn't name would have hidden tokens."
+        uses_another = bool(self.loss_mask or self.mask_prompt)
+        if name in MASKS and not uses_another:
+            return True
+        if name == "prompt_length":
+            return bool(learnt[_prompt_targets(field, lengths)].any())
+        mask = _flat(field, name, "biuf")
+        if mask is None:
+            return False
+        hidden: Array = cast(Array, mask.values) == POSSIBLE_MASKS.get(name, 0)
+        if uses_another and np.array_equal(mask.lengths, lengths):
+            hidden = _of_targets(hidden, lengths) & learnt
+        return bool(hidden.any())
 
-    def _warn_of_unused_masks(self, columns: dict[Any, Any]) -> None:
-        fixes = {} if self.mask_prompt else {"prompt_length": "mask_prompt=True"}
-        fixes |= {name: f"loss_mask={name!r}" for name in _MASK_FIELDS}
-        for name in () if self.loss_mask or self.warned >= {"unused"} else fixes:
-            if name not in columns:
+    def _refuse_unused_masks(self, columns: dict[Any, Any], targets: Array, lengths: Array) -> None:
+        used = {self.loss_mask, "prompt_length" if self.mask_prompt else None}
+        for name in *MASKS, *POSSIBLE_MASKS:
+            if name in used or name not in columns:
                 continue
-            mask = _flat(columns[name], name, "biuf") if name == "attention_mask" else None
-            if mask is None or not cast(Array, mask.values).all():
-                self._warn_once(
-                    "unused",
-                    f"The samples have {name!r}, but it is not used, so the tokens that it marks "
-                    f"count in the loss. Pass {fixes[name]}, or remove that field.",
+            if self._ignores_mask(name, columns[name], targets != self.ignore_index, lengths):
+                use = "mask_prompt=True" if name == "prompt_length" else f"loss_mask={name!r}"
+                raise Misuse(
+                    f"The samples have {name!r}, but it is not used, so the tokens that it hides "
+                    f"would be learnt. Pass {use}, or loss_mask=False to learn every token, or "
+                    "remove that field."
                 )
 
     def _warn_of_no_targets(self, targets: Ragged) -> None:
-        if (self.loss_mask or self.mask_prompt) and "no target" not in self.warned:
-            counted = np.append(0, np.cumsum(targets.values != self.ignore_index))
-            counts = np.diff(counted[targets.lengths.cumsum()], prepend=0)
-            if (counts[targets.lengths > 0] == 0).any():
-                self._warn_once(
-                    "no target",
-                    "A document has no target left, so nothing is learnt from it: its mask hides "
-                    "every token, or its answer was cut off. Raise the length, or filter it out.",
-                )
+        if self.warned or not (self.loss_mask or self.mask_prompt):
+            return
+        counted = np.append(0, np.cumsum(targets.values != self.ignore_index))
+        counts = np.diff(counted[targets.lengths.cumsum()], prepend=0)
+        if (counts[targets.lengths > 0] == 0).any():
+            self.warned = True
+            warnings.warn(
+                "A document has no target left, so nothing is learnt from it: its mask hides "
+                "every token, or its answer was cut off. Raise the length, or filter it out.",
+                stacklevel=2,
+            )
 
     def _counted(self, columns: object, name: str, tokens: Array, lengths: Array) -> Array:
         "For each token, whether the loss counts it."
@@ -112,7 +160,7 @@ class Shift:
     def __call__(self, columns: Any, limit: int | None = None) -> tuple[Ragged, Ragged]:
         "Each document's inputs and targets, not yet padded."
         if (fields := split(columns)[1]) is not None:
-            self._warn_of_unused_masks(columns := dict(fields))
+            columns = dict(fields)
         found = _flat(
             columns if fields is None else find_field(columns, "input_ids"), "input_ids", "iu"
         )
@@ -121,29 +169,18 @@ class Shift:
                 "Each sample must be a flat sequence of integer tokens, or a dict with one as 'input_ids'."
             )
         tokens, lengths = cast(Array, found.values), found.lengths
-        ends = lengths.cumsum()
-        lasts = ends[lengths > 0] - 1
+        lasts = _last_places(lengths)
         end_token = self.pad_token_id if self.eos_token_id is None else self.eos_token_id
         targets = np.roll(_holding(tokens, end_token, self.ignore_index, copy=False), -1)
         targets[lasts] = end_token
-        if self.loss_mask:  # a target counts if its token does, and the end as the last token does
+        if self.loss_mask:
             counted = self._counted(columns, self.loss_mask, tokens, lengths)
-            shifted = np.roll(counted, -1)
-            shifted[lasts] = counted[lasts]
-            targets[~shifted] = self.ignore_index
+            targets[~_of_targets(counted, lengths)] = self.ignore_index
         if self.mask_prompt:
-            prompts = stack(find_field(columns, "prompt_length"))
-            if (
-                not isinstance(prompts, np.ndarray)
-                or prompts.dtype.kind not in "iu"
-                or (prompts < 0).any()
-            ):
-                raise ValueError(
-                    f"prompt_length must be a non-negative integer in every sample, but got {prompts}."
-                )
-            # The prompt's last token predicts the answer's first, so its target stays.
-            hidden = np.clip(prompts.astype(np.int64) - 1, 0, lengths)
-            targets[ranges(ends - lengths, hidden)] = self.ignore_index
+            prompts = find_field(columns, "prompt_length")
+            targets[_prompt_targets(prompts, lengths)] = self.ignore_index
+        if fields is not None and self.loss_mask is not False:
+            self._refuse_unused_masks(columns, targets, lengths)
         inputs = _holding(tokens, self.pad_token_id)
         if not self.append_eos:
             inputs, targets, lengths = (
