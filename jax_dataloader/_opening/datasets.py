@@ -16,7 +16,7 @@ from jax_dataloader._opening.opener import Opener
 from jax_dataloader._runners.base import EpochResources, LoaderResources, Payload, Runner
 from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._streams.base import Context, Cursor, Run, Stream
-from jax_dataloader.random import get_config
+from jax_dataloader.random import fresh_seed
 
 
 class Chain:
@@ -30,7 +30,7 @@ class Chain:
         resources = EpochResources(
             LoaderResources(Runner, None), Payload([], None, None), (0,), temporary=True
         )
-        run = Run(Context(seed := get_config().global_seed, 0, resources), seed, 0)
+        run = Run(Context(seed := fresh_seed(), 0, resources), seed, 0)
         try:
             cursor = Cursor(self._open(Opener()), run, 1)
             while (block := cursor.take(1)).size:

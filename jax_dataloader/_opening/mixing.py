@@ -140,7 +140,10 @@ def open_mixture(
     earlier, opener.recipe = opener.recipe, None
     known = earlier.sources if earlier and len(earlier.sources) == len(names) else []
     labels, streams, places, end = [f"source {name!r}" for name in names], [], [], opener.next_place
+    outermost = opener.source_name is None
     for i, label in enumerate(labels):
+        if outermost:
+            opener.source_name = str(names[i])
         opener.next_place = known[i].place if known else end
         places.append(opener.next_place)
         streams.append(open_source(i, label))

@@ -13,12 +13,16 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from jax_dataloader._base.checks import is_a, reads_like
+from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._base.tasks import Shared
 from jax_dataloader._base.transform import Transform
+from jax_dataloader._sources.arrays import ArraySource
 from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.detect import open_source, parts_of
 from jax_dataloader._sources.fields import FieldStep
+from jax_dataloader._sources.foreign import ForeignColumn
 from jax_dataloader._sources.mapped import Step
+from jax_dataloader._sources.samples import OwnMethods, indexes_plainly
 from jax_dataloader._streams.adapters import Adapter, Indices
 from jax_dataloader._streams.ahead import ReadAhead
 from jax_dataloader._streams.base import Stream
@@ -30,8 +34,10 @@ from jax_dataloader._streams.passes import Passes
 from jax_dataloader._streams.presplit import WorkerSplit
 from jax_dataloader._streams.recipe import Recipe
 from jax_dataloader._streams.replay import Replayed
+from jax_dataloader._streams.whole import ShuffledWhole, too_few_chunks
 
 BUFFER = 10_000  # the default of shuffle_buffer
+ALL_DATA = "all the data, whatever its name"
 
 
 def _is_split(value: object) -> bool:
@@ -39,6 +45,25 @@ def _is_split(value: object) -> bool:
     kinds = ("datasets", "Dataset"), ("datasets", "IterableDataset"), ("tensorflow", "data.Dataset")
     of_tfds = type(value).__module__.startswith("tensorflow_datasets.")
     return of_tfds or any(is_a(value, *kind) for kind in kinds)
+
+
+def _of_own_class(source: Source) -> bool:
+    if isinstance(source, ArraySource):
+        columns = [leaf.values for leaf in source.leaves if type(leaf) is ForeignColumn]
+        return not all(map(indexes_plainly, columns))
+    if not isinstance(source, OwnMethods) or indexes_plainly(source.dataset):
+        return False
+    dataset = source.dataset
+    if reads_like(dataset, "torch.utils.data", "Subset"):
+        parts = [dataset.dataset]
+    elif reads_like(dataset, "torch.utils.data", "ConcatDataset"):
+        parts = dataset.datasets
+    else:
+        return True
+    opener = Opener()
+    for part in parts:
+        opener.open(part)
+    return opener.reads_own_class
 
 
 class Opener:
@@ -63,6 +88,11 @@ class Opener:
         self.passes: list[Passes] = []
         self.buffer_used, self.addresses = False, Addresses()
         self.next_place = 0  # of a step
+        self.inputs: list[Source] = []  # that were put in order
+        self.ignore_index: int | None = None  # if the rows have `targets`
+        self.first_shuffles: frozenset[str] = frozenset()  # see `migrations.first_shuffles`
+        self.source_name: str | None = None  # being opened, of the outermost mixture
+        self.mended_shuffle = False  # some data is shuffled in another way than it first was
         self.recipe: Recipe | None = (
             None  # of the outermost mixture, if it was changed at a restore
         )
@@ -76,7 +106,7 @@ class Opener:
             )
         if isinstance(dataset, str | bytes | os.PathLike):
             raise TypeError(
-                f"dataset must hold the data, but got {dataset!r:.60}. Load the file first, as "
+                f"dataset must hold the data, but got {without_secrets(repr(dataset)):.60}. Load the file first, as "
                 "with np.load, or pass jdl.FileDataset(path)."
             )
         found: Source | Stream | None
@@ -110,8 +140,11 @@ class Opener:
     def in_order(self, source: Source) -> Stream:
         chunks = source.chunks() if source.files.sequential or self.buffer else None
         address = self.addresses.add(source)
+        self.inputs.append(source)
         if chunks and (self.shuffle or chunks.rows is None):
             self.buffer_used = True
+            if not self.buffer and too_few_chunks(chunks, BUFFER) and self._may_mend_shuffle():
+                return ShuffledWhole(source, chunks, address)
             return Chunked(
                 source, chunks, (self.buffer or BUFFER) if self.shuffle else None, address
             )
@@ -120,6 +153,18 @@ class Opener:
         elif self.shuffle or source.files.sequential:
             self.warn_of_random_reads(source)
         return Ordered(source, EachOnce(source.size, self.shuffle, source.files), address)
+
+    def _may_mend_shuffle(self) -> bool:
+        "Whether to shuffle better than a state of an earlier release says, and note it if so."
+        if not self.shuffle or self.first_shuffles & {ALL_DATA, self.source_name}:
+            return False
+        self.mended_shuffle = True
+        return True
+
+    @property
+    def reads_own_class(self) -> bool:
+        "Whether reading calls the `__getitem__` of a class that we don't know."
+        return any(_of_own_class(source) for _, source in self.sources)
 
     def warn_of_random_reads(self, source: Source) -> None:
         if source.files.distant and self.known is not None:
@@ -151,8 +196,12 @@ class Opener:
             adapter = WorkerSplit(adapter, self.split_workers)
         self.buffer_used = True
         buffer = (self.buffer or BUFFER) if self.shuffle else None
-        self.streams.append(Replayed(self.passes_over(adapter), buffer, self.split_hosts))
-        return self.streams[-1]
+        stream = Replayed(self.passes_over(adapter), buffer, self.split_hosts)
+        reordering = stream.adapter.with_files_shuffled()
+        if reordering is not None and self._may_mend_shuffle():
+            stream.adapter = reordering
+        self.streams.append(stream)
+        return stream
 
     def step(
         self, fn: Callable[[Any], Any], batched: bool, name: str, field: str | None = None

@@ -73,6 +73,8 @@ class Adapter:
     counts_passes = False  # a pass may depend on how many were begun before it
     on_a_copy = False  # reading leaves the iterable as it was, and the adapter sets the epoch
 
+    shuffles_files = False
+
     def __init__(self, iterable: Any) -> None:
         self.iterable = iterable
 
@@ -108,8 +110,22 @@ class Adapter:
         "The adapter that reads the rest of an epoch whose state has format 1."
         return self
 
+    def with_files_shuffled(self) -> Adapter | None:
+        "An adapter that also reorders the stream's files, if that can be done and isn't done yet."
+        return None
+
     def check_shards(self) -> None:
-        "Refuse, or warn of, a stream that several shards can't each read in full."
+        "Refuse a stream that is known to differ between hosts."
+
+
+def shards_would_differ(cause: str, fix: str) -> ValueError:
+    return ValueError(
+        f"Each shard keeps its slice of one order, but {cause}, so rows would be lost and "
+        f"repeated. {fix}"
+    )
+
+
+_RANDOM_SAMPLERS = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
 
 
 class Indices(Adapter):
@@ -128,6 +144,22 @@ class Indices(Adapter):
                 )
             rows = check_rows(self.name, batch, self.size)
             yield Columns(rows, len(rows))
+
+    def check_shards(self) -> None:
+        batched: Any = getattr(self.iterable, "sampler", None)
+        for sampler in self.iterable, batched:
+            name = type(sampler).__name__
+            if is_a(sampler, "torch.utils.data", "DistributedSampler") and sampler.num_replicas > 1:
+                raise shards_would_differ(
+                    f"a {name} gives each host other rows",
+                    "Pass shuffle=True in its place; the loader shards by itself.",
+                )
+            random = any(is_a(sampler, "torch.utils.data", kind) for kind in _RANDOM_SAMPLERS)
+            if random and sampler.generator is None:
+                raise shards_would_differ(
+                    f"a {name} with no generator has another order on each host",
+                    "Give it generator=torch.Generator().manual_seed(0), or use shuffle=True.",
+                )
 
     @staticmethod
     def rows(block: Block) -> Array:

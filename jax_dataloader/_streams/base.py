@@ -15,6 +15,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -45,6 +46,8 @@ class Context:
     lanes_here: int = 1
     report_skipped: Callable[[Skipped], None] | None = None
     firsts: dict[Any, int] = dataclasses.field(default_factory=dict)  # for lanes to compare passes
+    # Passes that are decoded whole, for as long as a lane reads them.
+    decoded: WeakValueDictionary[Any, Any] = dataclasses.field(default_factory=WeakValueDictionary)
 
 
 class Run(NamedTuple):
@@ -81,6 +84,7 @@ class Stream:
     mixed = False  # its rows come from the sources of a mixture
     has_lanes = False  # even where it is finite, each host should read only its own part
     whole_batches = False  # each block is a batch, whatever its size
+    packed = False  # the last row of a pass is partly padding
     runs_code = False  # reading its blocks runs the user's code
     recipe: Recipe | None = None  # if it is a mixture by name, with at most functions on top
     examples: Source | None = None  # rows like its own, for a batch that has lost all of its rows
@@ -110,6 +114,7 @@ class Stream:
     def wrap(self, inner: Stream, *kept: str) -> None:
         "Make this a step on `inner`, with the same values of the attributes named."
         self.inner, self.endless, self.examples = inner, inner.endless, inner.examples
+        self.packed = inner.packed
         for name in kept:
             setattr(self, name, getattr(inner, name))
 

@@ -18,7 +18,7 @@ from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.naming import FileRows, Rows, Where
 from jax_dataloader._base.tasks import Shared
 from jax_dataloader._sources.base import Reader, Source, Want
-from jax_dataloader._sources.joined import PartsReader, group_by
+from jax_dataloader._sources.joined import PartsReader, group_by, joint_code
 
 # What a block knows of each row. Where the row lies may change; the last four are its identity.
 WIDTH = 7
@@ -85,6 +85,10 @@ class Block(Source):
     @property
     def columnar(self) -> bool:  # type: ignore[override]
         return all(part.columnar for part in self.parts)
+
+    @property
+    def code(self) -> Any:  # type: ignore[override]
+        return joint_code(self.parts)
 
     def take(self, picks: Array | slice) -> Block:
         return Block(self.parts, self.table[picks], self.conform)

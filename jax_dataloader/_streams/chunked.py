@@ -3,23 +3,31 @@
 The order is a pure function of the position:
 
 1. The shuffled chunks are laid end to end, and cut into lanes that are equal to within a row.
-2. A lane is cut, at chunk borders, into `max(8, 64 // num_lanes)` *strands* of about one length.
-3. With `J` buffers in the lane, buffer `j` is a permutation of the `j`th of `J` equal pieces of every strand.
+2. A lane is cut, at chunk borders, into `max(8, 64 // num_lanes)` *tracks* of about one length.
+3. With `J` buffers in the lane, buffer `j` is a permutation of the `j`th of `J` equal pieces of every
+   track.
 
-Each strand is read front to back. Threads decode the next buffer while this one is used.
+Say a lane has the chunks A, B, C and D of two rows each, and two tracks and two buffers:
+
+    shuffled chunks   C0 C1 A0 A1 | D0 D1 B0 B1
+    buffer 0          C0 C1 D0 D1, permuted
+    buffer 1          A0 A1 B0 B1, permuted
+
+So each track is read front to back, and each buffer has rows from all over the data. Threads decode
+the next buffer while this one is used. A row's *turn* is its number in the line of shuffled chunks,
+and its *place* is its number in the chunks as they are stored.
 """
 
 from __future__ import annotations
 
 import operator
 import queue
-import warnings
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,10 +44,13 @@ from jax_dataloader._streams.base import Blocks, Run, Stream
 from jax_dataloader._streams.block import ADDRESS, INDEX, PART, POSITION, ROW, WIDTH, Block
 
 _UNSHUFFLED = 1024  # rows decoded ahead without shuffling
-_FEW_CHUNKS = 32
+_TRACKS = 64  # of all lanes together
+_FEWEST_TRACKS = 8  # of one lane
+_GATHER_BYTES = 1 << 20
+_MOST_GATHERED = 32  # batches
 
 
-class _Strand:
+class _Track:
     "Reads runs of places in turn."
 
     def __init__(self, chunks: Chunks, runs: Iterator[tuple[int, int]], size: int) -> None:
@@ -50,9 +61,10 @@ class _Strand:
         taken = []
         while count:
             source, rows = self.rest or next(self.pieces)
-            taken.append((source, rows[:count]))
-            self.rest = (source, rows[count:]) if len(rows) > count else None
-            count -= len(taken[-1][1])
+            wanted, rest = rows[:count], rows[count:]
+            taken.append((source, wanted))
+            self.rest = (source, rest) if len(rest) else None
+            count -= len(wanted)
         return taken
 
 
@@ -63,7 +75,8 @@ class _Buffer(Selected):
     def __init__(self, inner: Source, indices: Array) -> None:
         super().__init__(inner, indices)
         inner.layouts()  # has it prepare for reading, while still in a decoding thread
-        self.numbers, self.gathered = np.arange(self.size), 0
+        self.numbers = np.arange(self.size)
+        self.gathered = 0  # the rows before this one were gathered already
         self.batches: dict[bytes, Any] = {}  # by their rows; each is handed out only once
 
     def extract(self, rows: Array) -> Piece:
@@ -74,113 +87,149 @@ class _Buffer(Selected):
             return super().reader(want)
         return lambda rows, _: convert(self._columns(rows, want.batch_size), want.form)
 
+    def _read(self, rows: Array | slice) -> Any:
+        return self.inner.reader(Want("columns"))(self.indices[rows], None)
+
+    def _gather(self, start: int, size: int) -> None:
+        "Read the next batches of `size` rows."
+        fitting = max(1, _GATHER_BYTES // max(1, size * self.row_bytes))
+        count = min(fitting, _MOST_GATHERED, (self.size - start) // size)
+        self.gathered = stop = start + count * size
+        batches = cut_rows(self._read(slice(start, stop)), list(range(0, count * size + 1, size)))
+        rows_of_each = self.numbers[start:stop].reshape(count, size)
+        self.batches = dict(zip(map(bytes, rows_of_each), batches))
+
     def _columns(self, rows: Array, size: int) -> Any:
-        if len(rows) == size and (start := int(rows[0])) >= self.gathered:
-            count = min(
-                32, (1 << 20) // max(1, size * self.row_bytes) or 1, (self.size - start) // size
-            )
-            self.gathered = stop = start + count * size
-            columns = self.inner.reader(Want("columns"))(self.indices[start:stop], None)
-            batches = cut_rows(columns, list(range(0, count * size + 1, size)))
-            self.batches = dict(
-                zip(map(bytes, self.numbers[start:stop].reshape(count, size)), batches)
-            )
+        if len(rows) == size and self.gathered <= rows[0] <= self.size - size:
+            self._gather(int(rows[0]), size)
         found = self.batches.pop(rows.tobytes(), None)
-        return (
-            self.inner.reader(Want("columns"))(self.indices[rows], None) if found is None else found
-        )
+        return self._read(rows) if found is None else found
 
 
-class _LaneReader:
+class _Fetch(NamedTuple):
+    "A buffer on its way."
+
+    wait_for_decoding: Callable[[], object]  # after which the tracks are free for the next buffer
+    wait_for_buffer: Callable[[], Block]
+
+
+def _cut_into_tracks(borders: Array, count: int) -> Array:
+    "Of the `borders` of a lane's chunks, those at which its `count` tracks start, and its end."
+    first, last = borders[0], borders[-1]
+    numbers = np.arange(count + 1)
+    cuts = borders.searchsorted(first + numbers * (last - first) // count)
+    # Move the cuts so that each track has a chunk.
+    spare = np.maximum.accumulate(cuts - numbers)
+    spare = np.minimum(spare, len(borders) - 1 - count)
+    chosen: Array = borders[spare + numbers]
+    return chosen
+
+
+class LaneReader:
     "One lane's buffers."
 
     def __init__(self, stream: Chunked, run: Run) -> None:
-        self.stream, self.run, bounds = stream, run, stream.chunks.bounds
+        self.stream = stream
+        self.run = run
+        bounds = stream.chunks.bounds
         order = np.arange(len(bounds) - 1)
         if stream.buffer:
             order = permutation(len(order), hash_key(run.seed, run.epoch, "chunks"))(order)
-        # Chunk `k` of this order lies at the places from `firsts[k]`, and in line from `ends[k]`.
-        self.firsts, self.ends = bounds[order], np.append(0, np.diff(bounds)[order].cumsum())
-        span = run.lane.span(int(bounds[-1]))
-        inside = self.ends[(self.ends > span.start) & (self.ends < span.stop)]
-        borders = np.array([span.start, *inside, span.stop])
-        count = min(max(8, 64 // run.lane.total) if stream.buffer else 1, len(borders) - 1)
-        # The first border at or after each equal share, moved so that no strand is empty.
-        turn = np.arange(count + 1)
-        cuts = borders.searchsorted(span.start + turn * len(span) // count) - turn
-        cuts = np.minimum(np.maximum.accumulate(cuts), len(borders) - 1 - count) + turn
-        self.starts, self.lengths = borders[cuts[:-1]], np.diff(borders[cuts]).tolist()
-        self.count = -(-len(span) // (stream.buffer or _UNSHUFFLED))
-        self.strands: list[_Strand] = []
-        # Many threads hide the delay of requests, but with none to make they slow each other down.
-        most = stream.chunks.threads
-        self.threads = min(most, count_cores()) if stream.chunks.at_hand() else most
+        self.first_places = bounds[order]  # of each chunk in that order
+        self.first_turns = np.append(0, np.diff(bounds)[order].cumsum())  # and then the end
 
-    def before(self, number: int) -> Array:
-        "How many rows of each strand lie in the buffers before this one."
-        return np.array([length * number // self.count for length in self.lengths])
+        span = run.lane.span(int(bounds[-1]))
+        inside = (self.first_turns > span.start) & (self.first_turns < span.stop)
+        borders = np.array([span.start, *self.first_turns[inside], span.stop])
+        wanted = max(_FEWEST_TRACKS, _TRACKS // run.lane.total) if stream.buffer else 1
+        cuts = _cut_into_tracks(borders, min(wanted, len(borders) - 1))
+        self.track_starts = cuts[:-1]
+        self.track_lengths = np.diff(cuts).tolist()
+        self.tracks: list[_Track] = []
+        self.buffer_count = -(-len(span) // (stream.buffer or _UNSHUFFLED))
+
+        self.thread_count = stream.chunks.threads
+        if stream.chunks.at_hand():  # with no requests to wait for, many threads slow each other
+            self.thread_count = min(self.thread_count, count_cores())
+
+    def rows_before(self, number: int) -> Array:
+        "How many rows of each track lie in the buffers before this one."
+        return np.array([length * number // self.buffer_count for length in self.track_lengths])
 
     def find(self, count: int) -> int:
         "The buffer that holds the lane's row number `count`."
-        return bisect_right(range(self.count + 1), count, key=lambda n: self.before(n).sum()) - 1
+        numbers = range(self.buffer_count + 1)
+        return bisect_right(numbers, count, key=lambda n: self.rows_before(n).sum()) - 1
 
     def _runs(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        "The turns from `start` to `stop`, as runs of places."
         while start < stop:
-            chunk = int(self.ends.searchsorted(start, "right")) - 1
-            end, shift = (
-                min(stop, int(self.ends[chunk + 1])),
-                int(self.firsts[chunk] - self.ends[chunk]),
-            )
+            chunk = int(self.first_turns.searchsorted(start, "right")) - 1
+            end = min(stop, int(self.first_turns[chunk + 1]))
+            shift = int(self.first_places[chunk] - self.first_turns[chunk])
             yield start + shift, end + shift
             start = end
 
-    def fetch(self, number: int) -> Iterator[Any]:
-        """Start on a buffer, once the strands are done with the one before it. The iterator's first
-        item waits for the strands again, and its second for the buffer."""
-        chunks, done = self.stream.chunks, self.before(number)
-        counts = self.before(number + 1) - done
-        self.strands = self.strands or [
-            _Strand(
-                chunks, self._runs(int(start + skip), int(start + length)), length // self.count + 1
-            )
-            for start, skip, length in zip(self.starts, done, self.lengths)
-        ]
-        takes = [partial(strand.take, n) for strand, n in zip(self.strands, counts.tolist()) if n]
-        line = ranges(self.starts + done, counts)
-        if not chunks.threads:
-            return iter([None, self._mix(number, line, [take() for take in takes])])
-        threads, decoded = (
-            self.run.context.resources.threads(self.threads),
-            queue.SimpleQueue[Any](),
-        )
+    def _open_tracks(self, skips: Array) -> None:
+        for start, skip, length in zip(self.track_starts, skips, self.track_lengths):
+            runs = self._runs(int(start + skip), int(start + length))
+            self.tracks.append(_Track(self.stream.chunks, runs, length // self.buffer_count + 1))
+
+    def fetch(self, number: int) -> _Fetch:
+        "Start on a buffer. The one before it must have been decoded."
+        done = self.rows_before(number)
+        counts = self.rows_before(number + 1) - done
+        if not self.tracks:
+            self._open_tracks(done)
+        takes = [partial(track.take, n) for track, n in zip(self.tracks, counts.tolist()) if n]
+        turns = ranges(self.track_starts + done, counts)
+        if self.thread_count:
+            return self._fetch_in_threads(number, turns, takes)
+        block = self._mix(number, turns, [take() for take in takes])
+        return _Fetch(lambda: None, lambda: block)
+
+    def _fetch_in_threads(self, number: int, turns: Array, takes: Sequence[Any]) -> _Fetch:
+        threads = self.run.context.resources.threads(self.thread_count)
         outcomes = [threads.submit(operator.call, take) for take in takes]
+        decoded: queue.SimpleQueue[Failure | None] = queue.SimpleQueue()
 
-        def mix(_: None) -> Block:
-            taken = list(map(threads.wait, outcomes))
-            decoded.put(next((each for each in taken if type(each) is Failure), None))
-            return self._mix(number, line, [each for each in taken if type(each) is not Failure])
+        def mix(_: None) -> Block | None:
+            taken = [threads.wait(outcome) for outcome in outcomes]
+            failure = next((each for each in taken if type(each) is Failure), None)
+            decoded.put(failure)
+            return None if failure else self._mix(number, turns, taken)
 
-        return map(unwrap, map(threads.wait, [decoded, threads.submit(mix, None)]))
+        mixed = threads.submit(mix, None)
+        return _Fetch(lambda: unwrap(threads.wait(decoded)), lambda: unwrap(threads.wait(mixed)))
 
-    def _mix(self, number: int, line: Array, taken: list[list[Piece]]) -> Block:
-        pieces, run, stream = list(chain.from_iterable(taken)), self.run, self.stream
-        if not pieces or sum(len(rows) for _, rows in pieces) < len(line):  # or a strand has failed
+    def _row_numbers(self, turns: Array) -> Array:
+        chunk = self.first_turns.searchsorted(turns, "right") - 1
+        places: Array = turns + (self.first_places - self.first_turns[:-1])[chunk]
+        rows = self.stream.chunks.rows
+        return places if rows is None else rows[places]
+
+    def _mix(self, number: int, turns: Array, taken: list[list[Piece]]) -> Block:
+        "A buffer, from what each track has given."
+        run, stream = self.run, self.stream
+        pieces = list(chain.from_iterable(taken))
+        if not pieces:
             return Block.join([])
-        table = np.zeros((len(line), WIDTH), np.int64)
+        table = np.zeros((len(turns), WIDTH), np.int64)
         table[:, PART] = np.arange(len(pieces)).repeat([len(rows) for _, rows in pieces])
         table[:, ROW] = np.concatenate([rows for _, rows in pieces])
-        chunk = self.ends.searchsorted(line, "right") - 1
-        places = line + (self.firsts - self.ends[:-1])[chunk]
-        table[:, INDEX] = places if stream.chunks.rows is None else stream.chunks.rows[places]
+        table[:, INDEX] = self._row_numbers(turns)
         table[:, ADDRESS] = table[:, INDEX] + stream.address
         block = Block([source for source, _ in pieces], table, stream.conform).merged()
+
         if stream.buffer:
             key = hash_key(run.seed, run.epoch, "chunk buffer", run.lane.number, number)
-            block.table = block.table.take(permutation(len(line), key)(np.arange(len(line))), 0)
-        if len(block.parts) == 1 and isinstance(part := block.parts[0], Held) and part.pure:
+            order = permutation(block.size, key)(np.arange(block.size))
+            block.table = block.table.take(order, 0)
+        part, *others = block.parts
+        if isinstance(part, Held) and part.pure and not others:
             block.parts = [_Buffer(part, block.table[:, ROW].copy())]
             block.table[:, ROW] = np.arange(block.size)
-        block.table[:, POSITION] = run.positions(int(self.before(number).sum()), len(line))
+        block.table[:, POSITION] = run.positions(int(self.rows_before(number).sum()), block.size)
         return block
 
 
@@ -192,21 +241,15 @@ class Chunked(Stream):
     def __init__(
         self, source: Source, chunks: Chunks, buffer: int | None, address: int = 0
     ) -> None:
-        self.address, self.examples = address, source
-        self.source, self.chunks, self.buffer, self.size = source, chunks, buffer, source.size
+        self.source = self.examples = source
+        self.chunks = chunks
+        self.buffer = buffer
+        self.address = address
+        self.size = source.size
         self.columnar, self.runs_code = source.columnar, source.code is not None
         self.conform = chunks.conform()
-        digest = zlib.crc32(
-            chunks.bounds.astype("<i8").tobytes(), zlib.crc32(source.files.digest.encode())
-        )
-        self.digest, count = f"#{digest:08x}", len(chunks.bounds) - 1
-        if buffer and count < _FEW_CHUNKS and source.size > buffer:
-            warnings.warn(
-                f"The data has only {count} chunks, so a shuffle buffer of {buffer:,} rows mixes its "
-                f"{source.size:,} rows poorly. Unless they are stored in random order, write more "
-                "files or smaller row groups, or raise shuffle_buffer.",
-                stacklevel=2,
-            )
+        of_files = zlib.crc32(source.files.digest.encode())
+        self.digest = f"#{zlib.crc32(chunks.bounds.astype('<i8').tobytes(), of_files):08x}"
 
     def describe(self) -> str:
         return f"chunks {self.digest} of the files' names and sizes, shuffle_buffer={self.buffer}"
@@ -215,14 +258,16 @@ class Chunked(Stream):
         "Decoding starts at once, so that lanes and the sources of a mixture start together."
         if state >= len(run.lane.span(self.source.size)):
             return iter(())
-        reader = _LaneReader(self, run)
+        reader = LaneReader(self, run)
         first = reader.find(state)
 
-        def blocks(pending: Iterator[Any], skip: int) -> Blocks:
-            for number in range(first, reader.count):
-                next(current := pending)
-                pending = reader.fetch(number + 1) if number + 1 < reader.count else pending
-                yield next(current).take(slice(skip, None)), None
+        def blocks(upcoming: _Fetch, skip: int) -> Blocks:
+            for following in range(first + 1, reader.buffer_count + 1):
+                current = upcoming
+                current.wait_for_decoding()
+                if following < reader.buffer_count:
+                    upcoming = reader.fetch(following)
+                yield current.wait_for_buffer().take(slice(skip, None)), None
                 skip = 0
 
-        return blocks(reader.fetch(first), state - int(reader.before(first).sum()))
+        return blocks(reader.fetch(first), state - int(reader.rows_before(first).sum()))

@@ -147,7 +147,7 @@ class Processed(Stream):
                 table = task.rows.table
                 origin = table[:, ORIGIN] if self.mixed else None
                 origin = origin if run.origin is None else np.full(len(table), run.origin)
-                report(identify(skipped, table[:, INDEX], origin))
+                report(identify(skipped, task.visit(), table[:, INDEX], origin))
             block = self._kept(task.rows, results)
             before, dropped = dropped, 0 if block.size else dropped + task.rows.size
             if self.endless and dropped:

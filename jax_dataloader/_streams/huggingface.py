@@ -15,21 +15,25 @@ the names change.
 from __future__ import annotations
 
 import copy
+import math
 import sys
 import warnings
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from jax_dataloader._base.checks import Array, reads_like
 from jax_dataloader._base.columns import Column
+from jax_dataloader._base.permute import hash_key
 from jax_dataloader._base.tree import snapshot
 from jax_dataloader._sources.arrow import Table
-from jax_dataloader._sources.base import Want
+from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.held import Items
 from jax_dataloader._sources.huggingface import feature_decoders
-from jax_dataloader._streams.adapters import Adapter, Reading, chunked
+from jax_dataloader._streams.adapters import Adapter, Reading, chunked, shards_would_differ
 from jax_dataloader._streams.base import Run
 
 _WHOLE_STATE = {
@@ -45,6 +49,7 @@ _WHOLE_STATE = {
 }
 _CUTS = {"SkipExamplesIterable", "TakeExamplesIterable"}
 _BUFFER = "BufferShuffledExamplesIterable"
+_SIDE_BY_SIDE = 8  # files that are read at once, each from its own part of the list of files
 
 
 def _nodes(node: Any) -> list[Any]:
@@ -62,6 +67,21 @@ def _copy_nodes(node: Any) -> Any:
     if hasattr(node, "ex_iterables"):
         node.ex_iterables = list(map(_copy_nodes, node.ex_iterables))
     return node
+
+
+def _is_unseeded(node: Any) -> bool:
+    "NumPy seeds a generator that was given no seed with 128 bits from the system."
+    bits = getattr(getattr(node, "generator", None), "bit_generator", None)
+    entropy = getattr(getattr(bits, "seed_seq", None), "entropy", 0)
+    if bits is None or not isinstance(entropy, int) or entropy < 2**96:
+        return False
+    # A copy of a generator that NumPy 1 has made has entropy that it doesn't use.
+    return bool(type(bits)(entropy).state["state"].get("inc") == bits.state["state"].get("inc"))
+
+
+def _in_turn(readers: list[Iterator[Source]]) -> Iterator[Source]:
+    for sources in zip_longest(*readers):
+        yield from filter(None, sources)
 
 
 class _TypedItems(Items):
@@ -113,11 +133,11 @@ class HuggingFaceStream(Adapter):
         steered = self.format_1 or not self.kinds & _CUTS
         return epoch if steered and not self.user_sets_epoch else int(self.iterable.epoch)
 
-    def _copy(self, formatting: Any) -> Any:
+    def _copy(self, nodes: Any, formatting: Any) -> Any:
         from datasets import IterableDataset
 
         given = self.iterable
-        nodes = _copy_nodes(given._ex_iterable)
+        nodes = _copy_nodes(nodes)
         return IterableDataset(
             nodes, given.info, given.split, formatting, given._distributed, given._token_per_repo_id
         )
@@ -134,7 +154,41 @@ class HuggingFaceStream(Adapter):
             _BUFFER not in self.kinds or given._formatting or nodes.features != given.features
         )
 
+    def with_files_shuffled(self) -> Adapter | None:
+        given = self.iterable
+        # A function that gets row numbers may choose a split by them, as `skip` and `take` do.
+        numbered = any(getattr(node, "with_indices", False) for node in _nodes(given._ex_iterable))
+        if self.kinds & {*_CUTS, _BUFFER} or numbered or given._starting_state_dict:
+            return None
+        if given._ex_iterable.num_shards < 2:
+            return None
+        other = copy.copy(self)
+        other.shuffles_files = True
+        return other
+
+    def _shuffled_parts(self, run: Run) -> list[Any]:
+        "Trees that give the stream's rows between them, each with its files in a new order."
+        given = self.iterable
+        nodes = given._ex_iterable
+        torch = sys.modules.get("torch")
+        if given._distributed or (torch and torch.utils.data.get_worker_info()):
+            # The stream will split the files itself, so all hosts need one order at any seed.
+            return [nodes.shuffle_data_sources(np.random.default_rng(0))]
+        parts = [nodes]
+        if self.kinds <= _WHOLE_STATE:  # one line of steps, with no other stream mixed in
+            count = min(nodes.num_shards, _SIDE_BY_SIDE)
+            parts = [nodes.shard_data_sources(count, i, contiguous=True) for i in range(count)]
+        generators = np.random.default_rng(hash_key(run.seed, "files")).spawn(len(parts))
+        return [part.shuffle_data_sources(each) for part, each in zip(parts, generators)]
+
     def read(self, iterable: Any, run: Run, size: int, state: Any) -> Reading:
+        if not self.shuffles_files:
+            return self._read(self.iterable._ex_iterable, run, size, state)
+        parts = self._shuffled_parts(run)
+        share = math.ceil(size / len(parts))
+        return _in_turn([self._read(part, run, share, None)[0] for part in parts]), None
+
+    def _read(self, nodes: Any, run: Run, size: int, state: Any) -> Reading:
         from datasets.iterable_dataset import FormattingConfig
 
         given, epoch = self.iterable, self._epoch(run.epoch)
@@ -142,7 +196,7 @@ class HuggingFaceStream(Adapter):
         if loaded and loaded["epoch"] != (epoch if self.user_sets_epoch else run.epoch):
             loaded = None
         tables = self._in_tables() and (not loaded or self.format == "arrow")
-        view = self._copy(FormattingConfig("arrow") if tables else given._formatting)
+        view = self._copy(nodes, FormattingConfig("arrow") if tables else given._formatting)
         view.set_epoch(epoch)
         view.load_state_dict(state or loaded)
         trusted = view if self.kinds <= _WHOLE_STATE and not given._distributed else None
@@ -169,6 +223,11 @@ class HuggingFaceStream(Adapter):
             raise ValueError(
                 "The stream is already split by split_dataset_by_node, so slicing it again for "
                 "num_shards would lose rows. Pass presplit='hosts', or the stream before its split."
+            )
+        if any(map(_is_unseeded, _nodes(self.iterable._ex_iterable))):
+            raise shards_would_differ(
+                "this Hugging Face stream shuffles or interleaves with no seed",
+                "Pass that call seed=0, or leave the shuffling to the loader.",
             )
 
 

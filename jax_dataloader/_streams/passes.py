@@ -84,6 +84,11 @@ class Passes:
         "Whether a pass may depend on the passes before it."
         return not (self.unchanging or self.one_shot or self.steering.knows_epoch)
 
+    @property
+    def moved_by_reading(self) -> bool:
+        "Whether a pass that is begun and left may change what the next one gives."
+        return self.one_shot or self.stateful or self.has_memory
+
     def of_epoch(self, epoch: int) -> Pass | None:
         return next(
             (each for each in self.log[: -_REMEMBERED - 1 : -1] if each.epoch == epoch), None

@@ -44,10 +44,15 @@ class WorkerSplit(Adapter):
     def __init__(self, inner: Adapter, count: int) -> None:
         self.inner, self.iterable, self.workers = inner, inner.iterable, count
         self.columnar, self.on_a_copy = inner.columnar, inner.on_a_copy
+        self.shuffles_files = inner.shuffles_files
         self.job = Job([_NextBatch(inner)], pinned=True)
 
     def __len__(self) -> int:
         raise TypeError("Each worker's last batch may be short.")
+
+    def with_files_shuffled(self) -> Adapter | None:
+        inner = self.inner.with_files_shuffled()
+        return None if inner is None else WorkerSplit(inner, self.workers)
 
     def check_shards(self) -> None:
         self.inner.check_shards()

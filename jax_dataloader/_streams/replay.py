@@ -71,7 +71,8 @@ class Replayed(Stream):
         if self.adapter.name != "dataset":
             return f"a {self.adapter.name}"
         split = f", split by {self.adapter.workers} workers" * bool(self.adapter.workers)
-        return f"a stream, shuffle_buffer={self.buffer}{split}"
+        files = ", files shuffled" if self.adapter.shuffles_files else ""
+        return f"a stream, shuffle_buffer={self.buffer}{files}{split}"
 
     def _read(
         self,

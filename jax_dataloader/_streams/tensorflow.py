@@ -6,7 +6,6 @@ Iterating a dataset moves its shuffles on, so whether they are seeded is read fr
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from jax_dataloader._base.columns import nested_lists
 from jax_dataloader._base.tree import Path, leaves, tree_map
 from jax_dataloader._sources.foreign import array_column
 from jax_dataloader._sources.held import Columns, Items
-from jax_dataloader._streams.adapters import Adapter, Reading, chunked
+from jax_dataloader._streams.adapters import Adapter, Reading, chunked, shards_would_differ
 from jax_dataloader._streams.base import Run
 
 
@@ -51,11 +50,10 @@ class TensorStream(Adapter):
 
     def check_shards(self) -> None:
         if _has_unseeded_shuffle(self.iterable) or self.iterable.options().deterministic is False:
-            warnings.warn(
-                "Every shard reads the whole tf.data stream and keeps its slice, but this one has "
-                "another order on each host, so rows will be lost. Seed its shuffles (for TFDS, "
-                "pass shuffle_files=False), or split it yourself and pass presplit='hosts'.",
-                stacklevel=2,
+            raise shards_would_differ(
+                "this tf.data stream has another order on each host",
+                "Seed its shuffles and keep it deterministic (for TFDS, pass shuffle_files=False), "
+                "or split it yourself and pass presplit='hosts'.",
             )
 
     def read(self, iterable: Any, run: Run, size: int, state: Any) -> Reading:
