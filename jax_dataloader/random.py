@@ -6,6 +6,9 @@
 from __future__ import annotations
 
 import copy
+import itertools
+import os
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +43,7 @@ class Config:
 
 
 _config = Config()
+_reads = itertools.count()  # outside a loader, since the seed was set
 
 
 def get_config() -> Config:
@@ -49,10 +53,24 @@ def get_config() -> Config:
 
 def manual_seed(seed: int) -> None:
     "Set the seed of loaders that are built from now on without a `generator`."
+    global _reads
     _config.global_seed = check_int("seed", seed, 0)
+    _reads = itertools.count()
 
 
 # %% ../nbs/random.ipynb #af592152
+def fresh_seed() -> int:
+    "The seed of one read outside a loader. Another loader's workers each count on their own."
+    process = 0
+    torch = sys.modules.get("torch")
+    multiprocessing = sys.modules.get("multiprocessing")
+    if torch and (worker := torch.utils.data.get_worker_info()):
+        process = worker.seed
+    elif multiprocessing and multiprocessing.parent_process():
+        process = os.getpid()
+    return hash((_config.global_seed, process, next(_reads))) % 2**63
+
+
 def to_seed(generator: Any) -> int:
     "The seed that a `generator` argument stands for."
     if generator is None:

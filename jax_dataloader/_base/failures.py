@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import pickle
+import re
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -77,11 +79,43 @@ class Changed(ValueError, Unskippable):
     "A file is no longer the one whose rows were counted."
 
 
+class Misuse(ValueError, Unskippable):
+    "The arguments don't fit the data."
+
+
+_NO_DAMAGE = (Unskippable, MemoryError, ImportError, NameError)
+# Each client has types of its own, so they are told by their names.
+_OF_THE_MACHINE = re.compile(
+    "Connect|Timeout|IncompleteRead|ClientPayload|gaierror|URLError|Credentials|OutOfMemory"
+    "|^FileNotFoundError|^PermissionError"
+)
+
+
+def http_status(error: BaseException) -> int | None:
+    "The HTTP status, wherever the error's client has put it."
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")  # type: ignore[no-any-return]
+    found = [
+        getattr(e, name, None) for e in (error, response) for name in ("status", "status_code")
+    ]
+    found.append(vars(error).get("code"))
+    return next((each for each in found if isinstance(each, int) and 100 <= each < 600), None)
+
+
 def is_damage(error: BaseException) -> bool:
-    "Whether an error in reading a file tells of its content."
-    return isinstance(error, Exception) and not isinstance(
-        error, OSError | Unskippable | MemoryError | ImportError
-    )
+    """Whether an error tells of the content of a row or a file. Only such an error may be skipped.
+    One of the store, the network, the machine or the installation would recur on sound rows."""
+    if not isinstance(error, Exception) or isinstance(error, _NO_DAMAGE):
+        return False
+    # Decoders raise OSError too, but with no number, or EINVAL for a seek to a damaged offset.
+    if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+        return False
+    if any(_OF_THE_MACHINE.search(kind.__name__) for kind in type(error).__mro__):
+        return False
+    if (http_status(error) or 0) >= 400:
+        return False
+    return error.__cause__ is None or is_damage(error.__cause__)
 
 
 class Failure:

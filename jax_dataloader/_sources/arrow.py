@@ -203,6 +203,9 @@ class Table(ArrowSource, Held):
         chunks = (chunk for column in self.table.columns for chunk in column.chunks)
         return self.known is None and any(map(null_paths, chunks))
 
+    def held_bytes(self) -> int:
+        return int(self.table.nbytes)
+
     def view(self, rows: Array) -> Piece:
         "The source that decides the types of a batch of these rows, and their numbers in it."
         if not self._nulls_vary:

@@ -112,6 +112,10 @@ class Source(Shared):
         "Whether the user's data has another length than when this source was opened."
         return False
 
+    def held_bytes(self) -> int:
+        "About how much memory the rows take that were decoded for it."
+        return 0
+
     def lengths(self, field: str, rows: Array) -> Array | None:
         "The lengths of a field's sequences, if they are known without reading them."
         return None

@@ -18,7 +18,7 @@ from jax_dataloader._base.transform import Transform
 from jax_dataloader._base.tree import is_list, snapshot
 from jax_dataloader._sources.base import Reader, Source, Want
 from jax_dataloader._sources.held import Columns
-from jax_dataloader._sources.mapped import Mapped, MappedBatches, Step, first_visit
+from jax_dataloader._sources.mapped import Mapped, MappedBatches, Step, fresh_visit
 from jax_dataloader.random import get_rng
 
 
@@ -84,7 +84,7 @@ class MappedField(Mapped):
             data = read(rows, visit)
             data = Column(data, rows) if self.step.by_sample and want.form == "samples" else data
             if visit is None and not current_draws.get():
-                visit = first_visit(rows)
+                visit = fresh_visit(rows)
             visit = visit and visit._replace(rows=self._named(rows, visit.rows, data))
             if want.form == "samples" and isinstance(data, Column):  # their structures may differ
                 found = [focus(sample, field) for sample in data.values]
@@ -144,10 +144,8 @@ class MappedField(Mapped):
         outcome = attempt(lambda values: transform.column(values, draws), values)
         if isinstance(outcome, Column):  # so that a failure to stack it names the right rows
             outcome.rows = cast(FileRows, visit.rows).index if visit else rows
-        if (
-            type(outcome) is not Failure
-            or not is_damage(outcome.error)
-            and not isinstance(outcome.error, OSError)
+        if type(outcome) is not Failure or not (
+            is_damage(outcome.error) or isinstance(outcome.error, OSError)
         ):
             return unwrap(outcome)
         for picks in np.arange(len(rows))[:, None]:  # to find the row that is to blame

@@ -21,6 +21,21 @@ from jax_dataloader._base.tree import leaves, snapshot
 from jax_dataloader._sources.base import ColumnSource, Piece, Source, Want
 
 
+def _bytes_of(tree: object) -> int:
+    "It counts what is the same in every process, since it decides whether data is refused."
+    total = 0
+    for leaf, _ in leaves(tree):
+        if isinstance(leaf, Column | Ragged):
+            total += _bytes_of(leaf.values)
+        elif isinstance(leaf, str | bytes):
+            total += len(leaf)
+        elif isinstance(leaf, list):
+            total += sum(map(_bytes_of, leaf))
+        else:
+            total += getattr(leaf, "nbytes", 8)
+    return total
+
+
 class Held(ColumnSource):
     "Rows that belong to the loader."
 
@@ -41,6 +56,9 @@ class Items(Held):
         self, items: list[Any], columnar: bool = False, lists: ListRule = "structure"
     ) -> None:
         self.items, self.size, self.columnar, self.lists = items, len(items), columnar, lists
+
+    def held_bytes(self) -> int:
+        return _bytes_of(self.items)
 
     def holding(self, items: list[Any]) -> Items:
         "A source like this one, of other items."
@@ -78,6 +96,9 @@ class Columns(Held):
             leaf.values if isinstance(leaf, Ragged) else leaf for leaf, _ in leaves(self.tree)
         )
         return sum(getattr(array, "nbytes", 0) for array in arrays) // max(self.size, 1)
+
+    def held_bytes(self) -> int:
+        return _bytes_of(self.tree)
 
     def columns(self, rows: Array, want: Want) -> Any:
         return take_rows(self.tree, rows, copy=not want.only)

@@ -37,6 +37,14 @@ def group_by(numbers: Array) -> list[tuple[int, Array]]:
     return [(int(ordered[a]), order[a:b]) for a, b in pairwise(bounds) if b > a]
 
 
+def joint_code(parts: list[Source]) -> Any:
+    "The user's code that reading these sources together runs."
+    codes = {part.code for part in parts} - {None}
+    if not codes:
+        return None
+    return "row" if codes == {"row"} else "steps"
+
+
 class PartsReader:
     "Reads rows that lie in several sources, and puts them back in the order asked for."
 
@@ -97,12 +105,14 @@ class Joined(Source):
         self.starts = np.cumsum([0, *(part.size for part in parts)])
         self.size, self.files = int(self.starts[-1]), sum((part.files for part in parts), Files())
         self.pure = all(part.pure for part in parts)
-        codes = {part.code for part in parts} - {None}
-        self.code = None if not codes else "row" if codes == {"row"} else "steps"
+        self.code = joint_code(parts)
 
     @property
     def row_bytes(self) -> int:  # type: ignore[override]
         return max((part.row_bytes for part in self.parts), default=0)
+
+    def held_bytes(self) -> int:
+        return sum(part.held_bytes() for part in self.parts)
 
     def locate(self, rows: Array) -> tuple[Array, Array]:
         "Each row's part, and its number there."

@@ -21,7 +21,7 @@ from jax_dataloader._base.tree import Path, leaves, snapshot, tree_map
 from jax_dataloader._sources.base import Chunks, Piece, Reader, Source, Want
 from jax_dataloader._sources.samples import BatchReader, from_samples
 from jax_dataloader._sources.views import Wrapper
-from jax_dataloader.random import get_config
+from jax_dataloader.random import fresh_seed, get_config
 
 
 class Step(Shared):
@@ -46,13 +46,18 @@ class Step(Shared):
         if visit is None:
             if current_draws.get():  # another dataset's __getitem__ is asking
                 return fn(data) if self.batched else [fn(sample) for sample in data]
-            visit = first_visit(rows)
+            visit = fresh_visit(rows)
         return (visit.call if self.batched else visit.call_each)(fn, data, *self.purpose)
 
 
 def first_visit(rows: Array) -> Visit:
-    "Stands in for a loader's visit when rows are read outside one."
+    "For measuring rows outside a loader, which must give the same result on every host."
     return Visit(get_config().global_seed, 0, rows, rows)
+
+
+def fresh_visit(rows: Array) -> Visit:
+    "For the user's own reads outside a loader, each of which draws anew."
+    return Visit(fresh_seed(), 0, rows, rows)
 
 
 class Mapped(Wrapper):

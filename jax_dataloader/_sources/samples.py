@@ -147,6 +147,16 @@ class BatchedSource(OwnMethods, ColumnSource):
         return self.batches.columns(batch, rows, lambda: self.dataset[np.append(rows, rows[0])])
 
 
+_PLAIN_LIBRARIES = {"builtins", "collections", "array", "numpy", "pandas", "polars", "datasets"}
+
+
+def indexes_plainly(dataset: object) -> bool:
+    "Whether its way of indexing is that of a list, an array or a table."
+    methods = {"__getitem__", "__getitems__"}
+    owner = next(cls for cls in type(dataset).__mro__ if methods & vars(cls).keys())
+    return owner.__module__.partition(".")[0] in _PLAIN_LIBRARIES
+
+
 def uses_getitems(dataset: Any) -> bool:
     "An inherited `__getitems__` knows nothing of a subclass's `__getitem__`."
     for cls in type(dataset).__mro__:

@@ -31,6 +31,9 @@ class Wrapper(Source):
     def rereadable(self) -> bool:
         return self.inner.rereadable
 
+    def held_bytes(self) -> int:
+        return self.inner.held_bytes()
+
     def layouts(self) -> list[Any]:
         return self.inner.layouts()
 

@@ -100,6 +100,9 @@ class Windows(Source):
 
         return reader
 
+    def held_bytes(self) -> int:
+        return self.inner.held_bytes()
+
     def where(self, row: int) -> tuple[str, str] | None:
         found = self.inner.where(int(self.spans.locate(np.array([row]))[0][0, 0]))
         return found and (found[0], f"from {found[1]}")
