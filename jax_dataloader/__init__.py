@@ -9,11 +9,13 @@ Modules:
 - `jax_dataloader._base.joining`: Pick rows from columns, and lay the columns of several datasets end to end.
 - `jax_dataloader._base.tasks`: One step's work, and all the arithmetic of shards and lanes.
 - `jax_dataloader._base.threads`: A pool of daemon threads, for all the work that this package does in the background.
+- `jax_dataloader._images.decode`: From anything that a transform takes to a `Picture`, by the quickest decoder that is right for it.
 - `jax_dataloader._images.resample`: Antialiased resizing from OpenCV's vectorised kernels, none of which holds the GIL.
 - `jax_dataloader._images.turbo`: Decode one region of a JPEG, at a reduced scale, without the GIL.
 - `jax_dataloader._opening.mixing`: Repeat and mix indexed sources without reading them as streams.
 - `jax_dataloader._opening.opener`: From a dataset to the source or stream that reads it.
 - `jax_dataloader._plans.base`: Which rows each step reads on this shard.
+- `jax_dataloader._plans.position`: Where a loader stands.
 - `jax_dataloader._plans.streamed`: Take each step's rows from cursors.
 - `jax_dataloader._records.example`: Records of `tf.train.Example`, as a column for each feature.
 - `jax_dataloader._runners.base`: What runs a job's stages on each task, and hands the results back in order.
@@ -39,6 +41,7 @@ Modules:
 - `jax_dataloader._sources.mapped`: The rows of a source, passed through a function.
 - `jax_dataloader._stages.base`: One thing that is done to every batch.
 - `jax_dataloader._stages.fill`: Give batches their static shape: filler rows, empty batches and microbatches.
+- `jax_dataloader._stages.fill_tokens`: Filler rows of tokens, from which nothing is learnt.
 - `jax_dataloader._stages.flatten`: Find the leaves of a batch that JAX can hold, and put others in their place.
 - `jax_dataloader._stages.place`: The last stage: from host arrays to `jax.Array`.
 - `jax_dataloader._streams.base`: The interface of data that is read in order, and a cursor that takes rows from it.
@@ -54,7 +57,8 @@ Modules:
 - `jax_dataloader._streams.replay`: Follow an order that the loader doesn't control: a user's stream or sampler.
 - `jax_dataloader._streams.steering`: The one place that decides when the loader may call a user's `set_epoch`, or trust its state.
 - `jax_dataloader._streams.tensorflow`: Read a `tf.data.Dataset`, in batches of its own where its shapes are fixed.
-- `jax_dataloader._streams.webdataset`: Warn of a pipeline that would give each shard another order.
+- `jax_dataloader._streams.webdataset`: Refuse a pipeline that would give each shard another order.
+- `jax_dataloader._streams.whole`: Shuffle data whose chunks are too few to mix, by decoding all of it.
 - `jax_dataloader.loaders.options`: Check a loader's arguments once."""
 
 from importlib import import_module

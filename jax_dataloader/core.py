@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
+from numbers import Integral
 from operator import attrgetter
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from ._base.checks import check_choice
 from ._base.dataset import Dataset
@@ -19,7 +20,7 @@ from jax_dataloader.loaders import (
     DataLoaderPytorch,
     DataLoaderTensorflow,
 )
-from .loaders.base import Fallback
+from .loaders.options import Options
 
 # %% auto #0
 __all__ = ["DataLoader", "get_backend_compatibilities"]
@@ -50,13 +51,14 @@ class DataLoader:
         *,
         sampler: Iterable[int] | None = None,  # The rows to draw, in order
         batch_sampler: Iterable[Any] | None = None,  # The rows of each batch
-        shuffle_buffer: int | None = None,  # Rows of files or a stream to mix; 10,000 by default
+        shuffle_buffer: int | None = None,  # Rows of files or a stream to mix; usually 10,000
         pad_batches: bool | int = False,  # Yield a `Batch` filled to `batch_size`, or to a multiple
         with_info: bool = False,  # Yield `Batch`, with row numbers
         microbatches: int | None = None,  # Cut each batch into this many, on a new first axis
         device: Any = None,  # A `jax.Device`, a `Sharding` or a platform name to place batches on
         num_workers: int = 0,  # Workers that read and collate
-        worker_type: str | None = None,  # `"thread"`, or `"process"` (the default on pytorch only)
+        worker_type: str
+        | None = None,  # `"thread"`, or `"process"`; by default as the dataset needs
         prefetch_factor: int | None = 2,  # Batches ahead for each worker, and on the device
         worker_init_fn: Callable[[int], Any] | None = None,  # Each worker calls it with its number
         timeout: float = 0,  # Seconds to wait for a worker's batch; 0 for no limit
@@ -73,8 +75,17 @@ class DataLoader:
         options = {
             k: v for k, v in locals().items() if k not in ("self", "backend", "backend_options")
         }
+        if isinstance(backend, Integral):
+            raise TypeError(f"The second argument is backend. Pass batch_size={backend} by name.")
         check_choice("backend", backend, tuple(_BACKENDS))
         self.dataloader = _BACKENDS[backend](**options, **backend_options)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("step", "epoch"):
+            raise AttributeError(f"{name} can't be assigned. Call loader.set_{name}({value!r}).")
+        if type(self) is DataLoader and hasattr(Options, name):
+            raise AttributeError(f"{name} can't be changed. Build a new loader with it.")
+        super().__setattr__(name, value)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.dataloader)
@@ -114,10 +125,10 @@ class DataLoader:
         kept."""
         self.dataloader.set_epoch(epoch)
 
-    @Fallback
+    @property
     def step(self) -> int:
         "The step that the next batch has in its epoch, at the position that `state_dict` would save."
-        return cast(int, self.dataloader.step)
+        return self.dataloader.step
 
     def set_step(self, step: int) -> None:
         "Make the next `iter()` or `next()` start at this step of the current epoch."
@@ -127,12 +138,12 @@ class DataLoader:
         "The batch of one step, by default in the current epoch. The loader doesn't move."
         return self.dataloader.batch_at(step, epoch)
 
-    @Fallback
+    @property
     def sampler(self) -> Any:
         "The `sampler` that was given, or `None`."
         return self.dataloader.sampler
 
-    @Fallback
+    @property
     def batch_sampler(self) -> Any:
         "The `batch_sampler` that was given, or `None`."
         return self.dataloader.batch_sampler
@@ -146,7 +157,8 @@ class DataLoader:
     @property
     def skipped(self) -> list[Any]:
         """The rows that `on_error='skip'` has dropped so far, each once. In a mixture, each is a pair
-        of its source's number and its row there."""
+        of its source's number and its row there. Rows that have no number, such as packed ones, are
+        counted -1, -2 and so on."""
         return self.dataloader.skipped
 
     def state_dict(

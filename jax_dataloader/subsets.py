@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -50,10 +49,9 @@ def _split_by(source: Source, lengths: list[float], seed: int, by: object) -> li
     chosen = np.concatenate(blocks or [np.zeros(0)])
     parts = [np.flatnonzero(chosen == number) for number in range(len(lengths))]
     if empty := [number for number, rows in enumerate(parts) if lengths[number] and not len(rows)]:
-        warnings.warn(
+        raise ValueError(
             f"Part {empty[0]} of the split has no rows, as by has few values. Try another generator, "
-            "or choose the rows yourself with Subset.",
-            stacklevel=3,
+            "or choose the rows yourself with Subset."
         )
     return parts
 

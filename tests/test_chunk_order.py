@@ -128,11 +128,6 @@ def test_hdf5_filters(options, unwritten, tmp_path):
         assert batch.data.tolist() == data[:][batch.index].tolist() and batch.data.flags.writeable
 
 
-def test_too_few_chunks_are_warned_about(tmp_path):
-    with pytest.warns(UserWarning, match="only 2 chunks"):
-        chunked(jdl.FileDataset(write(tmp_path, "jsonl.gz", [900, 900], 0)))
-
-
 @pytest.mark.slow
 def test_mixed_files_keep_their_passes_and_types(backend, tmp_path):
     pq.write_table(pa.table({"n": np.int8([1, 2, 3])}), tmp_path / "small.parquet")
@@ -314,7 +309,7 @@ def new_loaders(folder):
     packed = (
         jdl.as_dataset(documents)
         .filter(len)
-        .pack(6, split=True)
+        .pack(6, 50256, split=True)
         .map(lambda row: {"n": row["inputs"][0]})
     )
     schedule = [(0, [3, 1, 1]), (30, [1, 1, 2])]

@@ -207,7 +207,7 @@ def test_a_concatenation_keeps_the_draws_of_single_rows(backend):
 
 
 def test_packing_a_dataset_that_draws(backend):
-    packed = jdl.PackedDataset(Rows(6, lambda i: jdl.get_rng().integers(9, size=3)), 6)
+    packed = jdl.PackedDataset(Rows(6, lambda i: jdl.get_rng().integers(9, size=3)), 6, 50256)
     rows = [b["inputs"] for b in jdl.DataLoader(packed, backend, 1)]
     assert_same_tree(np.concatenate(rows), whole(packed)["inputs"])
     assert len(set(map(str, rows))) == 3

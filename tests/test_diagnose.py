@@ -22,7 +22,7 @@ def test_slow_reads(backend):
 
 def test_padding():
     documents = [[1], [1, 2, 3], [1, 2]]
-    for collate in (jdl.PadCollate(buckets=[4]), jdl.CausalLMCollate(buckets=[4])):
+    for collate in (jdl.PadCollate(buckets=[4]), jdl.CausalLMCollate(50256, buckets=[4])):
         assert (
             jdl.diagnose(jdl.DataLoader(documents, batch_size=3, collate_fn=collate)).padding == 0.5
         )
@@ -32,7 +32,7 @@ def test_padding():
             ).padding
             == 0.75
         )
-    assert jdl.diagnose(jdl.DataLoader(jdl.PackedDataset(documents, 8))).padding == 0.25
+    assert jdl.diagnose(jdl.DataLoader(jdl.PackedDataset(documents, 8, 50256))).padding == 0.25
 
 
 def test_a_good_loader_gets_no_advice():
@@ -78,7 +78,7 @@ def test_advice_on_feeding_the_device():
 
 
 def test_a_chain_in_processes():
-    chain = jdl.as_dataset(Rows(50, lambda i: [1, 2, 3])).filter(len).pack(4).repeat()
+    chain = jdl.as_dataset(Rows(50, lambda i: [1, 2, 3])).filter(len).pack(4, 50256).repeat()
     with jdl.DataLoader(chain, batch_size=2, num_workers=1, worker_type="process") as loader:
         report = jdl.diagnose(loader, steps=5)
         assert (report.steps, report.padding, loader.step) == (5, 0.25, 0)

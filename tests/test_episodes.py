@@ -197,7 +197,7 @@ def test_mistakes():
             jdl.WindowDataset(data, 2, pad=pad)
     with pytest.raises(ValueError, match="fractions"):
         jdl.random_split(data, [2, 2], by="x")
-    with pytest.warns(UserWarning, match="has no rows"):
+    with pytest.raises(ValueError, match="has no rows"):
         jdl.random_split(data, [0.5, 0.5], by=[7] * 4)
 
 

@@ -72,7 +72,7 @@ def test_the_function_may_change_its_value_and_draw():
 
 def test_mistakes():
     dataset = jdl.as_dataset({"input_ids": [[1], [2]], "n": [1, 0]})
-    for mistyped in dataset.map(list, field="ids"), dataset.map(list, field="ids").pack(4):
+    for mistyped in dataset.map(list, field="ids"), dataset.map(list, field="ids").pack(4, 50256):
         with pytest.raises(ValueError, match=r"no field 'ids'. Their fields are \['input_ids'"):
             whole(mistyped)
     with pytest.raises(TypeError, match="returned None"):

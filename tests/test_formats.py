@@ -126,7 +126,7 @@ def test_a_failing_function_names_the_file_and_row(suffix, workers, tmp_path):
     cases = [
         (files.map(fail), {}),
         (files, {"collate_fn": collate}),
-        (jdl.MixedDataset([[[1]], files.filter(len).map(fail).pack(4)], [0, 1]), {}),
+        (jdl.MixedDataset([[[1]], files.filter(len).map(fail).pack(4, 50256)], [0, 1]), {}),
         (jdl.Subset(jdl.ConcatDataset([files, files]), [33, 2]), {"collate_fn": collate}),
     ]
     for dataset, options in cases[: 1 if workers else None]:

@@ -117,7 +117,8 @@ def test_a_state_that_the_user_has_loaded(backend, base):
     before = other.state_dict()
     loader = jdl.DataLoader(other, backend, 100)
     assert next(iter(loader))["i"].tolist() == list(range(7, 30)) and other.state_dict() == before
-    assert len(next(iter(loader))["i"]) == 30
+    loader.set_epoch(1)
+    assert len(next(loader)["i"]) == 30
 
 
 def test_images_are_not_encoded_again(backend):

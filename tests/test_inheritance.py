@@ -101,7 +101,7 @@ def test_seeded_processes_draw_the_same_however_soon_an_epoch_is_left():
 def test_reseeding_from_threads_is_warned_about():
     random.random(), np.random.random()  # an earlier test may have left them at that very seed
     with pytest.warns(UserWarning, match="seeded the global generator of random and NumPy"):
-        list(jdl.DataLoader(Rows(2), num_workers=1, worker_init_fn=make_seed_worker()))
+        list(jdl.DataLoader([0, 1], num_workers=1, worker_init_fn=make_seed_worker()))
 
 
 class Changing(Rows):
@@ -367,6 +367,6 @@ def test_padding_twice_marks_no_padding_as_real(backend):
         batch, masks = whole([[1, 2, 3], [4]], backend, collate_fn=collate)
         assert batch.tolist() == [[1, 2, 3, 0], [4, 0, 0, 0]] and (masks == (batch > 0)).all()
     with pytest.raises(ValueError, match="earlier step's padding"):
-        jdl.Compose(jdl.CausalLMCollate(), last)
-    with pytest.warns(UserWarning, match="earlier step's padding"):
+        jdl.Compose(jdl.CausalLMCollate(50256), last)
+    with pytest.raises(ValueError, match="earlier step's padding"):
         jdl.Compose(jdl.PadCollate(), abs, last)

@@ -112,14 +112,16 @@ def test_source_and_index(backend, kind):
         batch = jax.jit(lambda same: same)(batch)
         assert isinstance(batch, jdl.Batch) and batch.index[:9].tolist() == batch.data[:9].tolist()
         assert set(batch.source[:9].tolist()) == {0, 1} and batch.source[9] == batch.index[9] == -1
-    packed = next(jdl.DataLoader(mixture.map(lambda x: [x]).pack(4), backend, with_info=True))
+    packed = next(
+        jdl.DataLoader(mixture.map(lambda x: [x]).pack(4, 50256), backend, with_info=True)
+    )
     assert packed.source is packed.index is jdl.Batch.source is None and type(packed) is jdl.Batch
 
 
 def test_every_batch_has_the_same_dtypes(backend):
     documents = [np.ones((9, 3), np.uint16), np.ones((9, 3), np.int64)]
     plain = jdl.MixedDataset([{"inputs": each} for each in documents], [1, 1])
-    packed = jdl.MixedDataset([jdl.as_dataset(each).pack(6) for each in documents], [1, 1])
+    packed = jdl.MixedDataset([jdl.as_dataset(each).pack(6, 50256) for each in documents], [1, 1])
     for mixture in (plain, packed):
         assert {b["inputs"].dtype for b in first(jdl.DataLoader(mixture, backend), 4)} == {
             np.dtype(np.int64)

@@ -1,5 +1,7 @@
 """Streams that split themselves among hosts or workers."""
 
+import random
+
 import datasets
 import pytest
 import torch
@@ -102,16 +104,22 @@ def test_webdataset_in_processes(tmp_path):
         assert [numbers([batch]) for batch in loader] == [numbers([batch]) for batch in theirs]
 
 
-def test_a_webdataset_that_shuffles_itself_is_warned_about(tmp_path, recwarn):
+def test_a_webdataset_that_shuffles_itself_is_refused(tmp_path, recwarn):
     urls, shard = (
         list(map(str, write(tmp_path, "tar", [4, 4], 0).iterdir())),
         {"num_shards": 2, "shard_index": 0},
     )
     assert len(numbers(jdl.DataLoader(wds.WebDataset(urls, shardshuffle=False), **shard))) == 4
     assert not any("presplit" in str(warning.message) for warning in recwarn)
+    random.seed(0)  # from which WebDataset draws the seeds that it isn't given
     for dataset in (
         wds.WebDataset(urls, shardshuffle=False).shuffle(9),
         wds.WebDataset(urls, shardshuffle=9),
+        wds.WebDataset(urls, shardshuffle=9, detshuffle=True),
+        wds.WebDataset(urls, resampled=True),
+        wds.WebDataset(urls, shardshuffle=False, nodesplitter=wds.split_by_node),
     ):
-        with pytest.warns(UserWarning, match="presplit"):
+        with pytest.raises(ValueError, match="presplit"):
             jdl.DataLoader(dataset, **shard)
+    seeded = wds.WebDataset(urls, shardshuffle=9, seed=0).shuffle(9, seed=0)
+    assert len(numbers(jdl.DataLoader(seeded, **shard))) == 4

@@ -232,4 +232,4 @@ def test_what_cant_be_kept():
         (iter(DOCUMENTS), ["__row__"], "from a stream"),
     ]:
         with pytest.raises((ValueError, TypeError), match=cause):
-            whole(jdl.as_dataset(data).pack(8, keep=keep))
+            whole(jdl.as_dataset(data).pack(8, 50256, keep=keep))

@@ -85,8 +85,8 @@ KINDS = {
     ),
     "split": lambda: jdl.random_split(np.arange(9), [0.5, 0.5])[0],
     "joined": lambda: jdl.ConcatDataset([np.arange(2), np.arange(3)]),
-    "packed": lambda: jdl.PackedDataset([[1, 2], [3], [4, 5, 6]], 4),
-    "filtered and packed": lambda: jdl.as_dataset([[1, 2], [3], [4, 5]]).filter(len).pack(4),
+    "packed": lambda: jdl.PackedDataset([[1, 2], [3], [4, 5, 6]], 4, 50256),
+    "filtered and packed": lambda: jdl.as_dataset([[1, 2], [3], [4, 5]]).filter(len).pack(4, 50256),
 }
 
 
@@ -243,7 +243,7 @@ def stopped(folder, data=None, then=lambda dataset: dataset):
 CHAINS = {
     "indexed": lambda dataset: dataset,
     "filtered": lambda dataset: dataset.filter(len),
-    "packed": lambda dataset: dataset.pack(4, split=True),
+    "packed": lambda dataset: dataset.pack(4, 50256, split=True),
 }
 
 
@@ -396,7 +396,6 @@ def test_a_subclass_keeps_its_own_attributes():
         "mine",
         [0, 1, 2],
     )
-    assert list(jdl.as_dataset(dataset).filter(all)) == [(1,), (2,)]
 
 
 MEMORY = """

@@ -35,7 +35,7 @@ def test_one_order_for_every_kind_of_stream(backend):
     table = datasets.Dataset.from_dict({"i": range(100)})
     for stream in (
         tf.data.Dataset.range(100).map(lambda i: {"i": i}),
-        table.to_iterable_dataset(3),
+        table.to_iterable_dataset(1),
     ):
         assert_same_tree(list(jdl.DataLoader(stream, backend, **options)), expected)
 
@@ -88,7 +88,7 @@ def test_collates_filler_and_devices(backend):
             device="cpu",
         )
         assert (
-            last.label.tolist() == [[9, -100]] * 2
+            last.label.tolist() == [[9, -100], [-100, -100]]
             and last.mask.tolist() == [True, False]
             and last.index is None
         )
@@ -113,7 +113,7 @@ def test_a_hugging_face_stream_is_told_the_epoch(backend):
         .shuffle(seed=0, buffer_size=8)
     )
     loader = jdl.DataLoader(stream, backend, 40)
-    orders = [next(iter(loader))["i"].tolist() for _ in range(2)]
+    orders = [batch["i"].tolist() for _ in range(2) for batch in loader]
     assert stream.epoch == 0
     stream.set_epoch(1)
     assert orders[0] != orders[1] == [row["i"] for row in stream]

@@ -159,7 +159,7 @@ def test_arrow_data_in_processes():
     from datasets import Dataset
 
     dataset = Dataset.from_dict({"input_ids": [[i] * (i + 1) for i in range(9)]}).shuffle(seed=0)
-    for data in (jdl.PackedDataset(dataset, 10), dataset.to_iterable_dataset()):
+    for data in (jdl.PackedDataset(dataset, 10, 50256), dataset.to_iterable_dataset()):
         options = {"batch_size": 2, "collate_fn": jdl.PadCollate()}
         with jdl.DataLoader(data, num_workers=1, worker_type="process", **options) as loader:
             assert_same_tree(list(loader), list(jdl.DataLoader(data, **options)))

@@ -126,6 +126,8 @@ class Sampling:
         if self.batch_size is None and not batches and not isinstance(sampler, WeightedSampler):
             adapter = Adapter(sampler)
             adapter.name = "sampler"
+            if shard.total > 1:
+                Indices(sampler, source.size, whole_batches=False).check_shards()
             items = Replayed(opener.passes_over(adapter, dataset))
             step = opener.step(_Indexing(dataset, source), False, "indexing")
             plan = StreamPlan(items.apply(step), 1, self.drop_last, shard, None)
@@ -180,5 +182,6 @@ class Sampling:
             raise ValueError(
                 "on_error needs a dataset with indices, but this one is a stream. Filter it yourself."
             )
-        for stream in opener.streams if plan.shard.total > 1 and not opener.split_hosts else ():
-            stream.adapter.check_shards()
+        if plan.shard.total > 1 and not opener.split_hosts:
+            for passes in opener.passes:
+                passes.adapter.check_shards()

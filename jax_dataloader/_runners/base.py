@@ -153,6 +153,14 @@ class EpochResources:
         self.settings = jax_settings() if workers and workers.kind == "process" else {}
         self.call = keeping_precision()
 
+    @property
+    def has_workers(self) -> bool:
+        return bool(self.pools or (self.runner and self.loader_resources.workers))
+
+    def can_take(self, payload: Payload) -> bool:
+        "Workers that have started keep the payload that they got."
+        return payload is self.payload or not (self.runner and self.loader_resources.workers)
+
     def map(self, job: Job, tasks: Iterator[Task]) -> Results:
         return (self.runner or self.loader_resources.take(self)).map(job, tasks)
 

@@ -11,11 +11,10 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, Self, cast
 
 from jax_dataloader._base.checks import check_flag, check_int
-from jax_dataloader._base.tasks import Task
 from jax_dataloader._plans.position import Position, Progress
 from jax_dataloader._plans.remix import remix
 from jax_dataloader._plans.state import combine, decode, encode, gather_states, plain, sealed
@@ -27,7 +26,14 @@ from jax_dataloader._stages.flatten import spec_of
 from jax_dataloader._streams.base import Context
 from jax_dataloader.collate import Collate, Traced, Wrapped
 from jax_dataloader.loaders.options import Options
-from jax_dataloader.loaders.pipeline import EpochIterator, Meter, Parts, Pipeline
+from jax_dataloader.loaders.epoch import EpochIterator
+from jax_dataloader.loaders.pipeline import Meter
+from jax_dataloader.loaders.pipeline import Parts
+from jax_dataloader.loaders.pipeline import Pipeline
+from jax_dataloader._plans.open_epoch import OpenEpoch
+from jax_dataloader._plans.migrations import first_shuffles
+from dataclasses import replace
+import weakref
 
 
 def _collate_for(
@@ -36,16 +42,6 @@ def _collate_for(
     if collate is not None and not isinstance(collate, Collate):
         collate = Wrapped(collate, "batch" if columnar and stacks_columns else "samples")
     return Unbatched(collate) if unbatched else cast("Collate | None", collate)
-
-
-class Fallback:
-    "A computed attribute that gives way to one that the user sets."
-
-    def __init__(self, get: Callable[[Any], Any]) -> None:
-        self.get, self.__doc__ = get, get.__doc__
-
-    def __get__(self, instance: object, owner: object = None) -> Any:
-        return self if instance is None else self.get(instance)
 
 
 class BaseDataLoader:
@@ -72,22 +68,23 @@ class BaseDataLoader:
         self.dataset, self.batch_size, self.collate_fn = dataset, given.batch_size, collate_fn
         collate = self._trace(collate_fn) if isinstance(collate_fn, Traced) else collate_fn
         collate_for = partial(_collate_for, collate, self.stacks_columns, given.batch_size is None)
-        self._parts = Parts(
-            given, collate_for, given.workers(self.default_worker_type), given.pins()
-        )
-        self._data, self._progress = dataset, Progress()
-        self._reset()
-        pipeline = self._current()
+        self._data = dataset
+        self._progress = Progress()
+        self._pipeline = pipeline = Pipeline(dataset, Parts(given, collate_for, given.pins()))
+        self._parts = pipeline.parts
+        # A class that we don't know may keep a position in a file, which threads would share.
+        default_type = "process" if pipeline.opener.reads_own_class else self.default_worker_type
+        self._parts.workers = given.workers(default_type)
+        self._start_afresh()
         spans = pipeline.target is not None and pipeline.target.is_global
         self._seed = given.seed(many=spans or pipeline.plan.shard.total > 1)
         given.generator = None
 
-    def _reset(self) -> None:
-        self._pipeline: Pipeline | None = None
-        self._resources = LoaderResources(
-            self._runner(self._parts.workers, **self._native), self._parts.workers
-        )
-        self._opened: tuple[Iterator[Task], Context] | None = None  # by a restore, to check it
+    def _start_afresh(self) -> None:
+        "Have no workers and no iterator."
+        workers = self._parts.workers
+        self._resources = LoaderResources(self._runner(workers, **self._native), workers)
+        self._iterators: weakref.WeakSet[EpochIterator] = weakref.WeakSet()  # that `iter` gave
         self._iterator: EpochIterator | None = None  # behind `next(loader)`, or of endless data
 
     def _runner(self, workers: WorkerOptions | None, **native: object) -> Callable[[], Runner]:
@@ -108,6 +105,7 @@ class BaseDataLoader:
         """A copy has its own workers, and its `next` goes on where this loader's does. A worker gets
         one if the `collate_fn` is a method of the loader's owner."""
         progress = copy.copy(self._progress)
+        progress.opened = None
         if self._iterator is not None:
             progress.move(*progress.current())
         start, latest = (
@@ -118,7 +116,7 @@ class BaseDataLoader:
             start,
             start if progress.latest is progress.start else latest,
         )
-        running = dict.fromkeys(("_pipeline", "_resources", "_opened", "_iterator"))
+        running = dict.fromkeys(("_pipeline", "_resources", "_iterators", "_iterator"))
         return {**vars(self), **running, "_progress": progress}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -133,7 +131,7 @@ class BaseDataLoader:
         if (
             self._resources is None
         ):  # in a copy, whose parts may not all have existed when it was made
-            self._reset()
+            self._start_afresh()
         if self._pipeline is None or self._pipeline.stale(thorough):
             self._pipeline = Pipeline(self._data, self._parts)
             if self._pipeline.plan.endless:
@@ -152,46 +150,58 @@ class BaseDataLoader:
             self._resources, pipeline.payload, key, temporary=own_state and purpose != "train"
         )
         start = self._progress.start
-        upcoming = not at.step if purpose == "train" else (start.epoch, start.step) == (at.epoch, 0)
-        report = self._parts.report if purpose == "train" else None
+        if purpose == "train":
+            upcoming = at.step == 0
+        else:
+            upcoming = (start.epoch, start.step) == (at.epoch, 0) and not self._progress.opened
+        report = self._parts.skipped.add if purpose == "train" else None
         return Context(seed, at.epoch, resources, purpose, upcoming, report_skipped=report)
 
     def _move(self, to: Position, next_epoch: int) -> None:
-        if to is not self._progress.start:
-            self._opened = None
+        opened = self._progress.opened if to is self._progress.start else None
         self._progress.move(to, next_epoch)
-        self._iterator = self._iterator if self._iterator and self._iterator.at is to else None
+        self._progress.opened = opened
+        if self._iterator and self._iterator.at is not to:
+            self._iterator = None
 
     def __iter__(self) -> Iterator[Any]:
-        going_on = self._current().plan.endless and self._iterator and self._iterator.usable
-        pipeline = self._current(thorough=not going_on)
-        endless, opened, self._opened = pipeline.plan.endless, self._opened, None
-        if endless and self._iterator and self._iterator.usable:
-            return self._iterator
-        if endless:  # an earlier iterator must not move the new one's position
-            self._progress.start = copy.copy(self._progress.start)
-        at = self._progress.begin(endless)
+        if not self._current().plan.endless:
+            busy = any(each.usable for each in self._iterators)
+            iterator = self._begin()
+            # A restore couldn't repeat a pass that was begun within another and then kept.
+            iterator.may_be_look = not (busy and iterator.kept_after_look)
+            self._iterators.add(iterator)
+            return iterator
+        if not (self._iterator and self._iterator.usable):
+            self._iterator = self._begin()
+        return self._iterator
+
+    def _begin(self) -> EpochIterator:
+        "An iterator from the loader's position on."
+        pipeline = self._current(thorough=True)
+        progress = self._progress
+        opened, progress.opened = progress.opened, None
+        if pipeline.plan.endless:  # an earlier iterator must not move the new one's position
+            progress.start = copy.copy(progress.start)
+        at = progress.begin(pipeline.plan.endless)
         at.end = pipeline.plan.end(self._seed, at) or None
         if shortcut := pipeline.shortcut(self._seed, at, self._resources.make):
-            iterator = EpochIterator(shortcut, None, at, self._progress)
-        else:
-            if opened is None or (
-                opened[1].resources.runner and opened[1].resources.payload is not pipeline.payload
-            ):
-                context = self._context(pipeline, self._seed, at)
-                opened = pipeline.tasks(at, context), context
-            tasks, context = opened
-            context.resources.payload = pipeline.payload
-            context.resources.note_settings()
-            iterator = EpochIterator(
-                pipeline.run(tasks, context), context.resources, at, self._progress
-            )
-        if endless:
-            self._iterator = iterator
+            return EpochIterator(shortcut, None, at, progress)
+
+        if opened is None or not opened.context.resources.can_take(pipeline.payload):
+            context = self._context(pipeline, self._seed, at)
+            opened = OpenEpoch(pipeline.tasks(at, context), context)
+        resources = opened.context.resources
+        resources.payload = pipeline.payload
+        resources.note_settings()
+        batches = pipeline.run(opened.tasks(lambda: at.handed_over), opened.context)
+        iterator = EpochIterator(batches, resources, at, progress)
+        if any(passes.moved_by_reading for passes in pipeline.opener.passes):
+            iterator.kept_after_look = opened
         return iterator
 
     def __next__(self) -> Any:
-        iterator = self._iterator = self._iterator or cast(EpochIterator, iter(self))
+        iterator = self._iterator = self._iterator or self._begin()
         try:
             return next(iterator)
         except (StopIteration, KeyboardInterrupt):
@@ -218,9 +228,17 @@ class BaseDataLoader:
         else:
             self._move(Position(epoch), epoch + 1)
 
-    step = Fallback(lambda self: self._progress.current()[0].step)
-    sampler = Fallback(lambda self: self._parts.options.sampler)
-    batch_sampler = Fallback(lambda self: self._parts.options.batch_sampler)
+    @property
+    def step(self) -> int:
+        return self._progress.current()[0].step
+
+    @property
+    def sampler(self) -> Any:
+        return self._parts.options.sampler
+
+    @property
+    def batch_sampler(self) -> Any:
+        return self._parts.options.batch_sampler
 
     def _position(self, step: int, epoch: int | None, last: int) -> tuple[Position, int | None]:
         "A step of an epoch, and the end of that epoch if known. The step is `last` before it at most."
@@ -275,7 +293,7 @@ class BaseDataLoader:
 
     @property
     def skipped(self) -> list[Any]:
-        return list(self._parts.skipped)
+        return self._parts.skipped.rows()
 
     def state_dict(self, *, all_shards: bool = False) -> dict[str, Any]:
         at, next_epoch = self._progress.current()
@@ -293,42 +311,55 @@ class BaseDataLoader:
     def load_state_dict(
         self, state: dict[str, Any] | list[dict[str, Any]], *, strict: bool = True
     ) -> None:
-        saved, pipeline = combine(state), self._current(thorough=True)
-        seed, lanes, next_epoch = int(saved["seed"]), saved["plan"].get("num_lanes"), saved["then"]
+        saved = combine(state)
+        seed = int(saved["seed"])
+        next_epoch = saved["then"]
+        pipeline = self._with_shuffles_of(saved)
         saved, recipe, changes = remix(saved, pipeline.plan, check_flag("strict", strict))
-        if recipe != self._parts.recipe or (lanes and pipeline.plan.lanes not in (None, lanes)):
-            pipeline = Pipeline(
-                self._data, dataclasses.replace(self._parts, lanes=lanes, recipe=recipe)
-            )
-        at, opened = decode(saved, pipeline.plan, strict, bool(changes)), None
+        lanes = saved["plan"].get("num_lanes")
+        other_lanes = lanes and pipeline.plan.lanes not in (None, lanes)
+        if other_lanes or recipe != pipeline.parts.recipe:
+            pipeline = Pipeline(self._data, replace(pipeline.parts, lanes=lanes, recipe=recipe))
+        at = decode(saved, pipeline.plan, strict, remixed=bool(changes))
+
         context = self._context(pipeline, seed, at)
         pipeline.plan.repeat_passes(saved["passes"], context)
-        if (
-            at.stream_state
-        ):  # it is checked now, so that a state that can't be resumed changes nothing
-            tasks = pipeline.tasks(at, context)
-            if (first := next(tasks, None)) is not None:
-                opened = chain([first], tasks), context
-        end = at.step if at.stream_state and not opened else pipeline.plan.end(seed, at)
-        if at.step and end is not None and at.step >= end:
-            at, next_epoch = Position(next_epoch), next_epoch + 1
+        at.end = pipeline.plan.end(seed, at)
+        opened = None
+        if at.stream_state:  # checked now, so that a state that can't be resumed changes nothing
+            opened = OpenEpoch(pipeline.tasks(at, context), context)
+            if opened.is_empty():
+                opened = None
+                at.end = at.step
+        if at.step and at.at_end:
+            at = Position(next_epoch)
+            next_epoch += 1
         if not opened:
             context.resources.release()
         if changes:
             warnings.warn(changes, stacklevel=3)
+
         self._move(at, next_epoch)
-        self._seed, self._pipeline, self._parts, self._opened = (
-            seed,
-            pipeline,
-            pipeline.parts,
-            opened,
-        )
+        self._progress.opened = opened
+        self._seed = seed
+        self._pipeline = pipeline
+        self._parts = pipeline.parts
+
+    def _with_shuffles_of(self, state: dict[str, Any]) -> Pipeline:
+        "The pipeline that shuffles as the one did that saved `state`."
+        pipeline = self._current(thorough=True)
+        if self._parts.first_shuffles:
+            pipeline = Pipeline(self._data, replace(self._parts, first_shuffles=frozenset()))
+        if pipeline.opener.mended_shuffle and (names := first_shuffles(state, pipeline.plan)):
+            pipeline = Pipeline(self._data, replace(self._parts, first_shuffles=names))
+        return pipeline
 
     get_state, set_state = state_dict, load_state_dict
 
     def close(self) -> None:
-        if self._opened and (self._opened[1].resources.runner or self._opened[1].resources.pools):
-            self._opened = None
+        opened = self._progress.opened
+        if opened and opened.context.resources.has_workers:
+            self._progress.opened = None
         if self._resources is not None:
             self._resources.close()
         self._iterator = None

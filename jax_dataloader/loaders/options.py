@@ -37,6 +37,16 @@ from jax_dataloader.samplers import Sampler
 
 
 _MOST_WORKERS = 1024
+# What other libraries call our arguments.
+_OTHER_NAMES = {
+    **dict.fromkeys(("seed", "key", "rng", "rngs", "random_state"), "generator"),
+    **dict.fromkeys(("sharding", "mesh", "devices"), "device"),
+    "drop_remainder": "drop_last",
+    "worker_count": "num_workers",
+    "buffer_size": "shuffle_buffer",
+    "rank": "shard_index",
+    "world_size": "num_shards",
+}
 
 
 def _collate_fn(name: str, value: object) -> Any:
@@ -93,6 +103,8 @@ class Options(Sampling):
             from difflib import get_close_matches
 
             hint = f"Did you mean {get_close_matches(name, [*known, *native], 1, 0)[0]!r}?"
+            if name in _OTHER_NAMES:
+                hint = f"Pass it as {_OTHER_NAMES[name]}=."
             if name == "multiprocessing_context":
                 hint = "It is for backend='pytorch' only."
             raise TypeError(f"DataLoader has no argument {name!r}. {hint}")
@@ -150,6 +162,11 @@ class Options(Sampling):
             self.worker_type or ("process" if split else default_kind),
             self.persistent_workers is not False,
         )
+        if kind == "process" and self.num_workers and sys.platform == "win32":
+            raise ValueError(
+                "Worker processes don't run on Windows. If the dataset is safe to read from "
+                "several threads at once, pass worker_type='thread'; if not, omit num_workers."
+            )
         workers = WorkerOptions(
             self.num_workers, kind, self.prefetch_factor, self.timeout, persistent
         )

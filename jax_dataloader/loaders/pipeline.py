@@ -8,12 +8,11 @@ from __future__ import annotations
 import copy
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Protocol, Self, TypeAlias, cast
+from typing import Any, Protocol, cast
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
@@ -21,19 +20,17 @@ from jax_dataloader._base.failures import Failure, attempt
 from jax_dataloader._base.naming import Where
 from jax_dataloader._base.tasks import Task
 from jax_dataloader._plans.base import SlicePlan
-from jax_dataloader._plans.position import Position, Progress
+from jax_dataloader._plans.position import Position
 from jax_dataloader._plans.streamed import StreamPlan
 from jax_dataloader._runners.base import (
-    EpochResources,
     Job,
     Payload,
     Results,
     Runner,
-    WorkerOptions,
 )
 from jax_dataloader._runners.pools import run_ahead
 from jax_dataloader._sources.base import Source, Want
-from jax_dataloader._sources.skipping import OfChunk, identify
+from jax_dataloader._sources.skipping import identify
 from jax_dataloader._stages.base import Read, Stage, Work
 from jax_dataloader._stages.collate import Collating
 from jax_dataloader._stages.describe import Describe
@@ -49,11 +46,10 @@ from jax_dataloader._streams.recipe import Recipe
 from jax_dataloader.collate import Collate
 from jax_dataloader.loaders.options import Options
 from jax_dataloader.samplers import PoissonBatchSampler
-
-
-Batches: TypeAlias = (
-    "Iterator[tuple[int, Any, Any]]"  # the step and stream state after a batch, and the batch
-)
+from jax_dataloader.loaders.epoch import Batches
+from jax_dataloader._stages.fill_tokens import FillTokens
+from jax_dataloader._sources.skipping import SkipLog
+from jax_dataloader._runners.base import WorkerOptions
 
 
 class Meter(Protocol):
@@ -72,33 +68,13 @@ class Parts:
 
     options: Options
     collate: Callable[[bool], Collate | None]  # given whether the data is columnar
-    workers: WorkerOptions | None
     pins: bool
+    workers: WorkerOptions | None = None  # their kind depends on the dataset as it first was
     lanes: int | None = None  # from a restored state
     recipe: Recipe | None = None  # likewise, of a mixture that was changed
+    first_shuffles: frozenset[str] = frozenset()  # likewise; see `migrations.first_shuffles`
     passes: list[Passes] = dataclasses.field(default_factory=list)
-    skipped: dict[Any, str] = dataclasses.field(default_factory=dict)
-    warned: set[str] = dataclasses.field(default_factory=set)
-
-    def report(self, skipped: dict[Any, str], refilled: bool = False) -> None:
-        copy = " A copy of another row takes its place; with_info=True masks that." * refilled
-        for row, error in skipped.items():
-            if row not in self.skipped:
-                self.skipped[row] = error
-                if isinstance(error, OfChunk):
-                    if error not in self.warned:
-                        self.warned.add(error)
-                        warnings.warn(
-                            f"Skipping the rows of a chunk, which raised {error}.{copy} See loader.skipped.",
-                            stacklevel=2,
-                        )
-                    continue
-                name = (
-                    f"row {row[1]} of source {row[0]}" if isinstance(row, tuple) else f"row {row}"
-                )
-                warnings.warn(
-                    f"Skipped {name}, which raised {error}.{copy} See loader.skipped.", stacklevel=2
-                )
+    skipped: SkipLog = dataclasses.field(default_factory=SkipLog)
 
 
 class Pipeline:
@@ -109,6 +85,7 @@ class Pipeline:
         self.target = None if options.device is None else Target(options.device)
         self.opener = options.opener(options.num_workers, parts.passes)
         self.opener.recipe = parts.recipe
+        self.opener.first_shuffles = parts.first_shuffles
         self.plan = plan = options.plan(
             dataset, self.opener, options.shard(self.target), parts.lanes
         )
@@ -176,7 +153,11 @@ class Pipeline:
         if options.pad_batches or options.microbatches or may_be_empty:
             examples = plan.stream.examples if skip and isinstance(plan, StreamPlan) else None
             shape = options.pad_batches, options.microbatches
-            self.remote.append(Fill(self.read, collating, *shape, self.keeps_steps, examples))
+            fill = Fill(self.read, collating, *shape, self.keeps_steps, examples)
+            self.remote.append(fill)
+            ignore_index = self.opener.ignore_index
+            if ignore_index is not None or (collate and collate.makes_targets):
+                self.remote.insert(1, FillTokens(fill, ignore_index))
         self.local: list[Stage] = [Pin()] if self.parts.pins else []
         if options.with_info or options.pad_batches:
             self.local.append(Describe(plan, options.microbatches))
@@ -252,7 +233,7 @@ class Pipeline:
             for task, work in results:
                 if type(work) is not Failure:
                     work.task = task
-                    if training and (work.skipped or work.warning):
+                    if training and work.skipped:
                         self._report(work)
                         if not (work.count or self.keeps_steps):
                             continue
@@ -261,12 +242,9 @@ class Pipeline:
                 yield task.step + 1, task.stream_state, work if type(work) is Failure else work.data
 
     def _report(self, work: Work) -> None:
-        if work.skipped:
-            skipped = identify(work.skipped, *self.plan.labels(work.task.rows))
-            self.parts.report(skipped, self.read.refill and bool(work.size))
-        if work.warning and work.warning not in self.parts.warned:
-            self.parts.warned.add(work.warning)
-            warnings.warn(work.warning, stacklevel=2)
+        index, origin = self.plan.labels(work.task.rows)
+        skipped = identify(work.skipped, work.task.visit(), index, origin)
+        self.parts.skipped.add(skipped, refilled=self.read.refill and bool(work.size))
 
     def run(self, tasks: Iterator[Task], context: Context, meter: Meter | None = None) -> Batches:
         "Take each task through the stages."
@@ -283,67 +261,3 @@ class Pipeline:
         else:
             batches = self._finish(results, local, training)
             yield from run_ahead(batches, self.options.prefetch_factor, resources)
-
-
-def _releasing(batches: Batches, resources: EpochResources) -> Batches:
-    try:
-        yield from batches
-    except GeneratorExit:
-        raise
-    except BaseException:
-        resources.release(failed=True)
-        raise
-    finally:
-        resources.release()
-
-
-class EpochIterator:
-    """Hands over an epoch's batches, and moves its position with each. It goes on after a batch that
-    is a `Failure`. Any other error, and Ctrl-C, ends the epoch, but not in silence."""
-
-    __slots__ = ("batches", "resources", "at", "progress", "usable", "__weakref__")
-
-    def __init__(
-        self, batches: Batches, resources: EpochResources | None, at: Position, progress: Progress
-    ) -> None:
-        self.batches, self.resources = (
-            _releasing(batches, resources) if resources else batches,
-            resources,
-        )
-        self.at, self.progress, self.usable = at, progress, True
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        at = self.at
-        try:
-            step, stream_state, batch = next(self.batches)
-            if type(batch) is not Failure:
-                at.step, at.stream_state, self.progress.latest = step, stream_state, at
-                return batch
-            if not isinstance(batch.error, Exception):
-                batch.throw()
-        except StopIteration:
-            at.end, self.progress.latest = at.step, at
-            self.close()
-            raise
-        except BaseException as error:
-            self._break_off(error)
-            raise
-        self.usable = False
-        batch.throw()
-
-    def _break_off(self, cause: BaseException) -> None:
-        if self.resources:
-            self.resources.release(failed=True)
-        self.close()
-        message = f"This epoch can't go on after {cause!r}. Load a saved state, or call iter(loader) for a new epoch."
-        self.batches = iter([(0, None, Failure(RuntimeError(message)))])
-
-    def close(self) -> None:
-        "Drop the rest of the epoch."
-        if isinstance(self.batches, Generator):
-            self.batches.close()
-        self.resources = None
-        self.batches, self.at, self.progress, self.usable = iter(()), Position(0), Progress(), False
