@@ -2,64 +2,64 @@
 
 Modules:
 
-- `jax_dataloader._base.columns`: A batch between reading and collating.
-- `jax_dataloader._base.dealing`: Which source each draw of a mixture goes to: evenly, and in constant time at any draw.
+- `jax_dataloader._adapters.detect`: Which adapter reads a dataset?
+- `jax_dataloader._adapters.huggingface`: Read a `datasets.IterableDataset` as its own iteration would, on a copy of it.
+- `jax_dataloader._adapters.passes`: Start passes over a user's iterable, and remember what they did to it.
+- `jax_dataloader._adapters.presplit`: Let each worker process iterate its own copy of a stream, as torch does.
+- `jax_dataloader._adapters.ray`: Read a Ray dataset through its own batch iterator.
+- `jax_dataloader._adapters.replay`: Follow an order that the loader doesn't control: a user's stream or sampler.
+- `jax_dataloader._adapters.steering`: The one place that decides when the loader may call a user's `set_epoch`, or trust its state.
+- `jax_dataloader._adapters.tensorflow`: Read a `tf.data.Dataset`, in batches of its own where its shapes are fixed.
+- `jax_dataloader._adapters.webdataset`: Refuse a pipeline that would give each shard another order.
 - `jax_dataloader._base.draws`: What `get_rng()` depends on, wherever the user's code runs.
-- `jax_dataloader._base.gather`: `array[rows]`, as fast as the memory allows.
-- `jax_dataloader._base.joining`: Pick rows from columns, and lay the columns of several datasets end to end.
 - `jax_dataloader._base.tasks`: One step's work, and all the arithmetic of shards and lanes.
 - `jax_dataloader._base.threads`: A pool of daemon threads, for all the work that this package does in the background.
-- `jax_dataloader._images.decode`: From anything that a transform takes to a `Picture`, by the quickest decoder that is right for it.
-- `jax_dataloader._images.resample`: Antialiased resizing from OpenCV's vectorised kernels, none of which holds the GIL.
-- `jax_dataloader._images.turbo`: Decode one region of a JPEG, at a reduced scale, without the GIL.
-- `jax_dataloader._opening.mixing`: Repeat and mix indexed sources without reading them as streams.
-- `jax_dataloader._opening.opener`: From a dataset to the source or stream that reads it.
+- `jax_dataloader._codecs.images.decode`: From anything that a transform takes to a `Picture`, by the quickest decoder that is right for it.
+- `jax_dataloader._codecs.images.resample`: Antialiased resizing from OpenCV's vectorised kernels, none of which holds the GIL.
+- `jax_dataloader._codecs.images.turbo`: Decode one region of a JPEG, at a reduced scale, without the GIL.
+- `jax_dataloader._codecs.records.example`: Records of `tf.train.Example`, as a column for each feature.
+- `jax_dataloader._columns.columns`: A batch between reading and collating.
+- `jax_dataloader._columns.gather`: `array[rows]`, as fast as the memory allows.
+- `jax_dataloader._columns.joining`: Pick rows from columns, and lay the columns of several datasets end to end.
+- `jax_dataloader._formats.format`: The interface of a file format, and the format of a user's `read` function.
+- `jax_dataloader._formats.ipc`: Read the record batches of Arrow's file format, and of its stream format, which Hugging Face saves.
+- `jax_dataloader._formats.json_array`: Cut one long JSON array into its elements, without holding it.
+- `jax_dataloader._formats.jsonl`: JSON Lines, and files that hold one JSON array.
+- `jax_dataloader._formats.parquet`: Decode row groups, a few rows at a time.
+- `jax_dataloader._formats.saves.folder`: Files appear whole, and a marker stands beside them until the last one has.
+- `jax_dataloader._formats.tables`: What Parquet and Arrow files share: every batch has the same columns and types, whichever file it comes from.
+- `jax_dataloader._loader.opener`: From a dataset to the source or stream that reads it.
+- `jax_dataloader._loader.options`: Check a loader's arguments once.
+- `jax_dataloader._loader.stages.base`: One thing that is done to every batch.
+- `jax_dataloader._loader.stages.fill`: Give batches their static shape: filler rows, empty batches and microbatches.
+- `jax_dataloader._loader.stages.fill_tokens`: Filler rows of tokens, from which nothing is learnt.
+- `jax_dataloader._loader.stages.flatten`: Find the leaves of a batch that JAX can hold, and put others in their place.
+- `jax_dataloader._loader.stages.place`: The last stage: from host arrays to `jax.Array`.
 - `jax_dataloader._plans.base`: Which rows each step reads on this shard.
 - `jax_dataloader._plans.position`: Where a loader stands.
 - `jax_dataloader._plans.streamed`: Take each step's rows from cursors.
-- `jax_dataloader._records.example`: Records of `tf.train.Example`, as a column for each feature.
 - `jax_dataloader._runners.base`: What runs a job's stages on each task, and hands the results back in order.
 - `jax_dataloader._runners.processes`: Fresh interpreters that end with their loader, or with their parent.
 - `jax_dataloader._runners.tensorflow`: Collate inside `tf.data.Dataset.map`.
 - `jax_dataloader._runners.torch`: Read as the dataset, and collate as the `collate_fn`, of a `torch.utils.data.DataLoader`.
 - `jax_dataloader._runners.transport`: How datasets and batches cross to a worker and back.
-- `jax_dataloader._saving.folder`: Files appear whole, and a marker stands beside them until the last one has.
 - `jax_dataloader._sources.base`: The interface between a kind of indexed data and the rest of the loader.
 - `jax_dataloader._sources.buffers`: Gather rows of a chunked Arrow column straight from its value and offset buffers.
 - `jax_dataloader._sources.detect`: Which source reads a dataset?
-- `jax_dataloader._sources.files.cache`: What was fetched, in a local folder that processes share.
-- `jax_dataloader._sources.files.format`: The interface of a file format, and the format of a user's `read` function.
-- `jax_dataloader._sources.files.ipc`: Read the record batches of Arrow's file format, and of its stream format, which Hugging Face saves.
-- `jax_dataloader._sources.files.json_array`: Cut one long JSON array into its elements, without holding it.
-- `jax_dataloader._sources.files.jsonl`: JSON Lines, and files that hold one JSON array.
-- `jax_dataloader._sources.files.listing`: Find the files that a path, folder, glob or range of numbers names.
-- `jax_dataloader._sources.files.parquet`: Decode row groups, a few rows at a time.
-- `jax_dataloader._sources.files.storage`: Read the bytes of a file, locally or in an object store, through fsspec.
-- `jax_dataloader._sources.files.tables`: What Parquet and Arrow files share: every batch has the same columns and types, whichever file it comes from.
 - `jax_dataloader._sources.foreign`: Read pandas, polars, Arrow, h5py, Zarr, xarray and SciPy columns a batch at a time.
 - `jax_dataloader._sources.held`: Sources for rows that a stream has given, or that were decoded ahead of use.
-- `jax_dataloader._sources.mapped`: The rows of a source, passed through a function.
-- `jax_dataloader._stages.base`: One thing that is done to every batch.
-- `jax_dataloader._stages.fill`: Give batches their static shape: filler rows, empty batches and microbatches.
-- `jax_dataloader._stages.fill_tokens`: Filler rows of tokens, from which nothing is learnt.
-- `jax_dataloader._stages.flatten`: Find the leaves of a batch that JAX can hold, and put others in their place.
-- `jax_dataloader._stages.place`: The last stage: from host arrays to `jax.Array`.
+- `jax_dataloader._steps.filter`: Steps whose work on each block runs on the workers, and may drop rows.
+- `jax_dataloader._steps.map`: The rows of a source, passed through a function.
+- `jax_dataloader._steps.mix.dealing`: Which source each draw of a mixture goes to: evenly, and in constant time at any draw.
+- `jax_dataloader._steps.mix.opening`: Repeat and mix indexed sources without reading them as streams.
+- `jax_dataloader._steps.pack`: Pack documents into rows as they come.
+- `jax_dataloader._storage.cache`: What was fetched, in a local folder that processes share.
+- `jax_dataloader._storage.listing`: Find the files that a path, folder, glob or range of numbers names.
+- `jax_dataloader._storage.storage`: Read the bytes of a file, locally or in an object store, through fsspec.
 - `jax_dataloader._streams.base`: The interface of data that is read in order, and a cursor that takes rows from it.
 - `jax_dataloader._streams.block`: Some consecutive rows of a stream.
 - `jax_dataloader._streams.chunked`: Shuffle data that is cheap to read only in runs.
-- `jax_dataloader._streams.detect`: Which adapter reads a dataset?
-- `jax_dataloader._streams.filter`: Steps whose work on each block runs on the workers, and may drop rows.
-- `jax_dataloader._streams.huggingface`: Read a `datasets.IterableDataset` as its own iteration would, on a copy of it.
-- `jax_dataloader._streams.pack`: Pack documents into rows as they come.
-- `jax_dataloader._streams.passes`: Start passes over a user's iterable, and remember what they did to it.
-- `jax_dataloader._streams.presplit`: Let each worker process iterate its own copy of a stream, as torch does.
-- `jax_dataloader._streams.ray`: Read a Ray dataset through its own batch iterator.
-- `jax_dataloader._streams.replay`: Follow an order that the loader doesn't control: a user's stream or sampler.
-- `jax_dataloader._streams.steering`: The one place that decides when the loader may call a user's `set_epoch`, or trust its state.
-- `jax_dataloader._streams.tensorflow`: Read a `tf.data.Dataset`, in batches of its own where its shapes are fixed.
-- `jax_dataloader._streams.webdataset`: Refuse a pipeline that would give each shard another order.
-- `jax_dataloader._streams.whole`: Shuffle data whose chunks are too few to mix, by decoding all of it.
-- `jax_dataloader.loaders.options`: Check a loader's arguments once."""
+- `jax_dataloader._streams.whole`: Shuffle data whose chunks are too few to mix, by decoding all of it."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

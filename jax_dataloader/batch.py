@@ -13,7 +13,7 @@ from typing import Any, cast
 import numpy as np
 
 from ._base.checks import is_a
-from ._base.tree import Path, is_array, is_list, tree_map
+from ._columns.tree import Path, is_array, is_list, tree_map
 
 # %% auto #0
 __all__ = ["Batch"]

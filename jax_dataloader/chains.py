@@ -19,16 +19,16 @@ from jax_dataloader._base.checks import (
     check_names,
     check_optional_int,
 )
-from ._base.dealing import Schedule
 from ._base.transform import Transform
-from ._opening.datasets import Chain, View
-from ._opening.mixing import mix
-from ._opening.opener import Opener
+from ._codecs.text.shifting import LossMask, Shift, required_token
+from ._loader.datasets import Chain, View
+from ._loader.opener import Opener
 from ._sources.base import Source
+from ._steps.filter import BlockWork, Keep, Processed
+from ._steps.mix.dealing import Schedule
+from ._steps.mix.opening import mix
+from ._steps.pack import Packed, ShiftDocuments
 from ._streams.base import Stream
-from ._streams.filter import BlockWork, Keep, Processed
-from ._streams.pack import Packed, ShiftDocuments
-from ._text.shifting import LossMask, Shift, required_token
 
 # %% auto #0
 __all__ = ["as_dataset"]
@@ -119,7 +119,7 @@ class Composable:
         storage_options: Mapping[str, object] | None = None,  # For fsspec, such as a store's keys
     ) -> None:
         "Write one unshuffled pass to a folder, which `FileDataset` and `TokenDataset` read."
-        from jax_dataloader._saving.save import save
+        from jax_dataloader._loader.save import save
 
         reading = {"num_workers": num_workers, "worker_type": worker_type, "on_error": on_error}
         limit = check_optional_int("rows_per_file", rows_per_file)

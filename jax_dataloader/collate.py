@@ -12,10 +12,18 @@ from typing import Any
 import numpy as np
 
 from ._base.checks import check_callable
-from ._base.columns import Column, Form, as_columns, convert, find_field, split, stack
-from ._base.dtypes import checked_cast
 from ._base.failures import add_note
-from ._base.tree import Path, dotted, rebuild, tree_map
+from jax_dataloader._columns.columns import (
+    Column,
+    Form,
+    as_columns,
+    convert,
+    find_field,
+    split,
+    stack,
+)
+from ._columns.dtypes import checked_cast
+from ._columns.tree import Path, dotted, rebuild, tree_map
 
 # %% auto #0
 __all__ = [

@@ -14,13 +14,13 @@ from typing import Any, Self
 
 from ._base.checks import check_choice
 from ._base.dataset import Dataset
+from ._loader.options import Options
 from jax_dataloader.loaders import (
     BaseDataLoader,
     DataLoaderJAX,
     DataLoaderPytorch,
     DataLoaderTensorflow,
 )
-from .loaders.options import Options
 
 # %% auto #0
 __all__ = ["DataLoader", "get_backend_compatibilities"]

@@ -9,8 +9,8 @@ from typing import Any
 
 from ._base.checks import check_flag
 from ._base.dataset import Dataset, common_length, count_rows
-from ._base.dtypes import exact_array
-from ._base.tree import is_array_like, is_numbers, to_numpy
+from ._columns.dtypes import exact_array
+from ._columns.tree import is_array_like, is_numbers, to_numpy
 from .chains import Composable
 
 # %% auto #0

@@ -21,14 +21,14 @@ import numpy as np
 from ._base.checks import check_int, is_a
 from ._base.tasks import Task
 from ._base.threads import count_cores
-from ._base.tree import dotted, is_array, leaves
-from ._stages.base import Stage, Work
-from ._stages.collate import Collating
-from ._stages.place import Place
+from ._columns.tree import dotted, is_array, leaves
+from ._loader.pipeline import Pipeline
+from ._loader.stages.base import Stage, Work
+from ._loader.stages.collate import Collating
+from ._loader.stages.place import Place
 from .batch import Batch
 from .core import DataLoader
 from .loaders import BaseDataLoader
-from .loaders.pipeline import Pipeline
 
 # %% auto #0
 __all__ = ["Shapes", "Report", "diagnose"]
@@ -149,7 +149,7 @@ class _Timing(_Counting, Stage):
 
 def _decoder(frame: FrameType) -> str | None:
     module = frame.f_globals.get("__name__") or ""
-    ours = module.startswith("jax_dataloader._images.")
+    ours = module.startswith("jax_dataloader._codecs.images.")
     return "vision" if ours else "Pillow" if module.startswith("PIL.") else None
 
 

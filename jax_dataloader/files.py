@@ -18,25 +18,25 @@ from jax_dataloader._base.checks import (
     check_names,
     check_rows,
 )
-from ._opening.datasets import View
-from ._opening.opener import Opener
-from ._sources.base import Source
-from ._sources.files.arguments import Storage
-from jax_dataloader._sources.files.detect import (
+from jax_dataloader._formats.detect import (
     choose_format,
     data_files,
     format_of,
     named_format,
     refuse_metadata,
 )
-from ._sources.files.format import ROW_BYTES, Custom
-from ._sources.files.index import Index
-from ._sources.files.listing import list_paths
-from ._sources.files.random import open_files
-from ._sources.files.records import Records
-from ._sources.files.source import FileSource
-from ._sources.files.splits import choose_split
-from ._sources.files.storage import Store
+from ._formats.format import ROW_BYTES, Custom
+from ._formats.random import open_files
+from ._formats.records import Records
+from ._formats.source import FileSource
+from ._loader.datasets import View
+from ._loader.opener import Opener
+from ._sources.base import Source
+from ._storage.arguments import Storage
+from ._storage.index import Index
+from ._storage.listing import list_paths
+from ._storage.splits import choose_split
+from ._storage.storage import Store
 from .chains import Composable
 
 # %% auto #0

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from ._base.checks import check_int
-from ._base.dealing import Schedule
-from ._opening.datasets import Chain
-from ._opening.mixing import open_mixture
-from ._opening.opener import Opener
+from ._loader.datasets import Chain
+from ._loader.opener import Opener
+from ._steps.mix.dealing import Schedule
+from ._steps.mix.opening import open_mixture
 from ._streams.base import Stream
 from .chains import Composable, repeatable
 

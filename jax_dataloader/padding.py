@@ -20,9 +20,9 @@ from jax_dataloader._base.checks import (
     check_optional_int,
     check_widths,
 )
-from ._base.columns import Ragged, as_columns, find_field, stack, transpose
-from ._base.ragged import as_ragged, lists_of_arrays, pad, truncate
-from ._base.tree import Path, dotted, field_name, leaves, tree_map
+from ._columns.columns import Ragged, as_columns, find_field, stack, transpose
+from ._columns.ragged import as_ragged, lists_of_arrays, pad, truncate
+from ._columns.tree import Path, dotted, field_name, leaves, tree_map
 from .collate import Cast, Collate, Compose
 
 # %% auto #0

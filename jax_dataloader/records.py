@@ -10,16 +10,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ._base.checks import check_int, check_names
-from ._base.tree import dotted, leaves
-from ._opening.opener import Opener
-from ._records.example import Examples, Parser, Shape, example_type, shaped
-from ._records.features import ParseFeatures
+from ._codecs.records.example import Examples, Parser, Shape, example_type, shaped
+from ._codecs.records.features import ParseFeatures
+from ._columns.tree import dotted, leaves
+from ._formats.tfds import TFDSFolder
+from ._loader.opener import Opener
 from ._sources.base import Source
-from ._sources.fields import FieldStep
-from ._sources.files.arguments import Storage
-from ._sources.files.storage import Store
-from ._sources.files.tfds import TFDSFolder
 from ._sources.views import Span
+from ._steps.fields import FieldStep
+from ._storage.arguments import Storage
+from ._storage.storage import Store
 from .files import RowsOfFiles
 
 # %% auto #0

@@ -13,8 +13,8 @@ import numpy as np
 
 from ._base.checks import Array, check_rows
 from ._base.permute import hash_key, permutation
-from ._opening.datasets import View
-from ._opening.opener import Opener
+from ._loader.datasets import View
+from ._loader.opener import Opener
 from ._sources.base import Source
 from ._sources.keys import hashed
 from ._sources.views import Selected, as_samples

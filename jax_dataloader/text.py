@@ -12,16 +12,16 @@ import numpy as np
 
 from ._base.batch_facts import batch_facts
 from ._base.checks import Array, check_flag, check_int, check_optional_int
-from ._base.columns import Column, Ragged, convert, find_field, ranges, transpose
 from ._base.draws import Visit, current_draws
-from ._base.ragged import as_ragged, pad
-from ._base.tree import dotted, leaves
-from ._opening.datasets import View
-from ._opening.opener import Opener
+from ._codecs.text.best_fit import best_fit
+from ._codecs.text.shifting import LossMask, Shift, required_token
+from ._columns.columns import Column, Ragged, convert, find_field, ranges, transpose
+from ._columns.ragged import as_ragged, pad
+from ._columns.tree import dotted, leaves
+from ._loader.datasets import View
+from ._loader.opener import Opener
 from ._sources.base import Reader, Source, Want
-from ._sources.mapped import first_visit, fresh_visit
-from ._text.best_fit import best_fit
-from ._text.shifting import LossMask, Shift, required_token
+from ._steps.map import first_visit, fresh_visit
 from .chains import Composable
 from .collate import Collate
 from .padding import Widths

@@ -14,14 +14,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ._base.checks import check_int, check_optional_int
-from ._opening.opener import Opener
+from ._codecs.text.cutting import Cut
+from ._formats.random import open_files
+from ._formats.tokens import Tokens, token_files
+from ._loader.opener import Opener
 from ._sources.base import Source
-from ._sources.files.arguments import Storage
-from ._sources.files.listing import list_paths
-from ._sources.files.random import open_files
-from ._sources.files.splits import choose_split
-from ._sources.files.tokens import Tokens, token_files
-from ._text.cutting import Cut
+from ._storage.arguments import Storage
+from ._storage.listing import list_paths
+from ._storage.splits import choose_split
 from .files import RowsOfFiles
 
 # %% auto #0

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ._base.tree import is_array_like, to_numpy, tree_map
+from ._columns.tree import is_array_like, to_numpy, tree_map
 from .random import Config, Generator, get_config, manual_seed
 
 # %% auto #0

@@ -13,16 +13,28 @@ import numpy as np
 
 from ._base.checks import Array, check_flag, check_int, check_rows
 from ._base.secrets import without_secrets
-from ._images.geometry import Crop, centered, random_box, resized, whole_image, window
-from ._images.resample import cut_windows, mirror
-from ._images.transform import ImageTransform, check_range, check_shape, check_size
-from ._opening.datasets import View
-from ._opening.opener import Opener
+from jax_dataloader._codecs.images.geometry import (
+    Crop,
+    centered,
+    random_box,
+    resized,
+    whole_image,
+    window,
+)
+from ._codecs.images.resample import cut_windows, mirror
+from jax_dataloader._codecs.images.transform import (
+    ImageTransform,
+    check_range,
+    check_shape,
+    check_size,
+)
+from ._formats.images import ImageFiles, list_images
+from ._loader.datasets import View
+from ._loader.opener import Opener
 from ._sources.base import Source
-from ._sources.files.arguments import Storage
-from ._sources.files.images import ImageFiles, list_images
-from ._sources.files.splits import names_a_split
-from ._sources.files.storage import Store
+from ._storage.arguments import Storage
+from ._storage.splits import names_a_split
+from ._storage.storage import Store
 from .chains import Composable
 
 # %% auto #0

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from ._base.checks import check_int
-from ._base.spans import Episodes
-from ._opening.datasets import View
-from ._opening.opener import Opener
+from ._loader.datasets import View
+from ._loader.opener import Opener
 from ._sources.base import Source
 from ._sources.keys import episode_bounds
+from ._sources.spans import Episodes
 from ._sources.windows import Windows
 from .chains import Composable
 

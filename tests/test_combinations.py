@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jax_dataloader as jdl
-from jax_dataloader.loaders.pipeline import Pipeline
+from jax_dataloader._loader.pipeline import Pipeline
 from tests.support import BACKENDS, Items, Rows, assert_same_tree, first, saved
 
 

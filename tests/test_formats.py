@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_dataloader as jdl
-from jax_dataloader._sources.files import json_array
+from jax_dataloader._formats import json_array
 from tests.support import assert_same_tree, first, notes, python, whole
 from tests.test_files import SAMPLES, add, numbers, write
 

@@ -8,8 +8,8 @@ import pytest
 from datasets import iterable_dataset
 
 import jax_dataloader as jdl
+from jax_dataloader._adapters import huggingface
 from jax_dataloader._runners.torch import introduce_worker
-from jax_dataloader._streams import huggingface
 
 
 def test_tf_data_names():

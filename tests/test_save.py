@@ -400,7 +400,7 @@ def test_a_subclass_keeps_its_own_attributes():
 
 MEMORY = """
 import sys, numpy as np, jax_dataloader as jdl
-from jax_dataloader._saving import save
+from jax_dataloader._loader import save
 from tests.support import Rows, peak_memory, reset_peak_memory
 jdl.as_dataset([1]).save(sys.argv[1] + "/warm")
 save._FILE_BYTES, before = 48 << 20, reset_peak_memory()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from jax_dataloader._images import turbo
+from jax_dataloader._codecs.images import turbo
 from jax_dataloader.vision import CenterCrop, Decode, RandomCrop, RandomResizedCrop, Resize
 from tests.pictures import difference, encoded, opened, photograph
 

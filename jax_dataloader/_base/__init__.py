@@ -1,1 +1,1 @@
-"""What every layer uses: checks, trees, columns, permutations, draws and threads."""
+"""What every layer uses: checks, permutations, draws, tasks and threads."""

@@ -20,9 +20,9 @@ from jax_dataloader._base.tasks import Extent, Lane, Shard, Task
 from jax_dataloader._plans.position import Position
 from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.views import Sliced
+from jax_dataloader._steps.mix.recipe import Recipe
 from jax_dataloader._streams.base import Context, Stream
 from jax_dataloader._streams.ordered import Ordered
-from jax_dataloader._streams.recipe import Recipe
 from jax_dataloader.samplers import BatchSampler, Group
 
 _BLOCK = 16384  # rows planned at a time

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from jax_dataloader._opening.opener import ALL_DATA
+from jax_dataloader._loader.opener import ALL_DATA
 from jax_dataloader._plans.base import Plan
 from jax_dataloader._plans.position import Position
-from jax_dataloader._streams.recipe import Recipe
+from jax_dataloader._steps.mix.recipe import Recipe
 
 
 def first_shuffles(state: dict[str, Any], plan: Plan) -> frozenset[str]:

@@ -7,11 +7,11 @@ import itertools
 import operator
 from typing import Any
 
-from jax_dataloader._base.dealing import Dealer
 from jax_dataloader._base.tasks import Lane, Shard
 from jax_dataloader._plans.base import Plan
 from jax_dataloader._plans.position import Position
-from jax_dataloader._streams.recipe import Change, Recipe
+from jax_dataloader._steps.mix.dealing import Dealer
+from jax_dataloader._steps.mix.recipe import Change, Recipe
 
 
 def _differences(old: Recipe, new: Recipe, draws: int, lanes: int) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_dataloader._base.tree import is_list
+from jax_dataloader._columns.tree import is_list
 from jax_dataloader._plans.base import Plan
 from jax_dataloader._plans.position import Position
 

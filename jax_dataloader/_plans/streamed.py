@@ -10,17 +10,17 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from jax_dataloader._adapters.base import Indices
+from jax_dataloader._adapters.passes import Passes
+from jax_dataloader._adapters.replay import Replayed
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.tasks import Extent, Lane, Shard, Task
 from jax_dataloader._plans.base import SteadyPlan, cut_task
 from jax_dataloader._plans.position import Position
 from jax_dataloader._plans.state import plain
 from jax_dataloader._sources.base import Source
-from jax_dataloader._streams.adapters import Indices
 from jax_dataloader._streams.base import Context, Cursor, Run
 from jax_dataloader._streams.block import INDEX, ORIGIN, Block
-from jax_dataloader._streams.passes import Passes
-from jax_dataloader._streams.replay import Replayed
 from jax_dataloader.samplers import Group
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jax_dataloader._base.tasks import Task
-from jax_dataloader._base.tree import tree_map
+from jax_dataloader._columns.tree import tree_map
 from jax_dataloader._runners.base import Job, Results, Runner, grouped
 
 

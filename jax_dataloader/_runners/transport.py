@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_dataloader._base.checks import Array, is_a
-from jax_dataloader._base.gather import mapped_file
 from jax_dataloader._base.tasks import Shared
+from jax_dataloader._columns.gather import mapped_file
 
 # Classes of a notebook or script travel by value. They return by number: unpickling the worker's
 # copy would replace the original's methods with ones that have other globals.

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._base.checks import Array, is_a, reads_like
-from jax_dataloader._base.columns import Column, unstack
 from jax_dataloader._base.dataset import Dataset, common_length, count_rows
-from jax_dataloader._base.gather import gatherer, mapped_file
-from jax_dataloader._base.joining import keep_fields, take_rows
-from jax_dataloader._base.tree import (
+from jax_dataloader._columns.columns import Column, unstack
+from jax_dataloader._columns.gather import gatherer, mapped_file
+from jax_dataloader._columns.joining import keep_fields, take_rows
+from jax_dataloader._columns.tree import (
     Path,
     children,
     dotted,

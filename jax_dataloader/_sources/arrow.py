@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from jax_dataloader._base.checks import Array, is_a
-from jax_dataloader._base.columns import Column, find_field
-from jax_dataloader._base.tree import Path, dotted, snapshot
+from jax_dataloader._columns.columns import Column, find_field
+from jax_dataloader._columns.tree import Path, dotted, snapshot
 from jax_dataloader._sources.base import (
     Chunks,
     ColumnSource,

@@ -15,10 +15,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from jax_dataloader._base.checks import Array
-from jax_dataloader._base.columns import Column, Form, ListRule, stack, unstack
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.tasks import Shared
 from jax_dataloader._base.threads import count_cores
+from jax_dataloader._columns.columns import Column, Form, ListRule, stack, unstack
 
 Reader: TypeAlias = "Callable[[Array, Visit | None], Any]"  # without a visit, no loader is asking
 Piece: TypeAlias = "tuple[Source, Array]"  # some rows of a source

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from jax_dataloader._base.checks import Array
-from jax_dataloader._base.columns import Column, Ragged, ranges
-from jax_dataloader._base.gather import Pieces
-from jax_dataloader._base.tree import Path
+from jax_dataloader._columns.columns import Column, Ragged, ranges
+from jax_dataloader._columns.gather import Pieces
+from jax_dataloader._columns.tree import Path
 
 if TYPE_CHECKING:
     import pyarrow as pa

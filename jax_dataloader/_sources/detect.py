@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jax_dataloader._base.checks import is_a
-from jax_dataloader._base.tree import children
+from jax_dataloader._columns.tree import children
 from jax_dataloader._sources.arrays import open_arrays
 from jax_dataloader._sources.arrow import open_arrow
 from jax_dataloader._sources.base import Source

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._base.checks import Array, is_a, reads_like
-from jax_dataloader._base.columns import Column
 from jax_dataloader._base.dataset import Dataset
-from jax_dataloader._base.tree import snapshot
+from jax_dataloader._columns.columns import Column
+from jax_dataloader._columns.tree import snapshot
 from jax_dataloader._sources.arrow import ArrowSource, holds_objects
 from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.huggingface import open_column

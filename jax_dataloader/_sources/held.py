@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._base.checks import Array
-from jax_dataloader._base.columns import Column, ListRule, Ragged
-from jax_dataloader._base.joining import join_columns, take_rows
-from jax_dataloader._base.tree import leaves, snapshot
+from jax_dataloader._columns.columns import Column, ListRule, Ragged
+from jax_dataloader._columns.joining import join_columns, take_rows
+from jax_dataloader._columns.tree import leaves, snapshot
 from jax_dataloader._sources.base import ColumnSource, Piece, Source, Want
 
 

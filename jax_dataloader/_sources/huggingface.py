@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._base.checks import Array, is_a, reads_like
-from jax_dataloader._base.columns import Column, transpose
-from jax_dataloader._base.tree import snapshot
+from jax_dataloader._columns.columns import Column, transpose
+from jax_dataloader._columns.tree import snapshot
 from jax_dataloader._sources.arrow import ArrowSource
 from jax_dataloader._sources.base import ColumnSource, Source, Want
 

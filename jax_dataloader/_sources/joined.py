@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._base.checks import Array
-from jax_dataloader._base.columns import Column, convert
 from jax_dataloader._base.draws import Visit
-from jax_dataloader._base.gather import Scattered
-from jax_dataloader._base.joining import distinct_layouts, join_columns, keep_fields, take_rows
-from jax_dataloader._base.tree import leaves, tree_map
+from jax_dataloader._columns.columns import Column, convert
+from jax_dataloader._columns.gather import Scattered
+from jax_dataloader._columns.joining import distinct_layouts, join_columns, keep_fields, take_rows
+from jax_dataloader._columns.tree import leaves, tree_map
 from jax_dataloader._sources.arrays import tree_reader
 from jax_dataloader._sources.base import (
     Chunks,

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._base.checks import Array
-from jax_dataloader._base.columns import find_field, split, stack
-from jax_dataloader._base.joining import keep_fields
 from jax_dataloader._base.permute import hash_key, uniform
-from jax_dataloader._base.tree import is_array_like, to_numpy
+from jax_dataloader._columns.columns import find_field, split, stack
+from jax_dataloader._columns.joining import keep_fields
+from jax_dataloader._columns.tree import is_array_like, to_numpy
 from jax_dataloader._sources.base import Source, Want
-from jax_dataloader._sources.mapped import first_visit
+from jax_dataloader._steps.map import first_visit
 
 _BLOCK = 65536
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from jax_dataloader._base.checks import Array, is_a
-from jax_dataloader._base.tree import Path, leaves, tree_map
+from jax_dataloader._columns.tree import Path, leaves, tree_map
 from jax_dataloader._sources.arrays import ArraySource
 from jax_dataloader._sources.base import Reader, Source
 from jax_dataloader._sources.foreign import Stored

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._base.checks import Array, reads_like
-from jax_dataloader._base.columns import Column, convert
 from jax_dataloader._base.dataset import Dataset
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.failures import add_note
 from jax_dataloader._base.naming import Rows
-from jax_dataloader._base.tree import (
+from jax_dataloader._columns.columns import Column, convert
+from jax_dataloader._columns.tree import (
     Path,
     children,
     field_name,

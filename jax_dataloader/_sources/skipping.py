@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 import numpy as np
 
 from jax_dataloader._base.checks import Array
-from jax_dataloader._base.columns import Column, convert, stack
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.failures import Failure, attempt, is_damage, portable
-from jax_dataloader._base.joining import join_columns, take_rows
 from jax_dataloader._base.naming import name_files
+from jax_dataloader._columns.columns import Column, convert, stack
+from jax_dataloader._columns.joining import join_columns, take_rows
 from jax_dataloader._sources.base import Reader, Source, Want
 from jax_dataloader._sources.views import join_reads
 

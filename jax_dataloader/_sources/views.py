@@ -8,9 +8,9 @@ from typing import Any, cast
 import numpy as np
 
 from jax_dataloader._base.checks import Array, check_rows, reads_like
-from jax_dataloader._base.columns import convert
 from jax_dataloader._base.draws import Draws, Visit
-from jax_dataloader._base.joining import join_columns
+from jax_dataloader._columns.columns import convert
+from jax_dataloader._columns.joining import join_columns
 from jax_dataloader._sources.base import Chunks, Files, Piece, Reader, Source, Want
 from jax_dataloader._sources.samples import uses_getitems
 

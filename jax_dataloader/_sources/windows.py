@@ -10,7 +10,8 @@ from typing import Any, cast
 import numpy as np
 
 from jax_dataloader._base.checks import Array
-from jax_dataloader._base.columns import (
+from jax_dataloader._base.draws import Visit
+from jax_dataloader._columns.columns import (
     Column,
     Form,
     Ragged,
@@ -19,15 +20,14 @@ from jax_dataloader._base.columns import (
     transpose,
     unstack,
 )
-from jax_dataloader._base.draws import Visit
-from jax_dataloader._base.gather import gatherer
-from jax_dataloader._base.spans import Episodes, ListedSpans, Spans
-from jax_dataloader._base.tree import Path, tree_map
+from jax_dataloader._columns.gather import gatherer
+from jax_dataloader._columns.tree import Path, tree_map
 from jax_dataloader._sources.arrays import tree_reader
 from jax_dataloader._sources.base import Chunks, Piece, Reader, Source, Want
 from jax_dataloader._sources.held import Columns, whole
 from jax_dataloader._sources.joined import Joined
 from jax_dataloader._sources.runs import run_reader
+from jax_dataloader._sources.spans import Episodes, ListedSpans, Spans
 from jax_dataloader._sources.views import Selected
 
 

@@ -24,10 +24,10 @@ from jax_dataloader._base.permute import hash_key
 from jax_dataloader._base.tasks import Lane
 from jax_dataloader._runners.base import EpochResources
 from jax_dataloader._sources.base import Source
-from jax_dataloader._sources.mapped import Step
 from jax_dataloader._sources.skipping import Skipped
+from jax_dataloader._steps.map import Step
+from jax_dataloader._steps.mix.recipe import Recipe
 from jax_dataloader._streams.block import POSITION, Block
-from jax_dataloader._streams.recipe import Recipe
 
 Blocks: TypeAlias = "Iterator[tuple[Block, Any]]"
 

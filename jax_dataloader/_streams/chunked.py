@@ -32,11 +32,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_dataloader._base.checks import Array
-from jax_dataloader._base.columns import convert, ranges
 from jax_dataloader._base.failures import Failure, unwrap
-from jax_dataloader._base.joining import cut_rows
 from jax_dataloader._base.permute import hash_key, permutation
 from jax_dataloader._base.threads import count_cores
+from jax_dataloader._columns.columns import convert, ranges
+from jax_dataloader._columns.joining import cut_rows
 from jax_dataloader._sources.base import Chunks, Piece, Reader, Source, Want
 from jax_dataloader._sources.held import Held
 from jax_dataloader._sources.views import Selected

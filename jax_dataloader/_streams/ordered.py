@@ -12,7 +12,7 @@ from jax_dataloader._base.permute import Lookup, hash_key, permutation
 from jax_dataloader._base.tasks import Lane
 from jax_dataloader._sources.base import Files, Source
 from jax_dataloader._sources.joined import Joined
-from jax_dataloader._sources.mapped import Step
+from jax_dataloader._steps.map import Step
 from jax_dataloader._streams.base import Blocks, Run, Stream
 from jax_dataloader._streams.block import ADDRESS, INDEX, ORIGIN, PART, POSITION, ROW, Block
 

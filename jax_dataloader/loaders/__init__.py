@@ -1,6 +1,6 @@
 """The three backends. Each imports its library only when it is built."""
 
-from .base import BaseDataLoader
+from jax_dataloader._loader.base import BaseDataLoader
 from .jax import DataLoaderJAX
 from .tensorflow import DataLoaderTensorflow
 from .torch import DataLoaderPytorch

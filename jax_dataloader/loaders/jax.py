@@ -5,7 +5,7 @@
 # %% ../../nbs/backends/jax.ipynb #b77f7b97
 from __future__ import annotations
 
-from .base import BaseDataLoader
+from .._loader.base import BaseDataLoader
 
 # %% auto #0
 __all__ = ["DataLoaderJAX"]

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base.checks import require
+from .._loader.base import BaseDataLoader
+from .._loader.stages.traced import TracedCollate
 from .._runners.base import Runner, WorkerOptions
 from .._runners.tensorflow import TensorFlowLoop
-from .._stages.traced import TracedCollate
 from ..collate import Collate, Traced
-from .base import BaseDataLoader
 
 # %% auto #0
 __all__ = ["DataLoaderTensorflow"]

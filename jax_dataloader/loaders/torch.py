@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any
 
 from .._base.checks import require
+from .._loader.base import BaseDataLoader
 from .._runners.base import Runner, WorkerOptions
 from .._runners.processes import ProcessPool, process_context
 from .._runners.torch import TorchLoop
-from .base import BaseDataLoader
 
 # %% auto #0
 __all__ = ["DataLoaderPytorch"]

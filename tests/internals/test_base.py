@@ -5,20 +5,20 @@ import pickle
 import numpy as np
 
 from jax_dataloader._base.checks import check_int, check_rows, is_a
-from jax_dataloader._base.columns import Column, ranges, stack
-from jax_dataloader._base.dealing import Dealer, Schedule
 from jax_dataloader._base.draws import Visit, current_draws
-from jax_dataloader._base.dtypes import checked_cast
 from jax_dataloader._base.failures import attempt
-from jax_dataloader._base.gather import LARGE, Pieces, gatherer
-from jax_dataloader._base.joining import join_columns, take_rows
 from jax_dataloader._base.naming import FileRows, name_rows
 from jax_dataloader._base.permute import TABLE_LIMIT, hash_key, permutation, permute_each
-from jax_dataloader._base.ragged import as_ragged, pad, truncate
-from jax_dataloader._base.spans import Episodes
 from jax_dataloader._base.tasks import Lane, Shard
 from jax_dataloader._base.threads import Threads
-from jax_dataloader._base.tree import dotted, snapshot, tree_map
+from jax_dataloader._columns.columns import Column, ranges, stack
+from jax_dataloader._columns.dtypes import checked_cast
+from jax_dataloader._columns.gather import LARGE, Pieces, gatherer
+from jax_dataloader._columns.joining import join_columns, take_rows
+from jax_dataloader._columns.ragged import as_ragged, pad, truncate
+from jax_dataloader._columns.tree import dotted, snapshot, tree_map
+from jax_dataloader._sources.spans import Episodes
+from jax_dataloader._steps.mix.dealing import Dealer, Schedule
 
 
 def test_checks():

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jax_dataloader._images.geometry import Box, random_box, resized, window
-from jax_dataloader._images.resample import resample
+from jax_dataloader._codecs.images.geometry import Box, random_box, resized, window
+from jax_dataloader._codecs.images.resample import resample
 
 
 def test_geometry():

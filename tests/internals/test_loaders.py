@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from jax_dataloader._loader.base import BaseDataLoader
+from jax_dataloader._loader.epoch import EpochIterator
+from jax_dataloader._loader.options import Options
+from jax_dataloader._loader.pipeline import Parts, Pipeline
 from jax_dataloader._plans.position import Progress
 from jax_dataloader._runners.base import EpochResources, LoaderResources, Runner
 from jax_dataloader._streams.base import Context
-from jax_dataloader.loaders.base import BaseDataLoader
-from jax_dataloader.loaders.epoch import EpochIterator
-from jax_dataloader.loaders.options import Options
-from jax_dataloader.loaders.pipeline import Parts, Pipeline
 
 
 def test_base():

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from jax_dataloader._base.dealing import Schedule
 from jax_dataloader._base.tasks import Lane
-from jax_dataloader._opening.mixing import Mixed
-from jax_dataloader._opening.opener import Opener
+from jax_dataloader._loader.opener import Opener
 from jax_dataloader._sources.arrays import ArraySource
+from jax_dataloader._steps.mix.dealing import Schedule
+from jax_dataloader._steps.mix.opening import Mixed
 from jax_dataloader._streams.ordered import EachOnce, Ordered
 
 

@@ -2,18 +2,18 @@
 
 import numpy as np
 
+from jax_dataloader._adapters.base import Indices
+from jax_dataloader._adapters.passes import Passes
 from jax_dataloader._base.tasks import Shard
-from jax_dataloader._opening.opener import Opener
+from jax_dataloader._loader.opener import Opener
+from jax_dataloader._loader.sampling import Sampling
 from jax_dataloader._plans.base import SlicePlan
 from jax_dataloader._plans.position import Position, Progress
-from jax_dataloader._plans.sampling import Sampling
 from jax_dataloader._plans.state import combine, encode
 from jax_dataloader._plans.streamed import SamplerPlan
 from jax_dataloader._sources.arrays import ArraySource
-from jax_dataloader._streams.adapters import Indices
 from jax_dataloader._streams.base import Context
 from jax_dataloader._streams.ordered import EachOnce, Ordered
-from jax_dataloader._streams.passes import Passes
 
 
 def test_base():

@@ -5,30 +5,30 @@ import tempfile
 
 import numpy as np
 
-from jax_dataloader._base.spans import Episodes
+from jax_dataloader._formats.format import runs_of
+from jax_dataloader._formats.json_array import elements
+from jax_dataloader._formats.jsonl import Json
+from jax_dataloader._formats.saves.layout import Field
+from jax_dataloader._formats.tables import _fits
 from jax_dataloader._sources.arrays import ArraySource
 from jax_dataloader._sources.arrow import ArrowSource
 from jax_dataloader._sources.base import ColumnSource, Want
 from jax_dataloader._sources.buffers import build_reader
 from jax_dataloader._sources.detect import open_source
-from jax_dataloader._sources.fields import FieldStep
-from jax_dataloader._sources.files.format import runs_of
-from jax_dataloader._sources.files.json_array import elements
-from jax_dataloader._sources.files.jsonl import Json
-from jax_dataloader._sources.files.layout import Field
-from jax_dataloader._sources.files.listing import list_files
-from jax_dataloader._sources.files.retrying import may_pass
-from jax_dataloader._sources.files.storage import Store
-from jax_dataloader._sources.files.tables import _fits
 from jax_dataloader._sources.foreign import known_column
 from jax_dataloader._sources.held import Items
 from jax_dataloader._sources.huggingface import HuggingFaceSource
 from jax_dataloader._sources.joined import Joined
-from jax_dataloader._sources.mapped import Step, first_visit
 from jax_dataloader._sources.samples import SampleSource
 from jax_dataloader._sources.skipping import read_skipping
+from jax_dataloader._sources.spans import Episodes
 from jax_dataloader._sources.views import Selected
 from jax_dataloader._sources.windows import Windows
+from jax_dataloader._steps.fields import FieldStep
+from jax_dataloader._steps.map import Step, first_visit
+from jax_dataloader._storage.listing import list_files
+from jax_dataloader._storage.retrying import may_pass
+from jax_dataloader._storage.storage import Store
 
 
 def test_arrays():

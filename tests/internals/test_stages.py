@@ -3,15 +3,15 @@
 import numpy as np
 
 from jax_dataloader._base.tasks import Extent, Shard, Task
+from jax_dataloader._loader.stages.base import Read, Work
+from jax_dataloader._loader.stages.collate import Collating
+from jax_dataloader._loader.stages.fill import Fill
+from jax_dataloader._loader.stages.flatten import flatten, spec_of
+from jax_dataloader._loader.stages.place import Place
+from jax_dataloader._loader.stages.sharding import Target
+from jax_dataloader._loader.stages.traced import TracedCollate
 from jax_dataloader._sources.arrays import ArraySource
 from jax_dataloader._sources.base import Want
-from jax_dataloader._stages.base import Read, Work
-from jax_dataloader._stages.collate import Collating
-from jax_dataloader._stages.fill import Fill
-from jax_dataloader._stages.flatten import flatten, spec_of
-from jax_dataloader._stages.place import Place
-from jax_dataloader._stages.sharding import Target
-from jax_dataloader._stages.traced import TracedCollate
 from jax_dataloader.collate import Wrapped
 
 

@@ -5,30 +5,30 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from jax_dataloader._base.dealing import Schedule
+from jax_dataloader._adapters.base import Adapter
+from jax_dataloader._adapters.detect import open_adapter
+from jax_dataloader._adapters.huggingface import HuggingFaceStream
+from jax_dataloader._adapters.passes import Passes
+from jax_dataloader._adapters.replay import Replayed
+from jax_dataloader._adapters.steering import Snapshots, Steering, parse_native_state
+from jax_dataloader._adapters.tensorflow import TensorStream
 from jax_dataloader._base.tasks import Lane
+from jax_dataloader._codecs.text.shifting import Shift
 from jax_dataloader._runners.base import EpochResources, LoaderResources, Payload, Runner
 from jax_dataloader._sources.arrays import ArraySource
 from jax_dataloader._sources.base import Want, even_chunks
 from jax_dataloader._sources.held import Items, whole
-from jax_dataloader._sources.mapped import Step
-from jax_dataloader._streams.adapters import Adapter
+from jax_dataloader._steps.filter import Keep, Processed
+from jax_dataloader._steps.map import Step
+from jax_dataloader._steps.mix.dealing import Schedule
+from jax_dataloader._steps.mix.mixture import Mixture
+from jax_dataloader._steps.pack import Packed, ShiftDocuments
+from jax_dataloader._steps.repeat import Repeated
 from jax_dataloader._streams.base import Context, Cursor, Run, Stream
 from jax_dataloader._streams.block import Block
 from jax_dataloader._streams.chunked import Chunked
-from jax_dataloader._streams.detect import open_adapter
-from jax_dataloader._streams.filter import Keep, Processed
-from jax_dataloader._streams.huggingface import HuggingFaceStream
-from jax_dataloader._streams.mixture import Mixture
 from jax_dataloader._streams.ordered import EachOnce
-from jax_dataloader._streams.pack import Packed, ShiftDocuments
-from jax_dataloader._streams.passes import Passes
-from jax_dataloader._streams.repeat import Repeated
-from jax_dataloader._streams.replay import Replayed
 from jax_dataloader._streams.shuffle import shuffled
-from jax_dataloader._streams.steering import Snapshots, Steering, parse_native_state
-from jax_dataloader._streams.tensorflow import TensorStream
-from jax_dataloader._text.shifting import Shift
 
 
 def test_adapters():

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jax_dataloader._base.columns import Column
-from jax_dataloader._text.best_fit import best_fit
-from jax_dataloader._text.cutting import Cut
-from jax_dataloader._text.shifting import Shift
+from jax_dataloader._codecs.text.best_fit import best_fit
+from jax_dataloader._codecs.text.cutting import Cut
+from jax_dataloader._codecs.text.shifting import Shift
+from jax_dataloader._columns.columns import Column
 
 
 def test_best_fit():

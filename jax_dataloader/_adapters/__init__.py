@@ -1,0 +1,1 @@
+"""Other libraries' streams: one file for each library, and how their passes are read."""

@@ -1,0 +1,28 @@
+"""Which adapter reads a dataset?
+
+Each kind has a function that returns its adapter, or `None` for other data. The first that answers
+is used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from jax_dataloader._adapters.base import Adapter, open_iterable
+from jax_dataloader._adapters.huggingface import open_hugging_face_stream
+from jax_dataloader._adapters.ray import open_ray
+from jax_dataloader._adapters.tensorflow import open_tf_data
+from jax_dataloader._adapters.webdataset import open_webdataset
+
+ADAPTERS: list[Callable[[Any], Adapter | None]] = [
+    open_tf_data,
+    open_hugging_face_stream,
+    open_ray,
+    open_webdataset,
+    open_iterable,
+]
+
+
+def open_adapter(dataset: Any) -> Adapter | None:
+    return next((found for kind in ADAPTERS if (found := kind(dataset)) is not None), None)

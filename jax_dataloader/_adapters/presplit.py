@@ -1,0 +1,77 @@
+"""Let each worker process iterate its own copy of a stream, as torch does.
+
+Batches come from the workers in turn, and a worker that has run out is passed over. That is torch's
+order.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator
+from typing import Any, cast
+
+from jax_dataloader._adapters.base import Adapter, Reading
+from jax_dataloader._adapters.steering import Epoch, epochs_of
+from jax_dataloader._base.failures import unwrap
+from jax_dataloader._base.tasks import Shared, Task
+from jax_dataloader._runners.base import Job
+from jax_dataloader._sources.base import Source
+from jax_dataloader._streams.base import Context, Run
+
+
+class _NextBatch(Shared):
+    "In a worker: the next batch of its copy of the stream, or `None` at the end."
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter, self.request = adapter, None
+
+    def __call__(self, task: Task) -> Source | None:
+        if task.rows != self.request:
+            self.request, (_, size, given_epoch) = task.rows, task.rows
+            if given_epoch is not None:
+                self.adapter.iterable.set_epoch(given_epoch)
+            run = Run(cast(Context, None), task.seed, task.epoch)
+            self.sources = self.adapter.read(self.adapter.iterable, run, size, None)[0]
+        return next(self.sources, None)
+
+
+class WorkerSplit(Adapter):
+    "A stream that looks at torch's `get_worker_info()` to give each worker other rows."
+
+    whole_batches = True
+
+    def __init__(self, inner: Adapter, count: int) -> None:
+        self.inner, self.iterable, self.workers = inner, inner.iterable, count
+        self.columnar, self.on_a_copy = inner.columnar, inner.on_a_copy
+        self.shuffles_files = inner.shuffles_files
+        self.job = Job([_NextBatch(inner)], pinned=True)
+
+    def __len__(self) -> int:
+        raise TypeError("Each worker's last batch may be short.")
+
+    def with_files_shuffled(self) -> Adapter | None:
+        inner = self.inner.with_files_shuffled()
+        return None if inner is None else WorkerSplit(inner, self.workers)
+
+    def check_shards(self) -> None:
+        self.inner.check_shards()
+
+    def read(self, iterable: Any, run: Run, size: int, state: Any) -> Reading:
+        epochs = [int(n) for n in epochs_of(iterable).values() if type(n) is Epoch]
+        request = os.urandom(8), size, epochs[0] if epochs and not self.on_a_copy else None
+        active = list(range(self.workers))
+
+        def tasks() -> Iterator[Task]:
+            for turn in itertools.takewhile(lambda _: active, itertools.count()):
+                step = turn * run.lane.total + run.lane.number
+                yield from [Task(run.seed, run.epoch, step, worker, request) for worker in active]
+
+        def sources() -> Iterator[Source]:
+            for task, source in run.context.resources.map(self.job, tasks()):
+                if unwrap(source) is not None:
+                    yield source
+                elif task.shard in active:
+                    active.remove(task.shard)
+
+        return sources(), None

@@ -1,0 +1,1 @@
+"""From bytes to values: images, records and text."""

@@ -1,0 +1,221 @@
+"""From anything that a transform takes to a `Picture`, by the quickest decoder that is right for it.
+
+Plain JPEGs go to TurboJPEG, which can decode just a region, and plain PNGs to OpenCV. Pillow takes
+all others, and has the last word on any file that those two complain of.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import struct
+from contextlib import suppress
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from jax_dataloader._base.checks import Array, is_a, require
+from jax_dataloader._base.failures import Outage
+from jax_dataloader._base.secrets import without_secrets
+from jax_dataloader._codecs.images.geometry import Box
+from jax_dataloader._codecs.images.picture import Picture, check_pixels, of_array, reduction_for
+from jax_dataloader._codecs.images.pillow import (
+    as_damage,
+    from_pillow,
+    has_deep_colours,
+    orientation_of,
+    pillow,
+)
+from jax_dataloader._codecs.images.resample import opencv
+from jax_dataloader._codecs.images.turbo import Decompressor
+from jax_dataloader._columns.tree import children, is_array_like, is_list, to_numpy
+
+_PNG = b"\x89PNG\r\n\x1a\n"
+_GREY, _COLOUR, _PALETTE = 0, 2, 3  # PNG's colour types without alpha
+# Chunks with an orientation, transparency or an animation.
+_FOR_PILLOW = frozenset({b"eXIf", b"tEXt", b"zTXt", b"iTXt", b"tRNS", b"acTL"})
+_XMP = b"http://ns.adobe.com/xap/1.0/\0"
+
+
+def _open_with_pillow(data: bytes) -> Any:
+    open_image = pillow().open
+    with as_damage():
+        return open_image(io.BytesIO(data))
+
+
+class _Jpeg(Picture):
+    "Only the region that is asked for is decoded."
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(
+        self, data: bytes, turbo: Decompressor, shape: tuple[int, int], channels: int
+    ) -> None:
+        self.data = data
+        self.turbo = turbo
+        self.stored = shape
+        self.channels = channels
+
+    def pixels(self, box: Box, shrink: float) -> tuple[Array, Box]:
+        reduction = reduction_for(shrink)
+        reduced = box.moved(0, 0, 1 / reduction)
+        height, width = (math.ceil(length / reduction) for length in self.stored)
+        top, left, bottom, right = reduced.pixels(height, width)
+        # Colours are interpolated from their neighbours, so the region's own edges would be off.
+        edges = top, max(left - 1, 0), bottom, min(right + 2, width)
+        if region := self.turbo.region(self.data, reduction, edges, self.channels):
+            pixels, left = region
+            return pixels, reduced.moved(-top, -left)
+        mode = "RGB" if self.channels == 3 else "L"
+        return from_pillow(_open_with_pillow(self.data), True, mode, False).pixels(box, shrink)
+
+
+class _JpegMarkers(NamedTuple):
+    ends: bool  # a decoder that stops after the crop wouldn't see that the file is cut short
+    may_be_turned: bool
+    by_blocks: bool  # it is not lossless, so a region of it can be decoded
+
+
+def _jpeg_markers(data: bytes) -> _JpegMarkers:
+    at = 2
+    may_be_turned = by_blocks = False
+    while (at := data.find(b"\xff", at)) >= 0 and at + 4 <= len(data):
+        marker = data[at + 1]
+        length = data[at + 2] << 8 | data[at + 3]
+        if marker == 0xDA:  # the scan, within which the end's marker can't occur
+            return _JpegMarkers(data.rfind(b"\xff\xd9", at) >= 0, may_be_turned, by_blocks)
+        if marker in (0xC0, 0xC1, 0xC2, 0xC9, 0xCA) and at + 9 <= len(data):
+            check_pixels(*struct.unpack_from(">HH", data, at + 5))
+            by_blocks = True
+        elif marker == 0xE1:
+            may_be_turned |= data.startswith((b"Exif", _XMP), at + 4)
+        at += 1 if marker in (0, 0xFF) else 2 + length
+    raise ValueError("the JPEG is cut short.")
+
+
+def _from_jpeg(data: bytes, mode: str | None, exif: bool) -> Picture | None:
+    markers = _jpeg_markers(data)
+    turbo = Decompressor.current()
+    if not (turbo and markers.ends and markers.by_blocks and (shape := turbo.header(data))):
+        return None
+    grey = mode == "L" if mode else turbo.is_grey
+    picture = _Jpeg(data, turbo, check_pixels(*shape), 1 if grey else 3)
+    picture.flat = grey and mode is None
+    if exif and markers.may_be_turned:
+        with suppress(ValueError):
+            picture.orientation = orientation_of(_open_with_pillow(data))
+    return picture
+
+
+def _png_chunks(data: bytes) -> list[tuple[bytes, slice]]:
+    "The name and the bytes of each chunk, up to the last or to where the file is cut."
+    at = len(_PNG)
+    chunks: list[tuple[bytes, slice]] = []
+    while at + 12 <= len(data):
+        length, name = struct.unpack_from(">I4s", data, at)
+        chunks.append((name, slice(at, at + 12 + length)))
+        at += 12 + length
+        if name == b"IEND":
+            break
+    return chunks
+
+
+def _with_opencv(data: bytes, flags: int) -> Array | None:
+    return cast("Array | None", opencv().imdecode(np.frombuffer(data, np.uint8), flags))
+
+
+def _deep_colours(data: bytes) -> Picture:
+    "Colours of 16 bits, of which Pillow would keep 8."
+    if (pixels := _with_opencv(data, opencv().IMREAD_UNCHANGED)) is None:
+        raise ValueError("the image can't be decoded.")
+    return Picture(pixels[..., [2, 1, 0, 3][: pixels.shape[2]]])
+
+
+def _from_png(data: bytes, mode: str | None, exif: bool) -> Picture:
+    width, height, depth, kind = struct.unpack_from(">IIBB", data, 16)
+    check_pixels(height, width)
+    chunks = _png_chunks(data)
+    names = [name for name, _ in chunks]
+    whole = names[-1] == b"IEND"
+    if b"iCCP" in names:  # no decoder applies a profile, but they warn of some and refuse others
+        data = _PNG + b"".join(data[place] for name, place in chunks if name != b"iCCP")
+
+    if mode is None and depth == 16 and kind != _GREY and whole:
+        picture = _deep_colours(data)
+        picture.orientation = orientation_of(_open_with_pillow(data)) if exif else 1
+        return picture
+    if mode is None:
+        plain = depth == 8 and kind in (_GREY, _COLOUR)
+    else:
+        plain = (
+            kind == _COLOUR or (kind, mode) == (_PALETTE, "RGB") or (kind == _GREY and depth < 16)
+        )
+    if plain and whole and _FOR_PILLOW.isdisjoint(names):
+        cv2 = opencv()
+        flags = cv2.IMREAD_GRAYSCALE if kind == _GREY and mode != "RGB" else cv2.IMREAD_COLOR_RGB
+        if (pixels := _with_opencv(data, flags)) is not None:
+            if mode == "L" and pixels.ndim == 3:
+                pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+            picture = of_array(pixels, flat=mode is None and pixels.ndim == 2)
+            picture.fresh = True
+            return picture
+    return from_pillow(_open_with_pillow(data), True, mode, exif)
+
+
+def _from_bytes(data: bytes, mode: str | None, exif: bool) -> Picture:
+    if not data:
+        raise ValueError("the image has 0 bytes.")
+    if data.startswith(_PNG) and len(data) > 26:
+        return _from_png(data, mode, exif)
+    if data.startswith(b"\xff\xd8") and (picture := _from_jpeg(data, mode, exif)):
+        return picture
+    image = _open_with_pillow(data)
+    if mode is None and has_deep_colours(image):
+        check_pixels(image.height, image.width)
+        return _deep_colours(data)
+    return from_pillow(image, True, mode, exif)
+
+
+def check_layout(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    "Refuse an array that is no image."
+    if len(shape) not in (2, 3) or 0 in shape or dtype.kind in "OSUTcmM":
+        raise ValueError(f"an array of {dtype} and shape {shape} is not height x width x channels.")
+    if len(shape) == 3 and shape[0] <= 4 < min(shape[1:]):
+        raise ValueError(
+            f"an array of shape {shape} has its channels first. Move that axis to the end."
+        )
+
+
+def _read(path: str) -> bytes:
+    if "://" not in path:
+        with open(path, "rb") as file:
+            return file.read()
+    open_url = require("fsspec", "vision").open
+    try:
+        with open_url(path, "rb") as file:
+            return cast(bytes, file.read())
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error.__cause__ or error}"
+        raise Outage(without_secrets(f"Cannot read {path} ({cause})")) from None
+
+
+def open_picture(image: object, mode: str | None, exif: bool) -> Picture:
+    if isinstance(image, bytes | bytearray | memoryview):
+        return _from_bytes(bytes(image), mode, exif)
+    if isinstance(image, dict) and image.keys() == {"bytes", "path"}:
+        return open_picture(image["path" if image["bytes"] is None else "bytes"], mode, exif)
+    if isinstance(image, str | os.PathLike):
+        return _from_bytes(_read(os.fspath(image)), mode, exif)
+    if is_a(image, "PIL.Image", "Image"):
+        return from_pillow(image, False, mode, exif)
+    if (fields := children(image)) is not None:
+        raise TypeError(
+            f"A transform takes an image, but got a row with the fields {list(fields)}. Name the "
+            f"image's field, as in map(transform, field={next(iter(fields), 'image')!r})."
+        )
+    if not (is_array_like(image) or is_list(image)):
+        raise ValueError(f"{image!r:.60} is not bytes, a path, a PIL image or an array.")
+    pixels = to_numpy(image)
+    check_layout(pixels.shape, pixels.dtype)
+    return of_array(pixels, flat=pixels.ndim == 2)

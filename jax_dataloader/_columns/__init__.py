@@ -1,0 +1,1 @@
+"""A batch between reading and collating: trees of arrays, ragged values and lists."""

@@ -1,0 +1,293 @@
+"""A batch between reading and collating.
+
+A source hands over *columns*: a tree whose leaves are stacked arrays, `Ragged` values or a `Column`
+of Python values. Stacking and padding are written once, for that tree.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from jax_dataloader._base.checks import Array
+from jax_dataloader._base.naming import FileRows, Rows, name_rows
+from jax_dataloader._columns.dtypes import exact_array
+from jax_dataloader._columns.tree import (
+    COMMON_LEAVES,
+    Path,
+    attributes,
+    children,
+    dotted,
+    field_name,
+    is_array_like,
+    is_list,
+    is_number_type,
+    is_numbers,
+    leaves,
+    rebuild,
+    to_numpy,
+    tree_map,
+)
+
+# How a list inside a value is stacked. As "structure", it is like a tuple unless it holds numbers.
+# As "values", it is never taken apart. As "ragged", the rows also stay apart if their lengths agree.
+# As "apart", so do rows that are arrays.
+ListRule: TypeAlias = Literal["structure", "values", "ragged", "apart"]
+Form: TypeAlias = Literal["samples", "columns", "batch"]
+
+
+class Column:
+    "One Python value for each row. The values may be whole samples."
+
+    __slots__ = ("values", "rows", "as_list", "lists")
+
+    def __init__(
+        self,
+        values: list[Any],
+        rows: Rows | None = None,  # The rows' numbers in the dataset, for errors
+        as_list: bool = False,  # Stay a list in every batch, whatever this one holds
+        lists: ListRule = "structure",
+    ) -> None:
+        self.values, self.rows, self.as_list, self.lists = values, rows, as_list, lists
+
+    def holding(self, values: list[Any]) -> Column:
+        "A column of the same rows, with other values."
+        return Column(values, self.rows, self.as_list, self.lists)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def row(self, i: int) -> str:
+        rows = None if self.rows is None else self.rows[i : i + 1]
+        return name_rows(rows, self.values[i], f"row {i}")
+
+
+class Ragged:
+    "Rows of unequal length, laid end to end. `values` is itself `Ragged` where inner axes vary."
+
+    __slots__ = ("values", "lengths")
+
+    def __init__(self, values: Array | Ragged, lengths: Array) -> None:
+        self.values, self.lengths = values, lengths
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def tolist(self) -> list[Any]:
+        values = self.values.tolist() if isinstance(self.values, Ragged) else self.values
+        ends = np.cumsum(self.lengths).tolist()
+        return [values[start:end] for start, end in zip([0, *ends], ends)]
+
+
+def ranges(starts: Array, lengths: Array) -> Array:
+    "The concatenation of `arange(start, start + length)`."
+    ends = lengths.cumsum()
+    out: Array = (starts - ends + lengths).repeat(lengths)
+    out += np.arange(len(out))
+    return out
+
+
+def consecutive(rows: Array) -> list[tuple[int, int]]:
+    "Sorted numbers as runs, each with its first number and the one after its last."
+    ends = np.flatnonzero(np.diff(rows) != 1)
+    return list(
+        zip(rows[np.append(0, ends + 1)].tolist(), (rows[np.append(ends, -1)] + 1).tolist())
+    )
+
+
+def split(node: Any, path: Path = ()) -> tuple[Any, Mapping[Any, Any] | None]:
+    "One level of a tree of columns: a node to `rebuild` from, and its fields (`None` for a leaf)."
+    if not isinstance(node, Column):
+        return node, children(node)
+    kinds = set(map(type, node.values))
+    if node.as_list or type(None) in kinds or kinds <= COMMON_LEAVES:
+        return node, None
+    if list in kinds and node.lists != "structure":
+        return node, None
+    if kinds == {tuple} and len(set(map(len, node.values))) == 1:
+        return node.values[0], {i: node.holding(list(v)) for i, v in enumerate(zip(*node.values))}
+    each = [children(value) for value in node.values]
+    first = each[0]
+    keys = None if first is None else set(first)
+    for i, fields in enumerate(each):
+        if (None if fields is None else set(fields)) != keys:
+            found, wanted = (
+                f"the fields {list(f)}" if f is not None else "no fields" for f in (fields, first)
+            )
+            hint = (
+                " A list is one array only if it holds numbers." if is_list(node.values[i]) else ""
+            )
+            raise ValueError(
+                f"Cannot stack {field_name(path)}: {node.row(i)} has {found} but {node.row(0)} "
+                f"has {wanted}. "
+                f"Give all samples one structure, or collate them with jdl.on_samples(fn).{hint}"
+                + " For JSON, pass FileDataset the columns= to keep."
+                * isinstance(node.rows, FileRows)
+            )
+    if first is None:
+        return node, None
+    columns = {key: node.holding([f[key] for f in each if f]) for key in first}
+    return _template(node.values, first), columns
+
+
+def _template(samples: list[Any], fields: Mapping[Any, object]) -> Any:
+    "The first sample, with a list in place of each attribute that differs between the samples."
+    template = samples[0]
+    if names := attributes(template):
+        template = rebuild(template, dict(fields))
+        for name in names:
+            values = [attributes(sample).get(name) for sample in samples]
+            if any(value is not values[0] for value in values):
+                vars(template)[name] = values
+    return template
+
+
+def _is_words(value: Any) -> bool:
+    return is_list(value) and bool(value) and all(isinstance(item, str | bytes) for item in value)
+
+
+def transpose(
+    node: Any, path: Path = (), leaf_for: Callable[[Column, Path], Ragged | None] | None = None
+) -> Any:
+    """Columns in which no `Column` holds structure any more. A list of strings is not structure, nor
+    is a column that `leaf_for` converts."""
+    if isinstance(node, Column) and any(map(_is_words, node.values)):
+        return Column(node.values, node.rows, as_list=True)
+    if leaf_for and isinstance(node, Column) and (leaf := leaf_for(node, path)) is not None:
+        return leaf
+    template, fields = split(node, path)
+    if fields is None:
+        return node
+    return rebuild(template, {k: transpose(v, (*path, k), leaf_for) for k, v in fields.items()})
+
+
+def is_numeric(values: list[Any]) -> bool:
+    "Whether every value is a number, or an array or list of numbers."
+    for kind in set(map(type, values)):
+        if is_number_type(kind):
+            continue
+        alike: list[Any] = [value for value in values if type(value) is kind]
+        if issubclass(kind, list):
+            numeric = all(map(is_numbers, alike))
+        else:
+            numeric = is_array_like(alike[0]) and all(
+                to_numpy(v).dtype.kind not in "OSUT" for v in alike
+            )
+        if not numeric:
+            return False
+    return True
+
+
+def _stack_leaf(leaf: object, path: Path) -> Any:
+    if isinstance(leaf, Ragged):
+        return leaf.tolist()
+    if not isinstance(leaf, Column):
+        return leaf
+    if leaf.lists == "ragged" and any(map(is_list, leaf.values)):
+        flat = [is_list(row) and set(map(type, row)) <= {int, float, bool} for row in leaf.values]
+        return [np.array(row) if numbers else row for row, numbers in zip(leaf.values, flat)]
+    if leaf.as_list or leaf.lists == "apart" or not leaf.values or not is_numeric(leaf.values):
+        return list(leaf.values)
+    values = [
+        v if isinstance(v, (int, float, list, np.generic)) else to_numpy(v) for v in leaf.values
+    ]
+    try:
+        return exact_array(values, path)
+    except ValueError:
+        shapes = [_shape(value) for value in values]
+        odd = next(
+            (i for i, shape in enumerate(shapes) if shape is None or shape != shapes[0]), None
+        )
+        if odd is None:
+            raise
+    cause = "holds lists of unequal length"
+    if shapes[odd] is not None:
+        cause = f"has shape {shapes[odd]} but {leaf.row(0)} has {shapes[0]}"
+    raise ValueError(
+        f"Cannot stack {field_name(path)}: {leaf.row(odd)} {cause}. "
+        "Pass collate_fn=jdl.PadCollate() to pad it."
+    )
+
+
+def _shape(value: Any) -> tuple[int, ...] | None:
+    try:
+        return tuple(np.shape(value))
+    except ValueError:
+        return None
+
+
+def stack(columns: Any, path: Path = ()) -> Any:
+    "Columns as a batch: arrays where the values are numbers, lists elsewhere."
+    template, fields = split(columns, path)
+    if fields is None:
+        return _stack_leaf(columns, path)
+    return rebuild(template, {key: stack(field, (*path, key)) for key, field in fields.items()})
+
+
+def nested_lists(row: Any) -> list[Any]:
+    """A row that is ragged inside, as nested lists of NumPy scalars: a list of arrays would be
+    structure."""
+    return [nested_lists(item) if isinstance(item, list | np.ndarray) else item for item in row]
+
+
+def unstack(columns: Any) -> list[Any]:
+    "Columns as a list of samples."
+    if isinstance(columns, Column):
+        return columns.values
+    if isinstance(columns, Ragged):
+        return (
+            nested_lists(columns.tolist())
+            if isinstance(columns.values, Ragged)
+            else columns.tolist()
+        )
+    if (fields := children(columns)) is None:
+        return list(columns)
+    return [
+        rebuild(columns, dict(zip(fields, row)))
+        for row in zip(*map(unstack, fields.values()), strict=True)
+    ]
+
+
+def convert(columns: Any, form: Form, path: Path = ()) -> Any:
+    "Columns in the form that a collate takes."
+    if form == "columns":
+        return columns
+    return stack(columns, path) if form == "batch" else unstack(columns)
+
+
+def as_columns(batch: object) -> Any:
+    "A batch, or a list of samples, as columns."
+    return tree_map(lambda leaf, _: Column(leaf) if is_list(leaf) else leaf, batch, is_leaf=is_list)
+
+
+def focus(node: object, name: str | None) -> tuple[Any, Callable[[Any], Any]]:
+    """The field at a dotted path of a sample or of columns, or with no name the whole; and a function
+    that gives the node with another value there."""
+    if name is None:
+        return node, lambda value: value
+    trail, found, rest = [], node, name
+    while True:
+        template, fields = split(found)
+        keys = {str(key): key for key in fields or ()}
+        head, _, tail = (rest, "", "") if rest in keys else rest.partition(".")
+        if fields is None or head not in keys:
+            known = [dotted(path) for _, path in leaves(transpose(node)) if path]
+            raise ValueError(f"The samples have no field {name!r}. Their fields are {known}.")
+        trail.append((template, fields, keys[head]))
+        if head == rest:
+            break
+        found, rest = fields[keys[head]], tail
+
+    def put(value: Any) -> Any:
+        for template, fields, key in reversed(trail):
+            value = rebuild(template, {**fields, key: value})
+        return value
+
+    return fields[keys[head]], put
+
+
+def find_field(columns: object, name: str) -> Any:
+    "The columns at a dotted path."
+    return columns[name] if type(columns) is dict and name in columns else focus(columns, name)[0]

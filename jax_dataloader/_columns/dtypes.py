@@ -1,0 +1,88 @@
+"""Choosing or changing a dtype without changing a value in silence."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from jax_dataloader._base.checks import Array
+from jax_dataloader._columns.tree import Path, field_name, is_list
+
+
+def _has_integers(values: list[Any]) -> bool:
+    kinds = set(map(type, values))
+    if any(issubclass(kind, int | np.integer) for kind in kinds):
+        return True
+    return any(issubclass(kind, list | np.ndarray) for kind in kinds) and any(
+        _has_integers(value) if is_list(value) else np.asarray(value).dtype.kind in "iu"
+        for value in values
+    )
+
+
+def exact_array(values: list[Any], path: Path) -> Array:
+    "`np.array(values)`, except that no integer is rounded on the way to a common dtype."
+    out = np.array(values)
+    if out.dtype.kind not in "fcO" or out.dtype.itemsize < 8:
+        return out
+    if out.dtype.kind != "O":
+        large = np.abs(out) >= 2.0**53
+        if not (large.any() and np.isfinite(out[large]).any() and _has_integers(values)):
+            return out
+    items = np.array(values, dtype=object).ravel()
+    ints = [int(item) for item in items if isinstance(item, int | np.integer)]
+    if len(ints) == len(items) and min(ints) >= 0 and max(ints) < 2**64:
+        return np.array(ints, np.uint64).reshape(out.shape)
+    if (
+        out.dtype.kind == "O"
+        or len(ints) == len(items)
+        or any(int(float(item)) != item for item in ints)
+    ):
+        raise ValueError(
+            f"Cannot stack {field_name(path)}: no dtype holds all its values exactly. "
+            "Give them one dtype."
+        )
+    return out
+
+
+def common_dtype(arrays: list[Array], path: Path) -> Any:
+    "The dtype that NumPy would join the arrays in, provided that it rounds none of their integers."
+    dtypes = {array.dtype for array in arrays}
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    with suppress(TypeError):
+        dtype = np.result_type(*dtypes)
+        rounded = [a for a in arrays if dtype.kind in "fc" and a.dtype.kind in "iu"]
+        with np.errstate(invalid="ignore"):
+            if all((a.astype(dtype).real.astype(a.dtype) == a).all() for a in rounded):
+                return dtype
+    raise ValueError(
+        f"Cannot stack {field_name(path)}: none of {sorted(map(str, dtypes))}, nor a wider dtype, "
+        "holds all its values exactly. Give them one dtype."
+    )
+
+
+def checked_cast(array: Array, dtype: Any, path: Path, fix: str) -> Array:
+    "`array.astype(dtype)`. Floats may round, but a value that wraps or overflows is an error."
+    with np.errstate(over="ignore", invalid="ignore"):
+        out = array.astype(dtype)
+        if np.can_cast(array.dtype, out.dtype):
+            return out
+        if out.dtype.kind in "biu":
+            lost = (out != array) | ((out < 0) != (array < 0))
+        else:
+            lost = np.isfinite(array) & ~np.isfinite(out)
+    if lost.any():
+        raise ValueError(
+            f"Cannot convert {field_name(path)} from {array.dtype} to {out.dtype}: "
+            f"{array[lost].flat[0]} does not fit. {fix}"
+        )
+    return out
+
+
+def named_dtype(name: str) -> np.dtype[Any]:
+    "Also of the types that NumPy lacks, such as bfloat16."
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name, name))

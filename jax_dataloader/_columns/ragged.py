@@ -1,0 +1,109 @@
+"""Make, cut and pad rows of unequal length."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from itertools import chain
+from typing import Any, cast
+
+import numpy as np
+
+from jax_dataloader._base.checks import Array
+from jax_dataloader._columns.columns import Column, Ragged, is_numeric, ranges
+from jax_dataloader._columns.dtypes import common_dtype, exact_array
+from jax_dataloader._columns.tree import Path, field_name, is_array, is_list, to_numpy
+
+
+def _from_values(values: list[Any], path: Path, empty: object) -> Array | Ragged:
+    "Numbers, arrays or nested lists, as nested `Ragged`."
+    values = [v if is_list(v) or np.isscalar(v) else to_numpy(v) for v in values]
+    nested = {is_list(v) or np.ndim(v) > 0 for v in values}
+    if len(nested) > 1:
+        raise ValueError(f"Cannot pad {field_name(path)}: its rows have different numbers of axes.")
+    if True not in nested:
+        return exact_array(values, path) if values else np.empty(0, empty)
+    lengths = np.fromiter(map(len, values), np.int64, len(values))
+    typed = [v for v in values if not is_list(v) or v]  # an empty list has no dtype to respect
+    if not all(map(is_list, typed)):
+        typed = [exact_array(v, path) if is_list(v) and not is_list(v[0]) else v for v in typed]
+        if not any(map(is_list, typed)) and len({v.shape[1:] for v in typed}) == 1:
+            filled = [v for v in typed if len(v)] or typed
+            with suppress(ValueError):  # large integers of both signs are looked at one by one
+                return Ragged(np.concatenate(filled, dtype=common_dtype(filled, path)), lengths)
+    items = list(chain.from_iterable(values))
+    flat = set(map(type, items)) <= {int, float, bool}
+    return Ragged(
+        exact_array(items, path) if flat and items else _from_values(items, path, empty), lengths
+    )
+
+
+def _from_integers(rows: list[Any]) -> Ragged | None:
+    "Lists of Python integers, such as tokens, which `array` converts several times as fast."
+    from array import array
+
+    if type(next((row[0] for row in rows if type(row) is list and row), None)) is not int:
+        return None
+    values = array("q")
+    try:
+        for row in rows:
+            values.fromlist(row)
+    except (TypeError, OverflowError):
+        return None
+    return Ragged(np.frombuffer(values, np.int64), np.fromiter(map(len, rows), np.int64, len(rows)))
+
+
+def as_ragged(leaf: object, path: Path, empty: object = np.int64) -> Ragged | None:
+    "A leaf of columns as `Ragged`, or `None` if its rows are not sequences of numbers."
+    if isinstance(leaf, Column):
+        if not leaf.as_list and (tokens := _from_integers(leaf.values)) is not None:
+            return tokens
+        if leaf.as_list or not is_numeric(leaf.values):
+            return None
+        leaf = _from_values(leaf.values, path, empty)
+    if isinstance(leaf, np.ndarray) and leaf.ndim > 1:
+        count, width, *rest = leaf.shape
+        return Ragged(leaf.reshape(count * width, *rest), np.full(count, width))
+    return leaf if isinstance(leaf, Ragged) else None
+
+
+def lists_of_arrays(column: Column, path: Path) -> Ragged | None:
+    """A field that holds a list of arrays of one rank, as `Ragged`. A whole sample that is such a
+    list stands for a tuple, as `[x, y]` does."""
+    if not path or column.as_list or not all(map(is_list, column.values)):
+        return None
+    items = chain.from_iterable(column.values)
+    if not is_array(first := next(items, None)) or not is_numeric(rest := [first, *items]):
+        return None
+    ranks = {np.ndim(cast(Array, item)) for item in rest}
+    return cast(Ragged, _from_values(column.values, path, np.int64)) if len(ranks) == 1 else None
+
+
+def select(values: Array | Ragged, keep: Array) -> Array | Ragged:
+    "The rows that `keep` numbers, as a copy."
+    if not isinstance(values, Ragged):
+        return values.take(keep, 0)
+    starts, lengths = (values.lengths.cumsum() - values.lengths)[keep], values.lengths[keep]
+    return Ragged(select(values.values, ranges(starts, lengths)), lengths)
+
+
+def truncate(ragged: Ragged, limit: int | None) -> Ragged:
+    "Each row's first `limit` entries."
+    lengths = ragged.lengths
+    if limit is None or lengths.max(initial=0) <= limit:
+        return ragged
+    kept = np.minimum(lengths, limit)
+    return Ragged(select(ragged.values, ranges(lengths.cumsum() - lengths, kept)), kept)
+
+
+def pad(ragged: Ragged, value: Any, width: int | None = None, left: bool = False) -> Array:
+    "A rectangle in which each row's values are followed, or preceded, by `value`."
+    values, lengths = ragged.values, ragged.lengths
+    if isinstance(values, Ragged):
+        values = pad(values, value, None, left)
+    width = int(lengths.max(initial=0)) if width is None else width
+    # Runs of real and of padded cells take turns. NumPy copies through such a mask run by run.
+    real, runs = np.zeros(2 * len(lengths), bool), np.empty(2 * len(lengths), np.int64)
+    real[left::2], runs[left::2], runs[1 - left :: 2] = True, lengths, width - lengths
+    out = np.full((len(lengths) * width, *values.shape[1:]), value, values.dtype)
+    out[real.repeat(runs)] = values
+    return out.reshape(len(lengths), width, *values.shape[1:])

@@ -1,0 +1,227 @@
+"""The interface of a file format, and the format of a user's `read` function.
+
+A format counts a file once. The result is its *entry* in the index: JSON with the rows of each
+chunk as `counts`, and whatever else the format needs to find a chunk again.
+"""
+
+from __future__ import annotations
+
+import gc
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from itertools import islice
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numpy as np
+
+from jax_dataloader._base.checks import Array
+from jax_dataloader._base.failures import Changed, Outage, annotate
+from jax_dataloader._base.secrets import without_secrets
+from jax_dataloader._base.threads import closed_error
+from jax_dataloader._columns.columns import ListRule
+from jax_dataloader._columns.tree import snapshot
+from jax_dataloader._sources.base import Source
+from jax_dataloader._sources.foreign import frame_columns
+from jax_dataloader._sources.held import Items
+from jax_dataloader._storage.storage import File, Handle
+
+_MOST_CHUNKS, _LONGEST_RUN = 256, 16384
+ROW_BYTES = 2**28  # the default of max_row_bytes
+T = TypeVar("T")
+
+
+def _code_digest(value: object, depth: int = 3) -> str:
+    "What a function is made of, as text that is the same in every process."
+    if isinstance(value, CodeType):
+        return (
+            f"{value.co_code.hex()} {value.co_names} {[_code_digest(c) for c in value.co_consts]}"
+        )
+    if isinstance(value, str | bytes | int | float | os.PathLike | None):
+        return repr(value)
+    if not depth:
+        return ""
+    parts: Any = ()
+    if isinstance(value, list | tuple | set | frozenset | dict):
+        texts = [
+            _code_digest(v, depth - 1)
+            for v in islice(value.items() if isinstance(value, dict) else value, 100)
+        ]
+        return repr(sorted(texts) if isinstance(value, set | frozenset) else texts)
+    if isinstance(value, partial):
+        parts = value.func, *value.args, *value.keywords.items()
+    elif isinstance(value, MethodType):
+        parts = value.__func__, value.__self__
+    elif isinstance(value, FunctionType):
+        cells = gc.get_referents(*(value.__closure__ or ()))
+        parts = value.__code__, value.__defaults__, value.__kwdefaults__, *cells
+    elif not isinstance(value, type | ModuleType):
+        parts = vars(type(value)).get("__call__"), *getattr(value, "__dict__", {}).items()
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}.{named.__qualname__} {[_code_digest(p, depth - 1) for p in parts]}"
+
+
+Entry: TypeAlias = dict[str, Any]
+
+
+class Format:
+    "How the files of one dataset are counted and decoded."
+
+    suffixes: tuple[str, ...] = ()  # that its files have
+    compressible = False  # its files may also end with the suffix of a compression
+    options: tuple[str, ...] = ()  # the arguments of `FileDataset` that it takes, as keywords
+    yields = False  # its files are passed over where a folder has data of a format that doesn't
+    identity: str  # entries that were made under another identity are not used
+    columnar = False
+    lists: ListRule = "values"
+
+    @classmethod
+    def claims(cls, file: File) -> bool:
+        "Whether the file is named as one of this format."
+        return file.suffix in cls.suffixes and (cls.compressible or not file.compression)
+
+    def count(self, file: File) -> Entry:
+        raise NotImplementedError
+
+    def check_files(self, files: list[File]) -> None:
+        "Refuse, before counting, files that can't be read where they lie."
+
+    def only(self, names: frozenset[str]) -> Format:
+        "The format for reading just these columns, where that saves work."
+        return self
+
+    def may_be_empty(self, file: File) -> bool:
+        "Whether the file is whole with 0 bytes."
+        return False
+
+    def name_row(self, entry: Entry, row: int) -> str:
+        "A row of a file, as an error names it."
+        return f"row {row}"
+
+    def agree(self, files: list[File], entries: list[Entry]) -> None:
+        "Settle what all batches will have in common, or refuse files that differ."
+
+    def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
+        "A chunk's rows after the first `skip`, about `size` at a time."
+        raise NotImplementedError
+
+    def explain(self, file: File, error: Exception) -> Exception:
+        "The error to raise for one that reading a file has met."
+        if isinstance(error, MemoryError | ImportError) or type(error) is type(closed_error()):
+            return error
+        # Decoders raise OSError for damage too, but only the system's errors have a number.
+        outage = isinstance(error, Outage) or (isinstance(error, OSError) and error.errno)
+        kind = Outage if outage else Changed if isinstance(error, Changed) else ValueError
+        cause = without_secrets(str(error)) or type(error).__name__
+        explained = kind(
+            cause if cause.startswith("Cannot read") else f"Cannot read {file.url}: {cause}"
+        )
+        explained.__cause__ = None if file.has_secrets else error
+        return explained
+
+    def explained(self, read: Callable[[File], T], file: File) -> T:
+        "`read(file)`, with an error that names the file."
+        try:
+            return read(file)
+        except Exception as error:
+            raise self.explain(file, error)  # noqa: B904
+
+
+class RandomFormat(Format):
+    "A format whose rows are as quick to read at random as in runs, where the files are local."
+
+    def open_local(self, files: list[File], entries: list[Entry]) -> Source:
+        "The rows of local files, end to end. None of the files is without rows."
+        raise NotImplementedError
+
+    def take(self, file: File, entry: Entry, rows: Array) -> Source | None:
+        "Increasing rows of one chunk, numbered within the file; `None` if it must be scanned."
+        return None
+
+    def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
+        "For a file of `even_counts` that `take` can always read."
+        yield cast(Source, self.take(file, entry, np.arange(*chunk_span(entry, chunk, skip))))
+
+
+def even_counts(rows: int, row_bytes: int, multiple: int = 1) -> list[int]:
+    "Chunks of about a megabyte, for a file that has none of its own."
+    length = max(1, min((1 << 20) // max(row_bytes, 1), max(rows // _MOST_CHUNKS, 64)))
+    length = -(-length // multiple) * multiple
+    return [min(length, rows - first) for first in range(0, rows, length)]
+
+
+def chunk_span(entry: Entry, chunk: int, skip: int) -> tuple[int, int]:
+    "The rows of a file of `even_counts` that are left of a chunk."
+    first = entry["counts"][0] * chunk
+    return first + skip, first + entry["counts"][chunk]
+
+
+def runs_of(rows: Iterator[object], least: int, compressed: bool) -> Entry:
+    """Cut a file into runs of rows, given where each row starts. Their length follows from the
+    number of rows alone. A compressed file can be read only from its start, and is one run."""
+    starts, length, total = [], 2**62 if compressed else least, 0
+    for total, start in enumerate(rows, 1):
+        if (total - 1) % length == 0:
+            starts.append(start)
+            if len(starts) > _MOST_CHUNKS and length < _LONGEST_RUN:
+                starts, length = starts[::2], 2 * length
+    return {
+        "counts": [min(length, total - first) for first in range(0, total, length)],
+        "starts": starts,
+    }
+
+
+def rows_of_run(rows: Iterator[object], entry: Entry, chunk: int, skip: int) -> Iterator[Any]:
+    "The last run goes on to the end of the file, so that rows that were not counted show."
+    last = chunk == len(entry["counts"]) - 1
+    return islice(rows, skip, None if last else entry["counts"][chunk])
+
+
+def in_lists(rows: Iterator[object], size: int) -> Iterator[list[Any]]:
+    return iter(lambda: list(islice(rows, size)), [])
+
+
+class Custom(Format):
+    "The items of a user's function of a path."
+
+    lists = "structure"
+
+    def __init__(self, read: Callable[[str], Any]) -> None:
+        self.read, self.identity = (
+            read,
+            f"read={hashlib.sha256(_code_digest(read).encode()).hexdigest()[:16]}",
+        )
+
+    def _items(self, file: File) -> Iterator[Any]:
+        if not file.cache:
+            yield from self._checked(self.read(file.store.address(file.path)))
+            return
+        with tempfile.TemporaryDirectory() as folder:  # what is in the cache may go at any time
+            with open(path := os.path.join(folder, file.name), "wb") as copy:
+                shutil.copyfileobj(Handle(file), copy, 16 << 20)
+            yield from self._checked(self.read(path))
+
+    def _checked(self, items: Any) -> Iterator[Any]:
+        if (
+            isinstance(items, str | bytes | Mapping)
+            or not np.iterable(items)
+            or frame_columns(items)
+        ):
+            raise TypeError(
+                f"read must return the file's rows, but returned a {type(items).__name__}. For one "
+                "row, return [row]; for a DataFrame, frame.to_dict('records')."
+            )
+        return iter(items)
+
+    def count(self, file: File) -> Entry:
+        return {"counts": [sum(1 for _ in self._items(file))]}
+
+    def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
+        return map(Items, in_lists(map(snapshot, islice(self._items(file), skip, None)), size))
+
+    def explain(self, file: File, error: Exception) -> Exception:
+        return annotate(error, f"Raised while reading {file.url}.")

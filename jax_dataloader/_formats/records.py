@@ -1,0 +1,60 @@
+"""What TFRecord and ArrayRecord share: a row is some bytes, and shards are numbered."""
+
+from __future__ import annotations
+
+import itertools
+import posixpath
+import re
+
+from jax_dataloader._columns.columns import Column
+from jax_dataloader._formats.format import Entry, Format
+from jax_dataloader._sources.base import Source
+from jax_dataloader._sources.held import Columns
+from jax_dataloader._storage.listing import Listing
+from jax_dataloader._storage.storage import File
+
+_SHARD = re.compile(r"(.*-)(\d+)(-of-(\d+).*)")
+
+
+def held_records(records: list[bytes]) -> Source:
+    return Columns(Column(records, as_list=True), len(records))
+
+
+class Records(Format):
+    yields, columnar = True, True
+
+    @classmethod
+    def claims(cls, file: File) -> bool:
+        gz = r"(\.gz|\.gzip)?" * cls.compressible
+        return bool(
+            re.search(rf"\.({'|'.join(cls.suffixes)}){gz}(-\d+-of-\d+)?{gz}$", file.name.lower())
+        )
+
+    @classmethod
+    def check_listing(cls, listing: Listing) -> None:
+        if listing.of != "folder":
+            return
+        paths, sets = {file.path for file in listing.files}, dict[tuple[str, str, int], set[int]]()
+        for file in listing.files:
+            folder = posixpath.dirname(file.path)
+            if (
+                cls.claims(file)
+                and {f"{folder}/dataset_info.json", f"{folder}/features.json"} <= paths
+            ):
+                raise ValueError(
+                    f"{file.url} is a shard of a TFDS folder, whose splits would be mixed. Open it "
+                    "with jdl.TFDSDataset(path, split)."
+                )
+            if (cls.claims(file) or not file.suffix) and (found := _SHARD.fullmatch(file.url)):
+                sets.setdefault((found[1], found[3], int(found[4])), set()).add(int(found[2]))
+        for (before, after, count), numbers in sets.items():
+            if len(numbers) < count:
+                missing = next(n for n in itertools.count(count in numbers) if n not in numbers)
+                raise FileNotFoundError(
+                    f"The shard {before}{missing:05}{after} is missing. Copy it there, or to read "
+                    "only the others, pass a glob of them."
+                )
+
+    def of_length(self, file: File, rows: int) -> Entry:
+        "The entry of a file whose number of rows is known, without reading it."
+        raise NotImplementedError

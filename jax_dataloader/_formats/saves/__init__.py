@@ -1,0 +1,1 @@
+"""The format that `save` writes: its layout, its writer and its reader."""

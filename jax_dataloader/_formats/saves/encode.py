@@ -1,0 +1,188 @@
+"""From a batch's columns to a record batch, in the workers."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+import numpy as np
+
+from jax_dataloader._base.checks import Array
+from jax_dataloader._columns.columns import Column, Ragged, is_numeric, split
+from jax_dataloader._columns.dtypes import common_dtype, exact_array
+from jax_dataloader._columns.ragged import as_ragged
+from jax_dataloader._columns.tree import (
+    Path,
+    dotted,
+    field_name,
+    is_array_like,
+    is_list,
+    is_number_type,
+    rebuild,
+    to_numpy,
+)
+from jax_dataloader._formats.saves.layout import Field, Layout, stored_dtype
+from jax_dataloader.collate import Collate
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Encoded(NamedTuple):
+    batch: pa.RecordBatch
+    layout: Layout
+
+    def checksum(self) -> int:
+        layout = json.dumps(self.layout.to_json()).encode()
+        return zlib.crc32(self.batch.serialize(), zlib.crc32(layout))
+
+
+def same_values(given: object, kept: Any) -> bool:
+    "Arrow would fill in the keys that a dict lacks, and turn text beside bytes into bytes."
+    if isinstance(given, dict):
+        alike = isinstance(kept, dict) and given.keys() == kept.keys()
+        return alike and all(same_values(value, kept[key]) for key, value in given.items())
+    if isinstance(given, list | np.ndarray):
+        return is_list(kept) and len(given) == len(kept) and all(map(same_values, given, kept))
+    return bool(given == kept) or (given != given and kept != kept)
+
+
+def _numbers(values: Array) -> pa.Array:
+    import pyarrow as pa
+
+    flat = np.ascontiguousarray(values, values.dtype.newbyteorder("=")).ravel()
+    if (array := pa.array(flat.view(stored_dtype(flat.dtype)))).null_count:
+        raise ValueError("Arrow has no NaT")
+    return array
+
+
+def _lists(items: pa.Array, lengths: Array) -> pa.Array:
+    import pyarrow as pa
+
+    return pa.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), items)
+
+
+def _dtype(values: Array) -> str:
+    return str(values.dtype.newbyteorder("="))
+
+
+def _flat(values: Array, shapes: Array) -> tuple[list[pa.Array], Field]:
+    "Rows of these shapes, whose values lie end to end."
+    rank, varies = shapes.shape[1], bool((shapes != shapes[0]).any())
+    field = Field(_dtype(values), rank, rank > 1, None if varies else shapes[0].tolist(), varies)
+    arrays = [_lists(_numbers(values), shapes.prod(1)) if rank else _numbers(values)]
+    return arrays + [_lists(_numbers(shapes), np.full(len(shapes), rank))] * (rank > 1), field
+
+
+def _nested(ragged: Ragged, typed: bool) -> tuple[list[pa.Array], Field]:
+    "Lists of lists. Unless they are `typed`, lists that are all empty say nothing of their numbers."
+    import pyarrow as pa
+
+    levels, values = list[Array](), cast(Any, ragged)
+    while (inner := as_ragged(values, ())) is not None:
+        levels, values = [*levels, inner.lengths], inner.values
+    known = bool(typed or len(values))
+    array = _numbers(values) if known else pa.nulls(0)
+    for lengths in reversed(levels):
+        array = _lists(array, lengths)
+    varies = any((lengths != lengths[:1]).any() for lengths in levels)
+    shape = None if varies else [int(lengths.max(initial=0)) for lengths in levels]
+    return [array], Field(
+        _dtype(values) if known else None, len(levels) if known else None, False, shape, varies
+    )
+
+
+def _python(values: list[Any]) -> tuple[list[pa.Array], Field]:
+    import pyarrow as pa
+
+    kinds = set(map(type, values))
+    kind = pa.large_string() if kinds == {str} else pa.large_binary() if kinds == {bytes} else None
+    array = pa.array(values, kind)
+    if kind is None and not same_values(values, array.to_pylist()):
+        raise ValueError(
+            "its values would come back changed, as they differ in their types or keys"
+        )
+    return [array], Field(python=True)
+
+
+def _leaf(leaf: object, path: Path) -> tuple[list[pa.Array], Field]:
+    "A leaf's column, with that of its shapes if it has one."
+    import pyarrow as pa
+
+    if isinstance(leaf, Ragged):
+        if isinstance(leaf.values, Ragged):
+            return _nested(leaf, True)
+        rest = np.tile(np.array(leaf.values.shape[1:], np.int64), (len(leaf), 1))
+        return _flat(leaf.values, np.column_stack([leaf.lengths, rest]))
+    if not isinstance(leaf, Column):
+        stacked = to_numpy(leaf)
+        return _flat(stacked, np.tile(np.array(stacked.shape[1:], np.int64), (len(stacked), 1)))
+    values = [value for value in leaf.values if value is not None]
+    typed = any(map(is_array_like, values))
+    if len(values) < len(leaf):
+        arrays, field = _leaf(Column(values), path) if values else ([pa.nulls(0)], Field())
+        absent = np.array([value is None for value in leaf.values])
+        picks = pa.array((~absent).cumsum() - 1, mask=absent)
+        return [array.take(picks) for array in arrays], replace(field, nulls=True, arrays=typed)
+    if all(map(is_list, values)) and (ragged := as_ragged(Column(values), path)) is not None:
+        return _nested(ragged, False)
+    if not is_numeric(values):
+        return _python(values)
+    if all(is_number_type(type(value)) for value in values):
+        arrays, field = _leaf(exact_array(values, path), path)
+    else:
+        rows = [exact_array(value, path) if is_list(value) else to_numpy(value) for value in values]
+        if len({row.ndim for row in rows}) > 1:
+            raise ValueError("its rows have different numbers of axes")
+        filled = [row for row in rows if row.size] or rows
+        joined = np.concatenate([row.ravel() for row in filled], dtype=common_dtype(filled, path))
+        arrays, field = _flat(joined, np.array([row.shape for row in rows], np.int64))
+    return arrays, replace(field, arrays=typed)
+
+
+def _encode(
+    node: object, path: Path, columns: dict[str, pa.Array], fields: dict[str, Field]
+) -> Any:
+    "Add each leaf to `columns` and `fields`, and give the structure."
+    listed = path and isinstance(node, Column) and any(map(is_list, node.values))
+    template, parts = (node, None) if listed else split(node, path)
+    if type(template) is list and all(isinstance(item, str | bytes) for item in template):
+        parts = None
+    if parts is not None:
+        if not (isinstance(template, Mapping) or type(template) in (tuple, list)):
+            raise TypeError(
+                f"Cannot save {field_name(path)}: a {type(template).__name__} couldn't be "
+                "rebuilt from a file. Map it to a dict or a tuple first."
+            )
+        if not parts or not all(isinstance(key, str | int) for key in parts):
+            raise TypeError(
+                f"Cannot save {field_name(path)}: it must have keys, all strings or integers."
+            )
+        names = {key: _encode(part, (*path, key), columns, fields) for key, part in parts.items()}
+        return names if isinstance(template, Mapping) else rebuild(template, names)
+    name = dotted(path) or "value"
+    try:
+        arrays, fields[name] = _leaf(node, path)
+    except (ValueError, TypeError, OverflowError, NotImplementedError) as error:
+        raise TypeError(
+            f"Cannot save {field_name(path)}: {str(error).rstrip('.')}. Map it to numbers, "
+            "arrays, text or bytes first."
+        ) from error
+    for column, array in zip((name, f"{name}.shape"), arrays):
+        if columns.setdefault(column, array) is not array:
+            raise ValueError(f"Cannot save two fields as the column {column!r}. Rename one.")
+    return name
+
+
+class Encode(Collate):
+    def apply(self, data: Any) -> Encoded:
+        import pyarrow as pa
+
+        columns: dict[str, pa.Array] = {}
+        fields: dict[str, Field] = {}
+
+        structure = _encode(data, (), columns, fields)
+        return Encoded(pa.record_batch(columns), Layout(structure, fields))

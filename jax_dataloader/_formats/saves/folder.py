@@ -1,0 +1,122 @@
+"""Files appear whole, and a marker stands beside them until the last one has.
+
+The marker is JSON: for the next file, and for the one before it, where in the dataset that file
+starts. It is renewed before a file appears, so it always has the start of the first file that is
+missing.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, BinaryIO
+
+from jax_dataloader._base.secrets import without_secrets
+from jax_dataloader._formats.format import Entry
+from jax_dataloader._formats.saves.layout import UNFINISHED, part_name, part_number
+from jax_dataloader._formats.saves.reader import Saved, save_header
+from jax_dataloader._storage.listing import walk
+from jax_dataloader._storage.storage import Store, describe_cause
+
+_PARTIAL = ".jdl-partial"  # the name of a file while it is written
+
+
+class Folder:
+    "Nothing is touched until it is `claimed`."
+
+    def __init__(self, store: Store, resume: bool) -> None:
+        self.store, self.fs, self.root, self.resume = (
+            store,
+            store.fs,
+            store.root.rstrip("/"),
+            resume,
+        )
+        self.url = without_secrets(store.address(self.root))
+        self.parts, self.marked = self._look()
+
+    def _look(self) -> tuple[int, bool]:
+        "How many files are finished, and whether the marker is there."
+        self.fs.invalidate_cache()
+        if self.fs.isfile(self.root):
+            raise FileExistsError(f"{self.url} is a file. Save to a new or empty folder.")
+        found = walk(self.store, self.root, (".",), 1) if self.fs.isdir(self.root) else ()
+        names = {path[len(self.root) + 1 :] for path, _ in found}
+        count = sum(part_number(name) is not None for name in names)
+        others = sorted(names - {UNFINISHED, *map(part_name, range(count))})
+        if others or (names and not self.resume):
+            hint = "" if others else ", or pass resume=True to complete the save that is there"
+            raise FileExistsError(
+                f"{self.url} holds {(others or sorted(names))[0]}. Save to a new or empty folder{hint}."
+            )
+        return count, UNFINISHED in names
+
+    def header(self, number: int) -> Entry:
+        return Saved().explained(save_header, self.store.file(f"{self.root}/{part_name(number)}"))
+
+    def next_start(self) -> dict[str, Any]:
+        "Where the first file that is missing starts."
+        try:
+            start: dict[str, Any] = json.loads(self.fs.cat_file(f"{self.root}/{UNFINISHED}"))[
+                str(self.parts)
+            ]
+        except (FileNotFoundError, ValueError, KeyError):
+            raise ValueError(
+                f"Cannot resume the save in {self.url}: files were removed from it. Save to a new folder."
+            ) from None
+        return start
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        "While this lasts, other saves are refused. A process that dies gives up its lock."
+        busy = FileExistsError(f"Another save is writing to {self.url}. Save to a new folder.")
+        self.fs.makedirs(self.root, exist_ok=True)
+        with ExitStack() as stack:
+            if self.store.local and sys.platform != "win32":
+                import fcntl
+
+                stack.callback(os.close, handle := os.open(self.root, os.O_RDONLY))
+                try:
+                    fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except OSError as error:  # some network file systems have no locks
+                    if isinstance(error, BlockingIOError):
+                        raise busy from None
+            if self._look() != (self.parts, self.marked):
+                raise busy
+            if not self.marked:
+                try:
+                    self.fs.pipe_file(f"{self.root}/{UNFINISHED}", b"{}", mode="create")
+                except FileExistsError:
+                    raise busy from None
+            yield
+
+    def write(self, name: str, fill: Callable[[BinaryIO], object]) -> None:
+        path, partial = f"{self.root}/{name}", f"{self.root}/{_PARTIAL}"
+        if self.store.local:
+            with open(partial, "wb") as file:
+                fill(file)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
+            return
+        with (
+            tempfile.TemporaryDirectory() as scratch
+        ):  # a remote file that is closed early would stay
+            with open(f"{scratch}/part", "wb") as file:
+                fill(file)
+            if self.fs.async_impl:  # an object appears whole or not at all
+                self.store.storage.retries(
+                    lambda: self.fs.put_file(file.name, path), self.url, describe_cause
+                )
+            else:
+                self.fs.put_file(file.name, partial)
+                self.fs.mv(partial, path)
+
+    def note_starts(self, starts: Mapping[int, object]) -> None:
+        self.write(UNFINISHED, lambda file: file.write(json.dumps(starts).encode()))
+
+    def finish(self) -> None:
+        self.fs.rm_file(f"{self.root}/{UNFINISHED}")

@@ -1,0 +1,107 @@
+"""A file's rows are held until it is full, since its header describes them all."""
+
+from __future__ import annotations
+
+import functools
+import json
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, BinaryIO
+
+from jax_dataloader._columns.dtypes import named_dtype
+from jax_dataloader._formats.saves.encode import Encoded, same_values
+from jax_dataloader._formats.saves.layout import SAVE_FORMAT, SAVE_KEY, Layout
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+_BATCH_BYTES = 2 << 20
+
+
+def merged(layouts: Iterable[Layout]) -> Layout:
+    try:
+        return functools.reduce(operator.or_, layouts)
+    except ValueError as error:
+        raise ValueError(f"Cannot save the dataset: {error}") from None
+
+
+def _one_type(chunks: list[pa.Array]) -> pa.ChunkedArray:
+    "Python values, whose type was inferred for each batch."
+    import pyarrow as pa
+
+    schemas = [pa.schema({"values": chunk.type}) for chunk in chunks]
+    kind = pa.unify_schemas(schemas, promote_options="permissive")[0].type
+    same = [chunk if chunk.type == kind else pa.array(chunk.to_pylist(), kind) for chunk in chunks]
+    if not all(a is b or same_values(a.to_pylist(), b.to_pylist()) for a, b in zip(chunks, same)):
+        raise ValueError("its values differ in their types or keys")
+    return pa.chunked_array(same)
+
+
+def _table(pieces: list[Encoded], layout: Layout) -> pa.Table:
+    import pyarrow as pa
+
+    columns = {}
+    for name, field in layout.fields.items():
+        try:
+            chunks, shapes = map(
+                list, zip(*(layout.conform(piece.batch, name) for piece in pieces))
+            )
+            columns[name] = _one_type(chunks)
+        except (ValueError, TypeError, NotImplementedError) as error:
+            raise TypeError(
+                f"Cannot save field {name!r}: {error}. Give it one type in all rows."
+            ) from error
+        if field.flat:
+            columns[f"{name}.shape"] = pa.chunked_array(shapes)
+    return pa.table(columns)
+
+
+def _batches(table: pa.Table) -> Iterator[pa.RecordBatch]:
+    import pyarrow as pa
+
+    size = max(1, _BATCH_BYTES * len(table) // max(table.nbytes, 1))
+    for start in range(0, len(table), size):
+        yield pa.concat_batches(table.slice(start, size).to_batches())
+
+
+def _token_column(layout: Layout) -> str | None:
+    name = (
+        layout.structure.get("input_ids")
+        if isinstance(layout.structure, dict)
+        else layout.structure
+    )
+    if not isinstance(name, str) or (field := layout.fields[name]).nulls or field.python:
+        return None
+    empty = field.dtype is None and field.shape == [0]
+    return (
+        name if empty or (field.rank == 1 and named_dtype(field.dtype or "").kind in "iu") else None
+    )
+
+
+def write_part(sink: BinaryIO, pieces: list[Encoded], facts: Mapping[str, object]) -> None:
+    "`facts` join the metadata."
+    import pyarrow as pa
+
+    layout = merged(piece.layout for piece in pieces) if pieces else Layout({}, {})
+    table, tokens = _table(pieces, layout), _token_column(layout)
+    counts, ends, runs = [], [0], []
+    for batch in _batches(table):
+        message = batch.serialize()
+        if tokens and len(values := pa.ipc.read_record_batch(message, table.schema)[tokens].values):
+            runs.append([ends[-1] + values.buffers()[1].address - message.address, len(values)])
+        counts.append(len(batch))
+        ends.append(ends[-1] + message.size)
+    metadata = {
+        "format": SAVE_FORMAT,
+        **layout.to_json(),
+        "counts": counts,
+        "ends": ends[1:],
+        **facts,
+    }
+    metadata["tokens"] = tokens and {"dtype": layout.fields[tokens].dtype, "runs": runs}
+    with pa.ipc.new_file(
+        sink, table.schema.with_metadata({SAVE_KEY: json.dumps(metadata)})
+    ) as writer:
+        for batch in _batches(table):
+            writer.write_batch(batch)

@@ -1,0 +1,109 @@
+"""Samples that are stored as neighbouring members of a tar file, as in WebDataset.
+
+Members are read into memory, and nothing is ever written to disk.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import posixpath
+from collections.abc import Iterator
+from typing import Any, BinaryIO, cast
+
+from jax_dataloader._formats.format import (
+    ROW_BYTES,
+    Entry,
+    Format,
+    in_lists,
+    rows_of_run,
+    runs_of,
+)
+from jax_dataloader._sources.base import Source
+from jax_dataloader._sources.held import Items
+from jax_dataloader._storage.storage import File
+
+
+class _Watched:
+    """The stream that tarfile reads. tarfile takes a damaged header for the end of the archive, and
+    reads a long name of any length, so its reads are checked here."""
+
+    def __init__(self, stream: BinaryIO, limit: int) -> None:
+        self.stream, self.seek, self.tell = stream, stream.seek, stream.tell
+        self.limit, self.last = limit, b""
+
+    def read(self, size: int) -> bytes:
+        if size > self.limit + 512:
+            raise ValueError(f"a member is larger than max_row_bytes={self.limit}.")
+        self.last = self.stream.read(size)
+        return self.last
+
+
+class Tar(Format):
+    suffixes, compressible, options = ("tar",), True, ("max_row_bytes",)
+
+    def __init__(self, max_row_bytes: int = ROW_BYTES) -> None:
+        self.limit, self.identity = max_row_bytes, f"tar, rows up to {max_row_bytes} bytes"
+
+    def _members(
+        self, file: File, offset: int, stop: int | None, read: bool
+    ) -> Iterator[tuple[str, str, Any, Any]]:
+        "The key, suffix, header and if asked for the bytes, of each member that belongs to a sample."
+        import tarfile
+
+        with (
+            file.open(offset, stop) as stream,
+            tarfile.open(None, "r:", cast(Any, watched := _Watched(stream, self.limit))) as archive,
+        ):
+            while member := archive.next():
+                if member.size > self.limit:
+                    raise ValueError(f"{member.name} is larger than max_row_bytes={self.limit}.")
+                vars(archive)["members"].clear()  # it would keep every header
+                folder, name = posixpath.split(member.name.removeprefix("./"))
+                stem, _, suffix = name.partition(".")
+                if not (stem and suffix) or member.isdir() or folder.startswith("__MACOSX"):
+                    continue
+                if not member.isfile():
+                    raise ValueError(
+                        f"{member.name} is a link or a special file. Make the archive with "
+                        "tar --dereference --hard-dereference."
+                    )
+                data = cast(Any, archive.extractfile(member)).read() if read else None
+                yield posixpath.join(folder, stem), suffix.lower(), member, data
+            if watched.last != bytes(512):
+                raise ValueError("the archive is damaged or cut short.")
+            while file.compression and stream.read(1 << 20):  # the checksum comes last
+                pass
+
+    def _starts(self, file: File) -> Iterator[int]:
+        keys = set()
+        for key, group in itertools.groupby(
+            self._members(file, 0, None, False), operator.itemgetter(0)
+        ):
+            _, suffixes, headers, _ = zip(*group)
+            if key in keys or len(set(suffixes)) < len(suffixes):
+                raise ValueError(
+                    f"the members of the sample {key!r} are repeated, or don't lie next to each "
+                    "other. Make the archive with tar --sort=name."
+                )
+            if sum(header.size for header in headers) > self.limit:
+                raise ValueError(f"the sample {key!r} is larger than max_row_bytes={self.limit}.")
+            keys.add(key)
+            yield headers[0].offset
+
+    def count(self, file: File) -> Entry:
+        return runs_of(self._starts(file), 64, bool(file.compression))
+
+    def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
+        start, *following = entry["starts"][chunk : chunk + 2]
+        members = self._members(
+            file, 0 if file.compression else start, following[0] if following else None, True
+        )
+        samples = (
+            {"__key__": key, **{suffix: data for _, suffix, _, data in group}}
+            for key, group in itertools.groupby(members, operator.itemgetter(0))
+        )
+        return (
+            Items(some, lists=self.lists)
+            for some in in_lists(rows_of_run(samples, entry, chunk, skip), size)
+        )

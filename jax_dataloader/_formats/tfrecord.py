@@ -1,0 +1,96 @@
+"""Each record is its length, a checksum of that, its bytes, and a checksum of those."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import cache
+
+from jax_dataloader._base.checks import require
+from jax_dataloader._formats.format import ROW_BYTES, Entry, in_lists, rows_of_run, runs_of
+from jax_dataloader._formats.records import Records, held_records
+from jax_dataloader._sources.base import Source
+from jax_dataloader._storage.storage import File
+
+_HEAD = struct.Struct("<8sI")
+
+
+@cache
+def _checksum() -> Callable[[bytes], int]:
+    crc = require("google_crc32c", "records").value
+
+    def masked(data: bytes) -> int:
+        value: int = crc(data)
+        return ((value >> 15 | value << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+    return masked
+
+
+def _is_head(head: bytes) -> bool:
+    return len(head) == 12 and _checksum()(head[:8]) == _HEAD.unpack(head)[1]
+
+
+class TFRecord(Records):
+    suffixes, compressible, options = ("tfrecord", "tfrecords"), True, ("max_row_bytes",)
+
+    def __init__(self, max_row_bytes: int = ROW_BYTES) -> None:
+        _checksum()
+        self.limit, self.identity = max_row_bytes, f"tfrecord, rows up to {max_row_bytes} bytes"
+
+    def _gzipped(self, file: File) -> bool:
+        "TensorFlow's writer leaves the name as it is when it compresses."
+        if file.compression or _is_head(head := file.read(0, min(12, file.size))):
+            return False
+        if head[:1] == b"\x78" and int.from_bytes(head[:2]) % 31 == 0:
+            raise ValueError(
+                "it is damaged, or compressed with ZLIB. Write it with GZIP, or uncompressed."
+            )
+        return head.startswith(b"\x1f\x8b")
+
+    def _records(
+        self, file: File, gzipped: bool, offset: int, stop: int | None, skip: float
+    ) -> Iterator[tuple[int, bytes]]:
+        "Each record's offset, and after the first `skip` its bytes."
+        import gzip
+
+        checksum = _checksum()
+        with (
+            file.open(offset, stop) as raw,
+            gzip.open(raw) if gzipped else nullcontext(raw) as stream,
+        ):
+            while head := stream.read(12):
+                if not _is_head(head):
+                    raise ValueError(
+                        f"the record at byte {offset} is damaged or cut short, or this is no TFRecord."
+                    )
+                if (length := int.from_bytes(head[:8], "little")) > self.limit:
+                    raise ValueError(
+                        f"the record at byte {offset} is larger than max_row_bytes={self.limit}."
+                    )
+                if passed := (skip := skip - 1) >= 0:
+                    stream.seek(length, 1)
+                data, tail = b"" if passed else stream.read(length), stream.read(4)
+                if len(tail) < 4:
+                    raise ValueError(f"the record at byte {offset} is cut short.")
+                if not passed and checksum(data) != int.from_bytes(tail, "little"):
+                    raise ValueError(f"the record at byte {offset} doesn't match its checksum.")
+                yield offset, data
+                offset += length + 16
+
+    def count(self, file: File) -> Entry:
+        records = self._records(file, gzipped := self._gzipped(file), 0, None, math.inf)
+        runs = runs_of((offset for offset, _ in records), 64, gzipped or bool(file.compression))
+        return {**runs, "gzipped": gzipped}
+
+    def of_length(self, file: File, rows: int) -> Entry:
+        return {"counts": [rows], "starts": [0], "gzipped": False}
+
+    def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
+        start, *following = entry["starts"][chunk : chunk + 2]
+        records = self._records(
+            file, entry["gzipped"], start, following[0] if following else None, skip
+        )
+        rows = rows_of_run((data for _, data in records), entry, chunk, skip)
+        return map(held_records, in_lists(rows, size))

@@ -1,0 +1,369 @@
+"""What all backends share: the pipeline, the runners, and where in training the loader stands.
+
+A backend subclass says only which runner it uses, and what a plain `collate_fn` gets.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from itertools import islice
+from typing import Any, Self, cast
+
+from jax_dataloader._base.checks import check_flag, check_int
+from jax_dataloader._loader.epoch import EpochIterator
+from jax_dataloader._loader.options import Options
+from jax_dataloader._loader.pipeline import Meter, Parts, Pipeline
+from jax_dataloader._loader.stages.collate import Unbatched
+from jax_dataloader._loader.stages.flatten import spec_of
+from jax_dataloader._plans.migrations import first_shuffles
+from jax_dataloader._plans.open_epoch import OpenEpoch
+from jax_dataloader._plans.position import Position, Progress
+from jax_dataloader._plans.remix import remix
+from jax_dataloader._plans.state import combine, decode, encode, gather_states, plain, sealed
+from jax_dataloader._runners.base import EpochResources, LoaderResources, Runner, WorkerOptions
+from jax_dataloader._runners.pools import ThreadPool
+from jax_dataloader._runners.processes import ProcessPool, process_context
+from jax_dataloader._streams.base import Context
+from jax_dataloader.collate import Collate, Traced, Wrapped
+
+
+def _collate_for(
+    collate: Any, stacks_columns: bool, unbatched: bool, columnar: bool
+) -> Collate | None:
+    if collate is not None and not isinstance(collate, Collate):
+        collate = Wrapped(collate, "batch" if columnar and stacks_columns else "samples")
+    return Unbatched(collate) if unbatched else cast("Collate | None", collate)
+
+
+class BaseDataLoader:
+    "A loader that runs in a plain loop. It takes the arguments of `DataLoader`, except `backend`."
+
+    native_options: tuple[str, ...] = ()
+    default_worker_type = "thread"
+    stacks_columns = True  # a plain function gets a columnar dataset's batch, not its samples
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = False,
+        num_workers: int = 0,
+        drop_last: bool = False,
+        generator: Any = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        **options: Any,
+    ) -> None:
+        options.update(batch_size=batch_size, shuffle=shuffle, num_workers=num_workers)
+        options.update(drop_last=drop_last, generator=generator, collate_fn=collate_fn)
+        given, self._native = Options.parse(options, self.native_options)
+        self.dataset, self.batch_size, self.collate_fn = dataset, given.batch_size, collate_fn
+        collate = self._trace(collate_fn) if isinstance(collate_fn, Traced) else collate_fn
+        collate_for = partial(_collate_for, collate, self.stacks_columns, given.batch_size is None)
+        self._data = dataset
+        self._progress = Progress()
+        self._pipeline = pipeline = Pipeline(dataset, Parts(given, collate_for, given.pins()))
+        self._parts = pipeline.parts
+        # A class that we don't know may keep a position in a file, which threads would share.
+        default_type = "process" if pipeline.opener.reads_own_class else self.default_worker_type
+        self._parts.workers = given.workers(default_type)
+        self._start_afresh()
+        spans = pipeline.target is not None and pipeline.target.is_global
+        self._seed = given.seed(many=spans or pipeline.plan.shard.total > 1)
+        given.generator = None
+
+    def _start_afresh(self) -> None:
+        "Have no workers and no iterator."
+        workers = self._parts.workers
+        self._resources = LoaderResources(self._runner(workers, **self._native), workers)
+        self._iterators: weakref.WeakSet[EpochIterator] = weakref.WeakSet()  # that `iter` gave
+        self._iterator: EpochIterator | None = None  # behind `next(loader)`, or of endless data
+
+    def _runner(self, workers: WorkerOptions | None, **native: object) -> Callable[[], Runner]:
+        "What makes this backend's runners."
+        if workers is None:
+            return Runner
+        if workers.kind == "thread":
+            return partial(ThreadPool, workers)
+        split = self._parts.options.presplit in ("workers", "both")
+        return partial(ProcessPool, workers, process_context(), loads_torch=split)
+
+    def _trace(self, collate: Traced) -> Collate:
+        raise ValueError(
+            "collate_fn=on_tensors(fn) needs backend='tensorflow'. Use on_batch(fn) on the others."
+        )
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy has its own workers, and its `next` goes on where this loader's does. A worker gets
+        one if the `collate_fn` is a method of the loader's owner."""
+        progress = copy.copy(self._progress)
+        progress.opened = None
+        if self._iterator is not None:
+            progress.move(*progress.current())
+        start, latest = (
+            dataclasses.replace(at, stream_state=plain(at.stream_state))
+            for at in (progress.start, progress.latest)
+        )
+        progress.start, progress.latest = (
+            start,
+            start if progress.latest is progress.start else latest,
+        )
+        running = dict.fromkeys(("_pipeline", "_resources", "_iterators", "_iterator"))
+        return {**vars(self), **running, "_progress": progress}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        device = self._parts.options.device
+        memo[id(device)] = device  # JAX's devices can't be copied
+        other = memo[id(self)] = object.__new__(type(self))
+        vars(other).update(copy.deepcopy(self.__getstate__(), memo))
+        return other
+
+    def _current(self, thorough: bool = False) -> Pipeline:
+        "The pipeline for the dataset as it is now."
+        if (
+            self._resources is None
+        ):  # in a copy, whose parts may not all have existed when it was made
+            self._start_afresh()
+        if self._pipeline is None or self._pipeline.stale(thorough):
+            self._pipeline = Pipeline(self._data, self._parts)
+            if self._pipeline.plan.endless:
+                self._iterator = None
+        return self._pipeline
+
+    def _context(
+        self, pipeline: Pipeline, seed: int, at: Position, purpose: Any = "train"
+    ) -> Context:
+        # Workers that have state of their own must not have been used when the epoch starts.
+        own_state = self._parts.options.worker_init_fn is not None or bool(
+            pipeline.opener.split_workers
+        )
+        key = seed, at.epoch, at.step, pipeline.plan.shard.number
+        resources = EpochResources(
+            self._resources, pipeline.payload, key, temporary=own_state and purpose != "train"
+        )
+        start = self._progress.start
+        if purpose == "train":
+            upcoming = at.step == 0
+        else:
+            upcoming = (start.epoch, start.step) == (at.epoch, 0) and not self._progress.opened
+        report = self._parts.skipped.add if purpose == "train" else None
+        return Context(seed, at.epoch, resources, purpose, upcoming, report_skipped=report)
+
+    def _move(self, to: Position, next_epoch: int) -> None:
+        opened = self._progress.opened if to is self._progress.start else None
+        self._progress.move(to, next_epoch)
+        self._progress.opened = opened
+        if self._iterator and self._iterator.at is not to:
+            self._iterator = None
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._current().plan.endless:
+            busy = any(each.usable for each in self._iterators)
+            iterator = self._begin()
+            # A restore couldn't repeat a pass that was begun within another and then kept.
+            iterator.may_be_look = not (busy and iterator.kept_after_look)
+            self._iterators.add(iterator)
+            return iterator
+        if not (self._iterator and self._iterator.usable):
+            self._iterator = self._begin()
+        return self._iterator
+
+    def _begin(self) -> EpochIterator:
+        "An iterator from the loader's position on."
+        pipeline = self._current(thorough=True)
+        progress = self._progress
+        opened, progress.opened = progress.opened, None
+        if pipeline.plan.endless:  # an earlier iterator must not move the new one's position
+            progress.start = copy.copy(progress.start)
+        at = progress.begin(pipeline.plan.endless)
+        at.end = pipeline.plan.end(self._seed, at) or None
+        if shortcut := pipeline.shortcut(self._seed, at, self._resources.make):
+            return EpochIterator(shortcut, None, at, progress)
+
+        if opened is None or not opened.context.resources.can_take(pipeline.payload):
+            context = self._context(pipeline, self._seed, at)
+            opened = OpenEpoch(pipeline.tasks(at, context), context)
+        resources = opened.context.resources
+        resources.payload = pipeline.payload
+        resources.note_settings()
+        batches = pipeline.run(opened.tasks(lambda: at.handed_over), opened.context)
+        iterator = EpochIterator(batches, resources, at, progress)
+        if any(passes.moved_by_reading for passes in pipeline.opener.passes):
+            iterator.kept_after_look = opened
+        return iterator
+
+    def __next__(self) -> Any:
+        iterator = self._iterator = self._iterator or self._begin()
+        try:
+            return next(iterator)
+        except (StopIteration, KeyboardInterrupt):
+            self._iterator = None
+            raise
+
+    def __len__(self) -> int:
+        if (
+            steps := self._current().plan.steps_in(self._seed, self._progress.current()[0].epoch)
+        ) is None:
+            raise TypeError("The loader has no len(), as its data is endless or of unknown length.")
+        return steps
+
+    def __bool__(self) -> bool:
+        return self._current().plan.steps != 0
+
+    @property
+    def epoch(self) -> int:
+        return self._progress.start.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        if (epoch := check_int("epoch", epoch, 0)) == self.epoch:  # keeps a restored position
+            self._move(self._progress.start, self._progress.next_epoch)
+        else:
+            self._move(Position(epoch), epoch + 1)
+
+    @property
+    def step(self) -> int:
+        return self._progress.current()[0].step
+
+    @property
+    def sampler(self) -> Any:
+        return self._parts.options.sampler
+
+    @property
+    def batch_sampler(self) -> Any:
+        return self._parts.options.batch_sampler
+
+    def _position(self, step: int, epoch: int | None, last: int) -> tuple[Position, int | None]:
+        "A step of an epoch, and the end of that epoch if known. The step is `last` before it at most."
+        at, plan = self._progress.current()[0], self._current().plan
+        at = (
+            at
+            if epoch is None or check_int("epoch", epoch, 0) == at.epoch
+            else Position(int(epoch))
+        )
+        at = at.moved(check_int("step", step, 0), plan.stride)
+        plan.check_reachable(at)
+        end = plan.end(self._seed, at) if plan.counted or at.origin[0] else plan.steps
+        if end is not None and at.step > end - last:
+            raise IndexError(f"step is {step}, but epoch {at.epoch} has {end} steps.")
+        return at, end
+
+    def set_step(self, step: int) -> None:
+        (at, end), next_epoch = self._position(step, None, 0), self._progress.current()[1]
+        self._move(
+            *(
+                (Position(next_epoch), next_epoch + 1)
+                if at.step and at.step == end
+                else (at, next_epoch)
+            )
+        )
+
+    def _look(
+        self, at: Position, purpose: str, count: int, meter: Meter | None = None
+    ) -> EpochIterator:
+        "Batches from `at` on, by the same stages as an epoch's. The loader doesn't move."
+        pipeline = self._current(thorough=True)
+        context = self._context(pipeline, self._seed, at, purpose)
+        known = pipeline.first if purpose == "peek" else None
+        tasks = iter([known]) if known else islice(pipeline.tasks(at, context), count)
+        return EpochIterator(pipeline.run(tasks, context, meter), context.resources, at, Progress())
+
+    def batch_at(self, step: int, epoch: int | None = None) -> Any:
+        at = self._position(step, epoch, 1)[0]
+        for batch in list(self._look(at, "exact", 1)):
+            return batch
+        raise IndexError(f"step is {step}, but epoch {at.epoch} has fewer steps.")
+
+    @property
+    def element_spec(self) -> Any:
+        for batch in list(self._look(Position(self.epoch), "peek", 1)):
+            return spec_of(batch)
+        raise ValueError("The loader has no batches, so it has no element_spec.")
+
+    def rehearse(self, steps: int, meter: Meter) -> tuple[Pipeline, Iterator[Any]]:
+        "For `diagnose`: the pipeline, and the first batches of the next epoch under a meter."
+        return self._current(thorough=True), self._look(Position(self.epoch), "copy", steps, meter)
+
+    @property
+    def skipped(self) -> list[Any]:
+        return self._parts.skipped.rows()
+
+    def state_dict(self, *, all_shards: bool = False) -> dict[str, Any]:
+        at, next_epoch = self._progress.current()
+        plan = (self._pipeline if at.step and self._pipeline else self._current()).plan
+        state = encode(self._seed, at, next_epoch, plan)
+        if not (check_flag("all_shards", all_shards) and plan.lanes and not plan.counted):
+            return state
+        if plan.shard.total > 1 and import_module("jax").process_count() == 1:
+            raise ValueError(
+                "all_shards=True gathers the shards' states under jax.distributed, which is not "
+                "running. Save each shard's state, and give load_state_dict the list of them."
+            )
+        return sealed(combine(gather_states(state))) if plan.shard.total > 1 else state
+
+    def load_state_dict(
+        self, state: dict[str, Any] | list[dict[str, Any]], *, strict: bool = True
+    ) -> None:
+        saved = combine(state)
+        seed = int(saved["seed"])
+        next_epoch = saved["then"]
+        pipeline = self._with_shuffles_of(saved)
+        saved, recipe, changes = remix(saved, pipeline.plan, check_flag("strict", strict))
+        lanes = saved["plan"].get("num_lanes")
+        other_lanes = lanes and pipeline.plan.lanes not in (None, lanes)
+        if other_lanes or recipe != pipeline.parts.recipe:
+            pipeline = Pipeline(self._data, replace(pipeline.parts, lanes=lanes, recipe=recipe))
+        at = decode(saved, pipeline.plan, strict, remixed=bool(changes))
+
+        context = self._context(pipeline, seed, at)
+        pipeline.plan.repeat_passes(saved["passes"], context)
+        at.end = pipeline.plan.end(seed, at)
+        opened = None
+        if at.stream_state:  # checked now, so that a state that can't be resumed changes nothing
+            opened = OpenEpoch(pipeline.tasks(at, context), context)
+            if opened.is_empty():
+                opened = None
+                at.end = at.step
+        if at.step and at.at_end:
+            at = Position(next_epoch)
+            next_epoch += 1
+        if not opened:
+            context.resources.release()
+        if changes:
+            warnings.warn(changes, stacklevel=3)
+
+        self._move(at, next_epoch)
+        self._progress.opened = opened
+        self._seed = seed
+        self._pipeline = pipeline
+        self._parts = pipeline.parts
+
+    def _with_shuffles_of(self, state: dict[str, Any]) -> Pipeline:
+        "The pipeline that shuffles as the one did that saved `state`."
+        pipeline = self._current(thorough=True)
+        if self._parts.first_shuffles:
+            pipeline = Pipeline(self._data, replace(self._parts, first_shuffles=frozenset()))
+        if pipeline.opener.mended_shuffle and (names := first_shuffles(state, pipeline.plan)):
+            pipeline = Pipeline(self._data, replace(self._parts, first_shuffles=names))
+        return pipeline
+
+    get_state, set_state = state_dict, load_state_dict
+
+    def close(self) -> None:
+        opened = self._progress.opened
+        if opened and opened.context.resources.has_workers:
+            self._progress.opened = None
+        if self._resources is not None:
+            self._resources.close()
+        self._iterator = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,76 @@
+"""The base classes of datasets that open themselves: indexed views, and chains that are read as
+streams.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any, cast
+
+import numpy as np
+
+from jax_dataloader._base.dataset import Dataset
+from jax_dataloader._base.tasks import Task
+from jax_dataloader._loader.opener import Opener
+from jax_dataloader._runners.base import EpochResources, LoaderResources, Payload, Runner
+from jax_dataloader._sources.base import Source, Want
+from jax_dataloader._streams.base import Context, Cursor, Run, Stream
+from jax_dataloader.random import fresh_seed
+
+
+class Chain:
+    "A dataset of this package's that is read as a stream."
+
+    def _open(self, opener: Opener) -> Stream:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Any]:
+        "The samples, unshuffled."
+        resources = EpochResources(
+            LoaderResources(Runner, None), Payload([], None, None), (0,), temporary=True
+        )
+        run = Run(Context(seed := fresh_seed(), 0, resources), seed, 0)
+        try:
+            cursor = Cursor(self._open(Opener()), run, 1)
+            while (block := cursor.take(1)).size:
+                yield block.read(Want("samples"), Task(seed, 0, 0, 0, block).visit())[0]
+        finally:
+            resources.release()
+
+
+class _Opened:
+    "A view's own source, for `len` and indexing outside a loader."
+
+    def __init__(self) -> None:
+        self.opener: Opener | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Opened, ()
+
+    def of(self, view: View, check: bool) -> _Opened:
+        if self.opener is None or (check and self.opener.resized()):
+            opener = Opener()
+            self.source = view._open(opener)
+            self.opener, self.read = opener, None
+        return self
+
+
+class View(Dataset):
+    "An indexed dataset of this package's, which reads through the datasets inside it."
+
+    def _open(self, opener: Opener) -> Source:
+        raise NotImplementedError
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        vars(self)["_opened"] = _Opened()
+
+    def __len__(self) -> int:
+        return cast(_Opened, vars(self)["_opened"]).of(self, True).source.size
+
+    def __getitem__(self, index: Any) -> Any:
+        opened, index = vars(self)["_opened"], operator.index(index)
+        source = opened.of(self, not 0 <= index < opened.of(self, False).source.size).source
+        opened.read = opened.read or source.reader(Want("samples"))
+        return opened.read(np.array([range(source.size)[index]]), None)[0]

@@ -1,0 +1,86 @@
+"""The iterator that a user gets, and what becomes of its epoch when it fails or is dropped."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+from typing import Any, Self, TypeAlias
+
+from jax_dataloader._base.failures import Failure
+from jax_dataloader._plans.open_epoch import OpenEpoch
+from jax_dataloader._plans.position import Position, Progress
+from jax_dataloader._runners.base import EpochResources
+
+# Each batch, after the step and the stream state that follow it.
+Batches: TypeAlias = Iterator[tuple[int, Any, Any]]
+
+
+class EpochIterator:
+    """Hands over an epoch's batches, and moves its position with each. It goes on after a batch that
+    is a `Failure`. Any other error, and Ctrl-C, ends the epoch, but not in silence."""
+
+    def __init__(
+        self, batches: Batches, resources: EpochResources | None, at: Position, progress: Progress
+    ) -> None:
+        self.batches = batches
+        self.resources = resources
+        self.at = at
+        self.progress = progress
+        self.usable = True  # it has met no error, and is not closed
+        self.may_be_look = False
+        self.kept_after_look: OpenEpoch | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        at = self.at
+        try:
+            step, stream_state, batch = next(self.batches)
+            if type(batch) is not Failure:
+                at.step = step
+                at.stream_state = stream_state
+                at.handed_over += 1
+                self.progress.latest = at
+                return batch
+            if not isinstance(batch.error, Exception):
+                batch.throw()
+        except StopIteration:
+            at.end = at.step
+            self.progress.latest = at
+            self.close()
+            raise
+        except BaseException as error:
+            self._break_off(error)
+            raise
+        self.usable = False
+        batch.throw()
+
+    def _break_off(self, cause: BaseException) -> None:
+        self.kept_after_look = None
+        if self.resources:
+            self.resources.release(failed=True)
+        self.close()
+        error = RuntimeError(
+            f"This epoch can't go on after {cause!r}. Load a saved state, or call iter(loader) for "
+            "a new epoch."
+        )
+        self.batches = iter([(0, None, Failure(error))])
+
+    def close(self) -> None:
+        "Drop the rest of the epoch."
+        if isinstance(self.batches, Generator):
+            self.batches.close()
+        looked = self.may_be_look and self.progress.drop(self.at)
+        kept = self.kept_after_look
+        if looked and kept and kept.seen is not None:
+            self.progress.opened = kept
+        elif self.resources:
+            self.resources.release()
+        self.batches = iter(())
+        self.resources = self.kept_after_look = None
+        self.at = Position(0)
+        self.progress = Progress()
+        self.usable = False
+
+    def __del__(self) -> None:
+        self.close()

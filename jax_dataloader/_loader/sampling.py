@@ -1,0 +1,187 @@
+"""The options that decide which rows are read, and the plan that they ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+
+from jax_dataloader._adapters.base import Adapter, Indices
+from jax_dataloader._adapters.passes import Passes
+from jax_dataloader._adapters.replay import Replayed
+from jax_dataloader._base.checks import (
+    check_choice,
+    check_flag,
+    check_int,
+    check_optional_int,
+    check_rows,
+    option,
+)
+from jax_dataloader._base.permute import Lookup
+from jax_dataloader._base.tasks import Lane, Shard
+from jax_dataloader._loader.datasets import View
+from jax_dataloader._loader.opener import Opener
+from jax_dataloader._plans.base import GroupPlan, Plan, SlicePlan
+from jax_dataloader._plans.streamed import SamplerPlan, StreamPlan
+from jax_dataloader._sources.base import Source, Want
+from jax_dataloader._sources.foreign import frame_columns
+from jax_dataloader._streams.base import Stream
+from jax_dataloader._streams.ordered import Order, Ordered
+from jax_dataloader.samplers import BatchSampler, Sampler, WeightedSampler
+
+
+def _iterable(name: str, value: object) -> Any:
+    if not isinstance(value, Iterable):
+        raise TypeError(f"{name} must be an iterable, but got {value!r}.")
+    return value
+
+
+class _Sampled(Order):
+    "The order of a built-in sampler of single rows."
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler, self.length = sampler, len(sampler)
+
+    def rows(self, seed: int, epoch: int, lane: Lane) -> Lookup:
+        return cast(Lookup, self.sampler.order(seed, epoch))
+
+    def describe(self) -> str:
+        return cast(str, self.sampler.describe())
+
+
+class _Indexing:
+    "`dataset[item]` for any item that a sampler gives."
+
+    def __init__(self, dataset: Any, source: Source) -> None:
+        by_rows = isinstance(dataset, tuple | Mapping | View) or frame_columns(dataset) is not None
+        self.dataset, self.source = dataset, source if by_rows else None
+
+    def __call__(self, item: Any) -> Any:
+        if self.source is None:
+            return self.dataset[item]
+        single = np.ndim(item) == 0 and not isinstance(item, slice)
+        numbers = range(self.source.size)[item] if isinstance(item, slice) else np.ravel(item)
+        rows = check_rows("sampler", numbers, self.source.size)
+        data = self.source.reader(Want("samples" if single else "batch"))(rows, None)
+        return data[0] if single else data
+
+
+@dataclass(eq=False)
+class Sampling:
+    "`DataLoader` documents these."
+
+    batch_size: int | None = option(1, check_optional_int)
+    shuffle: bool = option(False, check_flag, none_is_default=True)
+    drop_last: bool = option(False, check_flag)
+    sampler: Any = option(None, _iterable, replaces=("shuffle",))
+    batch_sampler: Any = option(
+        None, _iterable, replaces=("batch_size", "shuffle", "sampler", "drop_last")
+    )
+    shuffle_buffer: int | None = option(None, check_int, needs=("shuffle",))
+    on_error: str = option("raise", partial(check_choice, choices=("raise", "skip")))
+    num_lanes: int | None = option(None, check_int)
+    presplit: str | None = option(None, partial(check_choice, choices=("hosts", "workers", "both")))
+
+    def opener(self, num_workers: int, known: list[Passes]) -> Opener:
+        workers = num_workers if self.presplit in ("workers", "both") else 0
+        hosts = self.presplit in ("hosts", "both")
+        return Opener(
+            self.shuffle, self.shuffle_buffer, self.on_error == "skip", hosts, workers, known
+        )
+
+    def plan(self, dataset: Any, opener: Opener, shard: Shard, saved_lanes: int | None) -> Plan:
+        found, size = opener.open(dataset), self.batch_size or 1
+        sampled = self.sampler is not None or self.batch_sampler is not None
+        if sampled and isinstance(found, Stream):
+            raise ValueError(
+                f"{'batch_' * (self.sampler is None)}sampler needs a dataset with indices, but "
+                "this one is a stream. Filter it yourself, and shuffle it with shuffle=True."
+            )
+        plan: Plan
+        if isinstance(found, Source) and sampled:
+            plan = self._sampled(dataset, found, opener, shard)
+        else:
+            stream = opener.in_order(found) if isinstance(found, Source) else found
+            lanes = self._lanes(stream, opener, shard, saved_lanes)
+            if isinstance(stream, Ordered):
+                plan = SlicePlan(stream, size, self.drop_last, shard, lanes)
+            else:
+                plan = StreamPlan(stream, size, self.drop_last, shard, lanes)
+                plan.replayed = None if stream.endless else next(iter(opener.streams), None)
+        self._check_all_used(plan, opener)
+        return plan
+
+    def _sampled(self, dataset: object, source: Source, opener: Opener, shard: Shard) -> Plan:
+        batches, size = self.sampler is None, self.batch_size or 1
+        sampler = self.batch_sampler if batches else self.sampler
+        opener.warn_of_random_reads(source)
+        if isinstance(sampler, Sampler) and sampler.size != source.size:
+            raise ValueError(
+                f"The {type(sampler).__name__} is for {sampler.size} rows, but the dataset has "
+                f"{source.size}."
+            )
+        if self.batch_size is None and not batches and not isinstance(sampler, WeightedSampler):
+            adapter = Adapter(sampler)
+            adapter.name = "sampler"
+            if shard.total > 1:
+                Indices(sampler, source.size, whole_batches=False).check_shards()
+            items = Replayed(opener.passes_over(adapter, dataset))
+            step = opener.step(_Indexing(dataset, source), False, "indexing")
+            plan = StreamPlan(items.apply(step), 1, self.drop_last, shard, None)
+            plan.replayed = items
+            return plan
+        if not isinstance(sampler, Sampler):
+            passes = opener.passes_over(Indices(sampler, source.size, batches), dataset)
+            return SamplerPlan(source, passes, size, self.drop_last, shard)
+        if isinstance(sampler, BatchSampler) != batches:
+            gives, wrong = ("single rows", "batch_") if batches else ("whole batches", "")
+            raise TypeError(
+                f"A {type(sampler).__name__} gives {gives}. "
+                f"Pass it as {'batch_' * (not batches)}sampler=, not {wrong}sampler=."
+            )
+        if isinstance(sampler, BatchSampler):
+            return GroupPlan(source, sampler, shard)
+        return SlicePlan(Ordered(source, _Sampled(sampler)), size, self.drop_last, shard, None)
+
+    def _lanes(self, stream: Stream, opener: Opener, shard: Shard, saved: int | None) -> int | None:
+        if opener.split_hosts:
+            if self.num_lanes:
+                raise ValueError(
+                    "With presplit, the stream decides what each host reads. Omit num_lanes."
+                )
+            return shard.total
+        if not (stream.endless or stream.has_lanes):
+            return None
+        lanes, batch = self.num_lanes or saved or shard.total, (self.batch_size or 1) * shard.total
+        if lanes % shard.total or batch % lanes:
+            raise ValueError(
+                f"num_lanes is {lanes}{' in the state' * (lanes == saved)}. It must be a multiple "
+                f"of the {shard.total} shards, and divide the global batch of {batch} rows."
+            )
+        return lanes
+
+    def _check_all_used(self, plan: Plan, opener: Opener) -> None:
+        if self.shuffle_buffer and not opener.buffer_used:
+            raise ValueError(
+                "shuffle_buffer is for streams, and for data that is stored in chunks. This "
+                "dataset is shuffled whole. Omit it."
+            )
+        if self.num_lanes and not plan.lanes:
+            raise ValueError(
+                "num_lanes is for files, chunk order and endless data. This dataset has no lanes: "
+                "it resumes on any number of shards without them. Omit it."
+            )
+        if self.presplit and not opener.streams:
+            raise ValueError(
+                "presplit is for streams that split themselves, but this dataset has indices. Omit it."
+            )
+        if opener.skip and opener.streams:
+            raise ValueError(
+                "on_error needs a dataset with indices, but this one is a stream. Filter it yourself."
+            )
+        if plan.shard.total > 1 and not opener.split_hosts:
+            for passes in opener.passes:
+                passes.adapter.check_shards()

@@ -1,0 +1,216 @@
+"""Give batches their static shape: filler rows, empty batches and microbatches.
+
+These work on what the `collate_fn` returned, which may be anything. Where it isn't clear which of
+its axes or lists hold the rows, one row is collated as batches of two and of three, and whatever
+grows holds the rows.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterable
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from jax_dataloader._base.checks import Array, is_a
+from jax_dataloader._columns.columns import Column, convert
+from jax_dataloader._columns.joining import take_rows
+from jax_dataloader._columns.tree import Path, children, field_name, is_array, rebuild, tree_map
+from jax_dataloader._loader.stages.base import Read, Stage, Work
+from jax_dataloader._loader.stages.collate import Collating
+from jax_dataloader._sources.base import Source
+from jax_dataloader._streams.block import Block
+
+
+def _fields(node: Any) -> Any:
+    "As `children`, and also the attributes of a plain object."
+    if (fields := children(node)) is not None or is_array(node) or callable(node):
+        return fields
+    return getattr(node, "__dict__", None) or None
+
+
+def _zeros(like: Any, shape: tuple[int, ...]) -> Any:
+    if is_a(like, "torch", "Tensor"):
+        return like.new_zeros(shape)
+    if is_a(like, "tensorflow", "Tensor"):
+        return sys.modules["tensorflow"].zeros(shape, like.dtype)
+    return (np if isinstance(like, np.ndarray) else like.__array_namespace__()).zeros(
+        shape, like.dtype
+    )
+
+
+def _blank_row(leaf: Any, _: Path) -> Any:
+    if is_array(leaf):
+        return _zeros(leaf, leaf.shape)
+    return type(leaf)() if isinstance(leaf, str | bytes | int | float | list) else None
+
+
+def _blank(two: Any, three: Any, size: int, path: Path = ()) -> Any:
+    "A batch of `size` rows of zeros, laid out like these batches of two and of three rows."
+    if two is None:
+        return None
+    if is_array(two):
+        axes = [axis for axis, (a, b) in enumerate(zip(two.shape, three.shape)) if a != b]
+        if axes and all(3 * two.shape[axis] == 2 * three.shape[axis] for axis in axes):
+            shape = [n // 2 * size if axis in axes else n for axis, n in enumerate(two.shape)]
+            return _zeros(two, tuple(shape))
+    elif type(two) in (list, tuple) and (len(two), len(three)) == (2, 3):
+        return type(two)(tree_map(_blank_row, two[0]) for _ in range(size))
+    elif (fields := _fields(two)) is not None and set(fields) == set(others := _fields(three)):
+        return rebuild(two, {k: _blank(v, others[k], size, (*path, k)) for k, v in fields.items()})
+    raise ValueError(
+        f"Cannot make an empty batch: {field_name(path)} ({type(two).__name__}) has no axis with "
+        "one entry for each row. Return only per-row values from collate_fn, and compute the rest "
+        "in the training step."
+    )
+
+
+def _pick(node: Any, rows: Array) -> Any:
+    "Rows of an array or a list, laid out as `rows` is."
+    if is_a(node, "tensorflow", "Tensor"):
+        return sys.modules["tensorflow"].gather(node, rows)
+    if is_array(node):
+        return node[rows]
+    return type(node)(_pick(node, row) if row.ndim else node[row] for row in rows)
+
+
+class Fill(Stage):
+    name = "collate"
+
+    def __init__(
+        self,
+        read: Read,
+        collating: Collating | None,
+        pad_batches: bool | int,
+        microbatches: int | None,
+        keeps_steps: bool = True,  # A batch that has lost all its rows is handed over all the same
+        examples: Source | None = None,  # Rows like a stream's own, for such a batch
+    ) -> None:
+        self.read, self.collating, self.keeps_steps, self.examples = (
+            read,
+            collating,
+            keeps_steps,
+            examples,
+        )
+        self.pad_batches, self.microbatches = pad_batches, microbatches
+        # A user's full batches are walked too, so that a misfit shows in the first one.
+        self.walks_all = bool(
+            microbatches or (pad_batches and collating and not collating.collate.builtin)
+        )
+        self.probes: dict[int | None, tuple[Any, Any]] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "probes": {}}
+
+    def __call__(self, work: Work) -> Work:
+        count = work.size
+        if not count and work.skipped and not self.keeps_steps:
+            return work
+        if not count and self.read.refill:
+            work.size = count = work.task.rows.size
+            work.data = self._copies(self.one_row(work), count)
+        work.size = self.full_size(work)
+        if not count:
+            work.data, count = _blank(*self._probe(work), work.size), work.size
+        if count and (work.size > count or self.walks_all):
+            work.data = self._arrange(work.data, (), count, work)
+        return work
+
+    def full_size(self, work: Work) -> int:
+        "The rows of the batch with its filler."
+        extent = work.task.extent
+        if self.pad_batches is True:
+            return extent.limit or work.size
+        if self.pad_batches:
+            multiples = math.ceil(extent.widest / self.pad_batches)
+            return max(multiples, 1) * self.pad_batches
+        return int(work.task.rows.size) if self.read.refill else work.size
+
+    def _arrange(self, node: Any, path: Path, count: int, work: Work) -> Any:
+        "Repeat the `count` rows up to the batch's size, and part them into microbatches."
+        parts, size = self.microbatches, work.size
+        if is_array(node):
+            if node.ndim and node.shape[0] != count:
+                raise ValueError(
+                    f"{'microbatches' if parts else 'pad_batches'} can't fill {field_name(path)}: "
+                    f"its shape is {tuple(node.shape)}, but the batch has {count} rows. Make "
+                    "collate_fn return arrays with the rows on their first axis."
+                )
+            if not node.ndim or (size == count and not parts):
+                return node
+            if parts and size == count and isinstance(node, np.ndarray):
+                return node.reshape(parts, size // parts, *node.shape[1:])
+        elif (
+            type(node) not in (list, tuple)
+            or len(node) != count
+            or not self._holds_rows(node, path, work)
+        ):
+            if (fields := _fields(node)) is None:
+                return node
+            return rebuild(
+                node, {k: self._arrange(v, (*path, k), count, work) for k, v in fields.items()}
+            )
+        elif size == count and not parts:
+            return node
+        rows = np.arange(size) % count
+        return _pick(node, rows.reshape(parts, -1) if parts else rows)
+
+    def _holds_rows(self, node: Any, path: Path, work: Work) -> bool:
+        "`[x, y]` in a batch of two could be fields or rows; only another batch size tells."
+        unchanged = work.size == len(node) and not self.microbatches
+        if unchanged or all(isinstance(value, str | bytes) for value in node):
+            return True
+        two, three = self._probe(work)
+        for key in path:
+            two, three = _fields(two)[key], _fields(three)[key]
+        return len(two) != len(three)
+
+    def one_row(self, work: Work) -> Work:
+        "Some row that can be read, as columns or as a list of one sample."
+        task, source, want = work.task, self.read.source, self.read.want
+        read = Read(
+            source, want._replace(form="columns") if want.form == "batch" else want, self.read.skip
+        )
+        spares: Iterable[Any] = ()
+        if source is None:
+            block = task.extent.probe
+            candidates: Any = (block.take(slice(i, i + 1)) for i in range(block.size))
+            if examples := self.examples:
+                spread = np.linspace(0, examples.size - 1, 100).astype(np.int64)
+                spares = (Block.of(examples, row) for row in spread[:, None])
+        else:
+            first = (
+                task.rows[0 if work.kept is None else work.kept[0]]
+                if work.count
+                else task.extent.probe
+            )
+            candidates = (np.array([(first + i) % source.size]) for i in range(source.size))
+            spares = np.linspace(0, source.size - 1, min(source.size, 100)).astype(np.int64)[
+                :, None
+            ]
+        errors = None
+        for rows in chain(islice(candidates, 100), spares):
+            if (one := read(task._replace(rows=rows, position=-1))).count:
+                return one
+            errors = one.skipped
+        raise RuntimeError(
+            "Cannot make an empty batch, as no row could be read to learn its layout: "
+            f"{errors or 'the dataset is empty'}."
+        )
+
+    def _probe(self, work: Work) -> tuple[Any, Any]:
+        "One row collated as batches of two and of three. It is read once, as reading may be random."
+        if (key := work.task.extent.bucket_key) not in self.probes:
+            one = self.one_row(work)
+            self.probes[key] = self._copies(one, 2), self._copies(one, 3)
+        return self.probes[key]
+
+    def _copies(self, one: Work, count: int) -> Any:
+        "One row, collated as a batch of `count`."
+        form = self.read.want.form
+        columns = Column(one.data) if form == "samples" else one.data
+        data = convert(take_rows(columns, np.zeros(count, np.int64), copy=True), form)
+        return self.collating(Work(one.task, data, count)).data if self.collating else data

@@ -1,1 +1,0 @@
-"""From a dataset to the source or stream that reads it."""

@@ -1,1 +1,0 @@
-"""Writing a dataset to a folder."""

@@ -1,1 +1,0 @@
-"""Folders of files as indexed data: finding, counting and decoding them."""

@@ -1,0 +1,1 @@
+"""What a chain does to rows: map, filter, pack, repeat and mix."""

@@ -1,0 +1,166 @@
+"""Steps whose work on each block runs on the workers, and may drop rows.
+
+A block that can be read again cheaply stays where it is, and only the choice of rows comes back.
+Where reading ran the user's code, the results come back too, so that it runs once for each row.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jax_dataloader._base.checks import Array
+from jax_dataloader._base.draws import Visit
+from jax_dataloader._base.failures import unwrap
+from jax_dataloader._base.naming import Where
+from jax_dataloader._base.tasks import Lane, Shared, Task
+from jax_dataloader._columns.tree import to_numpy
+from jax_dataloader._runners.base import Job
+from jax_dataloader._sources.base import Source, Want
+from jax_dataloader._sources.held import Columns, Items, whole
+from jax_dataloader._sources.skipping import identify, read_skipping
+from jax_dataloader._steps.map import Step
+from jax_dataloader._streams.base import Blocks, Cursor, Run, Stream
+from jax_dataloader._streams.block import INDEX, ORIGIN, PART, ROW, Block
+
+_SILENT_ROWS = 1_000_000  # dropped in a row from endless data of unknown size, before a warning
+
+
+class BlockWork(Shared):
+    "A job's one stage: what a step does to the rows of each part of a block."
+
+    skip = False  # rows that can't be read are left out
+    where: Where | None = None
+
+    def read(
+        self, source: Source, want: Want, rows: Array, visit: Visit, skipped: dict[int, str]
+    ) -> tuple[Any, Array]:
+        "The data, and the places in `rows` that it comes from. The others go into `skipped`."
+        if not self.skip or source.pure:
+            return source.reader(want)(rows, visit), np.arange(len(rows))
+        data, kept, errors = read_skipping(source, want, rows, visit)
+        skipped.update(errors)
+        return data, kept
+
+    def process(
+        self, source: Source, rows: Array, visit: Visit, skipped: dict[int, str]
+    ) -> tuple[Array, Source | None]:
+        "The places of the rows to keep, and a source of just those if they are now held anew."
+        raise NotImplementedError
+
+    def __call__(self, task: Task) -> tuple[list[tuple[Array, Source | None]], dict[int, str]]:
+        results, skipped, visit = [], dict[int, str](), task.visit(self.where)
+        for picks, part in task.rows.by_part():
+            errors: dict[int, str] = {}
+            kept, held = self.process(
+                part.parts[0], part.table[:, ROW].copy(), visit.select(picks), errors
+            )
+            results.append((picks[kept], held))
+            skipped.update({int(picks[place]): error for place, error in errors.items()})
+        return results, skipped
+
+
+class Keep(BlockWork):
+    "Asks a user's function which rows to keep."
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+
+    def _mask(self, source: Source, rows: Array, visit: Visit) -> Array:
+        step = self.step
+        data = source.reader(Want("batch" if step.batched else "samples", private=True))(
+            rows, visit
+        )
+        if not step.batched:
+            return np.array(step.run(lambda sample: bool(step.fn(sample)), data, rows, visit), bool)
+        mask = to_numpy(step.run(step.fn, data, rows, visit))
+        if mask.shape != rows.shape or mask.dtype != bool:
+            raise ValueError(
+                f"A batched filter must return a bool for each of its {len(rows)} rows, but gave "
+                f"{mask.dtype} values of shape {mask.shape}."
+            )
+        return mask
+
+    def process(
+        self, source: Source, rows: Array, visit: Visit, skipped: dict[int, str]
+    ) -> tuple[Array, Source | None]:
+        if source.rereadable and (source.pure or not self.skip):
+            return np.flatnonzero(self._mask(source, rows, visit)), None
+        data, read = self.read(
+            source, Want("columns" if source.columnar else "samples"), rows, visit, skipped
+        )
+        if not len(read):
+            return read, None
+        held = Columns(data, len(read)) if source.columnar else Items(data, lists=source.lists)
+        kept = np.flatnonzero(self._mask(*whole(held), visit.select(read)))
+        return read[kept], held.extract(kept)[0]
+
+
+class Processed(Stream):
+    "The rows of a stream that some `BlockWork` keeps."
+
+    def __init__(self, inner: Stream, work: BlockWork, name: str, block_rows: int) -> None:
+        self.wrap(inner, "columnar", "indexed", "mixed")
+        self.job, self.name, self.block_rows = Job([work]), name, block_rows
+
+    def describe(self) -> str:
+        rows = f"{self.inner.size} rows, " if self.inner.counted and not self.endless else ""
+        return f"{self.name} of {rows}{self.inner.describe()}"
+
+    @property
+    def period(self) -> int | None:
+        return self.inner.period
+
+    def _tasks(self, run: Run, state: Any) -> Iterator[Task]:
+        cursor = Cursor(self.inner, run, self.block_rows, state and state["inner"])
+        size = state["rows"] if state else self.block_rows
+        while cursor.has_rows():
+            checkpoint = {"inner": cursor.position(), "rows": size}
+            block, size = cursor.take(size), self.block_rows
+            yield Task(
+                run.context.seed,
+                run.context.epoch,
+                int(block.positions[0]),
+                0,
+                block,
+                stream_state=checkpoint,
+            )
+
+    def _kept(self, block: Block, results: list[tuple[Array, Source | None]]) -> Block:
+        parts, table = list(block.parts), block.table.copy()
+        for picks, held in results:
+            if held is not None:
+                table[picks, PART], table[picks, ROW] = len(parts), np.arange(len(picks))
+                parts.append(held)
+        table = table[np.sort(np.concatenate([picks for picks, _ in results]))]
+        used, table[:, PART] = np.unique(table[:, PART], return_inverse=True)
+        return Block([parts[number] for number in used], table, block.conform)
+
+    def open(self, run: Run, size: int, state: Any) -> Blocks:
+        dropped = 0  # in a row
+        for task, outcome in run.context.resources.map(self.job, self._tasks(run, state)):
+            results, skipped = unwrap(outcome)
+            if skipped and (report := run.context.report_skipped):
+                table = task.rows.table
+                origin = table[:, ORIGIN] if self.mixed else None
+                origin = origin if run.origin is None else np.full(len(table), run.origin)
+                report(identify(skipped, task.visit(), table[:, INDEX], origin))
+            block = self._kept(task.rows, results)
+            before, dropped = dropped, 0 if block.size else dropped + task.rows.size
+            if self.endless and dropped:
+                self._check_starved(before, dropped, run.lane)
+            yield block, task.stream_state
+
+    def _check_starved(self, before: int, dropped: int, lane: Lane) -> None:
+        # A lane sees other rows in each pass, so it takes many to be sure that it has seen all.
+        period = self.period
+        if period is not None and dropped > period * (20 if lane.total > 1 else 1):
+            raise ValueError(
+                f"{self.name} has dropped every row of the endless data beneath it, so no batch "
+                "will ever come. Check its function, and that the documents aren't empty."
+            )
+        if period is None and before <= _SILENT_ROWS < dropped:
+            warnings.warn(f"{self.name} has dropped {dropped:,} rows in a row.", stacklevel=2)

@@ -1,0 +1,1 @@
+"""Mixtures: dealing rows to their sources, and changing them at a restore."""

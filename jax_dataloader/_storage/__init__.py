@@ -1,0 +1,1 @@
+"""Where files lie: stores, listing, retries, the cache and the index."""

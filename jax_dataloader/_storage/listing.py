@@ -1,0 +1,215 @@
+"""Find the files that a path, folder, glob or range of numbers names.
+
+Folders and globs share one walk. It follows links, and a folder that can't be listed is an error.
+fsspec's own walk does neither, which would lose rows.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import posixpath
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from importlib import import_module
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
+
+import numpy as np
+
+from jax_dataloader._base.secrets import without_secrets
+from jax_dataloader._base.threads import in_threads
+from jax_dataloader._storage.arguments import Storage
+from jax_dataloader._storage.storage import REQUESTS, File, Store
+
+Info: TypeAlias = Mapping[str, Any] | None  # fsspec's description of a file, if listing gave one
+
+
+def _is_hidden(name: str, is_folder: bool, hidden: tuple[str, ...]) -> bool:
+    "An underscore hides only a folder: a video's id, for one, may start with it."
+    return name.startswith(hidden) and (is_folder or not name.startswith("_"))
+
+
+def _walk_local(
+    folder: str, depth: float, hidden: tuple[str, ...], above: tuple[str, ...] = ()
+) -> Iterator[tuple[str, Info]]:
+    real = os.path.realpath(folder)
+    if real in above:  # a link that leads back up
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if _is_hidden(entry.name, entry.is_dir(), hidden):
+                continue
+            if not entry.is_dir():
+                yield entry.path, None
+            elif depth > 1:
+                yield from _walk_local(entry.path, depth - 1, hidden, (*above, real))
+            else:
+                yield f"{entry.path}/", None
+
+
+def _walk_web(
+    store: Store, folder: str, depth: float, hidden: tuple[str, ...]
+) -> Iterator[tuple[str, Info]]:
+    "Follows the links of a server's index pages, as far as they lead down."
+    for path in store.fs.ls(f"{folder}/", detail=False):
+        name = path.removeprefix(f"{folder}/").removeprefix("./")
+        if not re.fullmatch(r"[^/?#]+/?", name) or name.startswith(".."):
+            continue
+        if _is_hidden(name, name.endswith("/"), hidden):
+            continue
+        if name.endswith("/") and depth > 1:
+            yield from _walk_web(store, f"{folder}/{name[:-1]}", depth - 1, hidden)
+        else:
+            yield f"{folder}/{name}", None
+
+
+def walk(
+    store: Store,
+    folder: str,
+    hidden: tuple[str, ...],  # Names that start with one of these are passed over
+    depth: float = math.inf,  # Folders at this depth are given themselves, ending with "/"
+) -> Iterator[tuple[str, Info]]:
+    "The paths of the files under a folder, in no order."
+    folder = folder.rstrip("/")
+    if store.local:
+        yield from _walk_local(folder or "/", depth, hidden)
+    elif store.web:
+        yield from _walk_web(store, folder, depth, hidden)
+    else:  # an object store lists a whole tree in one go
+        limits = {} if depth == math.inf else {"maxdepth": depth, "withdirs": True}
+        for path, info in store.fs.find(folder, detail=True, **limits).items():
+            names = path[len(folder) :].strip("/").split("/")
+            *folders, last = names
+            if not last or any(name.startswith(hidden) for name in folders):
+                continue
+            if _is_hidden(last, info["type"] == "directory", hidden):
+                continue
+            if info["type"] != "directory":
+                yield path, info
+            elif len(names) == depth:
+                yield f"{path.rstrip('/')}/", None
+
+
+def is_folder(store: Store, path: str) -> bool:
+    "On the web, a folder is a page of links."
+    if store.web:
+        return store.fs.exists(path) and store.fs.info(path).get("mimetype") == "text/html"  # type: ignore[no-any-return]
+    return bool(store.fs.isdir(path))
+
+
+def describe_all(store: Store, found: Iterable[tuple[str, Info]]) -> list[File]:
+    "The files at these paths. A remote store is asked about many at once."
+    if store.local:
+        return [store.file(*each) for each in found]
+    return list(in_threads(lambda each: store.file(*each), found, REQUESTS, "jdl-list"))
+
+
+_HIDDEN = (".", "_")
+DOCUMENTS = ("", "md", "txt", "rst", "py", "ipynb", "log", "yaml", "yml")  # suffixes
+
+
+def _glob(store: Store, pattern: str) -> Iterator[tuple[str, Info]]:
+    "What a pattern matches, with the files of the folders among that."
+    parts, wild = pattern.rstrip("/").split("/"), re.compile(r"[*\[]" if store.web else r"[*?\[]")
+    # A folder that exists is taken literally, as a working directory with a `[` must be.
+    first = next(
+        i
+        for i, part in enumerate(parts)
+        if i == len(parts) - 1
+        or (wild.search(part) and ("*" in part or not is_folder(store, "/".join(parts[: i + 1]))))
+    )
+    root, rest = "/".join(parts[:first]), parts[first:]
+    if not any(map(wild.search, rest)) or (store.local and not os.path.isdir(root or "/")):
+        return
+    # A glob that spells out a hidden name asks for it.
+    hidden = () if any(part.startswith(_HIDDEN) for part in rest) else _HIDDEN
+    matches = re.compile(import_module("fsspec.utils").glob_translate("/".join(rest))).match
+    for path, info in walk(store, root, hidden, math.inf if "**" in rest else len(rest)):
+        names = path[len(root) :].strip("/").split("/")
+        if any(matches("/".join(names[:count])) for count in range(len(names), 0, -1)):
+            yield from walk(store, path, _HIDDEN) if path.endswith("/") else [(path, info)]
+
+
+def _numbered(path: str) -> Iterator[str]:
+    "The paths that ranges such as `{002..010}` stand for."
+    if not (found := re.search(r"\{(\d+)\.\.(\d+)\}", path)):
+        yield path
+        return
+    for number in range(int(found[1]), int(found[2]) + 1):
+        yield from _numbered(path.replace(found[0], f"{number:0{len(found[1])}}", 1))
+
+
+def _without_markers(files: list[File]) -> list[File]:
+    "Leave out what writers put beside their data, such as `_SUCCESS` and `_metadata.json`."
+    others = [file for file in files if not file.name.startswith("_")]
+    # JSON describes data of another format, and data itself where its like has no underscore.
+    json_is_data = all(file.suffix == "json" for file in others if file.suffix not in DOCUMENTS)
+
+    def is_marker(file: File) -> bool:
+        if not file.name.startswith("_"):
+            return False
+        return not file.suffix or (file.suffix == "json" and not json_is_data)
+
+    return [file for file in files if not is_marker(file)]
+
+
+class Listing(NamedTuple):
+    "The files that one path names, sorted unless it is a range."
+
+    files: list[File]
+    of: Literal["file", "folder", "pattern"]
+
+
+def list_files(store: Store) -> Listing:
+    "The files that a store's `root` names."
+    path = store.root
+    store.fs.invalidate_cache()
+    try:
+        if is_folder(store, path):
+            files = describe_all(store, sorted(dict(walk(store, path, _HIDDEN)).items()))
+            return Listing(_without_markers(files), "folder")
+        if store.fs.exists(path):
+            return Listing([store.file(path)], "file")
+        if next(_numbered(path), "") != path:
+            return Listing(
+                describe_all(store, ((each, None) for each in _numbered(path))), "pattern"
+            )
+        if not re.search(r"[*?\[]", without_secrets(path)):
+            raise FileNotFoundError(path)
+        files = describe_all(store, sorted(dict(_glob(store, path)).items()))
+        asks_for_markers = posixpath.basename(path).startswith("_")
+        return Listing(files if asks_for_markers else _without_markers(files), "pattern")
+    except FileNotFoundError as error:
+        missing = without_secrets(store.address(error.filename or str(error)))
+        raise FileNotFoundError(f"There is no file or folder {missing!r}.") from None
+
+
+def list_paths(paths: object, storage: Storage, index: Store | None = None) -> list[Listing]:
+    "The files that each of `paths` names, without the index."
+    one = isinstance(paths, str | os.PathLike) or not np.iterable(paths)
+    if not (each := [paths] if one else list(cast("Iterable[Any]", paths))):
+        raise ValueError("paths is empty. Pass at least one file, folder or glob.")
+    listings = []
+    for path in cast("list[str]", each):
+        found, of = list_files(Store(path, storage))
+        if index and (
+            not index.root.endswith(".json") or (of == "file" and found[0].path == index.root)
+        ):
+            raise ValueError(
+                f"index must name a .json file that is not part of the data, but got {index.root!r}."
+            )
+        listings.append(
+            Listing([file for file in found if not index or file.path != index.root], of)
+        )
+        if not listings[-1].files:
+            raise FileNotFoundError(f"{without_secrets(os.fspath(path))!r} matches no file.")
+    files = [file for listing in listings for file in listing.files]
+    storage.check_needed(not all(file.local for file in files) or bool(index and not index.local))
+    if file := next((file for file in files if file.store.cache and not file.cache), None):
+        warnings.warn(
+            f"{file.url} will not be cached, as its store gives no time or tag that shows when it "
+            "is replaced.",
+            stacklevel=3,
+        )
+    return listings
