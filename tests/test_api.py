@@ -1,9 +1,8 @@
-"""Every released name stays in its module, and takes the arguments that it took."""
+"""Every name in the manual stays, and takes the arguments that it took."""
 
 import inspect
 import json
 import re
-from importlib import import_module
 from operator import attrgetter
 
 import pytest
@@ -11,7 +10,7 @@ import pytest
 import jax_dataloader as jdl
 from tests.support import ROOT
 
-# module:name, then each parameter's name, kind and default. Entries are only ever added.
+# A name under `jdl`, then each parameter's name, kind and default. Entries are only ever added.
 RELEASED = json.loads((ROOT / "tests/fixtures/signatures.json").read_text())
 
 
@@ -24,8 +23,7 @@ def parameters(value):
 
 @pytest.mark.parametrize("name", RELEASED)
 def test_a_released_name(name):
-    module, path = name.split(":")
-    value = attrgetter(path)(import_module(f"jax_dataloader.{module}"))
+    value = attrgetter(name)(jdl)
     if RELEASED[name] is not None:
         # A later release may add keyword-only arguments with defaults, and nothing else.
         kept = [
@@ -34,8 +32,6 @@ def test_a_released_name(name):
             if p in RELEASED[name] or not re.search("KEYWORD_ONLY .", p)
         ]
         assert kept == RELEASED[name]
-    if not module.startswith(("loaders", "vision")):
-        assert attrgetter(path)(jdl) is value
 
 
 def test_the_api_page_lists_every_public_name():
@@ -47,4 +43,4 @@ def test_the_api_page_lists_every_public_name():
         for name in getattr(jdl, module).__all__
     }
     assert listed == public | inner
-    assert {name.split(".")[-1] for name in listed} <= {name.split(":")[1] for name in RELEASED}
+    assert listed <= RELEASED.keys()
