@@ -51,14 +51,16 @@ Modules:
 - `jax_dataloader._steps.filter`: Steps whose work on each block runs on the workers, and may drop rows.
 - `jax_dataloader._steps.map`: The rows of a source, passed through a function.
 - `jax_dataloader._steps.mix.dealing`: Which source each draw of a mixture goes to: evenly, and in constant time at any draw.
+- `jax_dataloader._steps.mix.mixture`: Deal draws to sources that are read in order: files, streams, and filtered or packed data.
 - `jax_dataloader._steps.mix.opening`: Repeat and mix indexed sources without reading them as streams.
 - `jax_dataloader._steps.pack`: Pack documents into rows as they come.
 - `jax_dataloader._storage.cache`: What was fetched, in a local folder that processes share.
 - `jax_dataloader._storage.listing`: Find the files that a path, folder, glob or range of numbers names.
 - `jax_dataloader._storage.storage`: Read the bytes of a file, locally or in an object store, through fsspec.
-- `jax_dataloader._streams.base`: The interface of data that is read in order, and a cursor that takes rows from it.
+- `jax_dataloader._streams.base`: The interface of data that is read in order.
 - `jax_dataloader._streams.block`: Some consecutive rows of a stream.
 - `jax_dataloader._streams.chunked`: Shuffle data that is cheap to read only in runs.
+- `jax_dataloader._streams.cursor`: Take any number of rows from a stream, and mark how far that has come.
 - `jax_dataloader._streams.whole`: Shuffle data whose chunks are too few to mix, by decoding all of it."""
 
 from importlib import import_module

@@ -130,14 +130,14 @@ def repeatable(opener: Opener, dataset: object, name: str) -> Stream:
     "The stream of a dataset that will be read again and again."
     known = len(opener.streams)
     stream = opener.stream(dataset)
-    if not stream.endless and any(
+    if not stream.traits.endless and any(
         isinstance(s.adapter.iterable, Iterator) for s in opener.streams[known:]
     ):
         raise TypeError(
             f"Cannot repeat {name}: it reads an iterator, which gives only one pass. Pass an "
             "object whose __iter__ starts afresh."
         )
-    if stream.counted and stream.size == 0:
+    if stream.traits.counted and stream.size == 0:
         raise ValueError(f"Cannot repeat {name}: it has no rows.")
     return stream
 
@@ -160,7 +160,9 @@ def _processed(
     "Small blocks spread slow samples over the workers, and large ones suit batched functions."
     opener.shared.append(work)
     work.skip, work.where = opener.skip, opener.addresses
-    small = (per_sample or stream.runs_code) and not any(step.batched for step in opener.steps)
+    small = (per_sample or stream.traits.runs_code) and not any(
+        step.batched for step in opener.steps
+    )
     return Processed(stream, work, name, 64 if small else 512)
 
 
@@ -188,7 +190,11 @@ def _pack(
 
 def _repeat(opener: Opener, dataset: object) -> Stream:
     stream = repeatable(opener, dataset, "the dataset")
-    return stream if stream.endless else mix(opener, [stream], Schedule([0], np.ones((1, 1))), None)
+    return (
+        stream
+        if stream.traits.endless
+        else mix(opener, [stream], Schedule([0], np.ones((1, 1))), None)
+    )
 
 
 class _Link:

@@ -14,13 +14,11 @@ from typing import Any, Self
 
 from ._base.checks import check_choice
 from ._base.dataset import Dataset
+from ._loader.base import BaseDataLoader
 from ._loader.options import Options
-from jax_dataloader.loaders import (
-    BaseDataLoader,
-    DataLoaderJAX,
-    DataLoaderPytorch,
-    DataLoaderTensorflow,
-)
+from .loaders.jax import DataLoaderJAX
+from .loaders.tensorflow import DataLoaderTensorflow
+from .loaders.torch import DataLoaderPytorch
 
 # %% auto #0
 __all__ = ["DataLoader", "get_backend_compatibilities"]

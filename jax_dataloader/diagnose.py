@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from itertools import islice
 from textwrap import fill
 from time import perf_counter
-from types import FrameType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,14 +20,15 @@ import numpy as np
 from ._base.checks import check_int, is_a
 from ._base.tasks import Task
 from ._base.threads import count_cores
+from ._codecs.images.transform import ImageTransform
 from ._columns.tree import dotted, is_array, leaves
+from ._loader.base import BaseDataLoader
 from ._loader.pipeline import Pipeline
 from ._loader.stages.base import Stage, Work
 from ._loader.stages.collate import Collating
 from ._loader.stages.place import Place
 from .batch import Batch
 from .core import DataLoader
-from .loaders import BaseDataLoader
 
 # %% auto #0
 __all__ = ["Shapes", "Report", "diagnose"]
@@ -77,7 +77,7 @@ class Report:
         return "\n".join(lines)
 
 
-# %% ../nbs/diagnose.ipynb #d460fbb8
+# %% ../nbs/diagnose.ipynb #c33f3c65
 def _shapes(batch: Any) -> Shapes:
     if isinstance(batch, Batch):
         batch = {"data": batch.data, "label": batch.label}
@@ -147,57 +147,6 @@ class _Timing(_Counting, Stage):
         return work
 
 
-def _decoder(frame: FrameType) -> str | None:
-    module = frame.f_globals.get("__name__") or ""
-    ours = module.startswith("jax_dataloader._codecs.images.")
-    return "vision" if ours else "Pillow" if module.startswith("PIL.") else None
-
-
-class _Profiled(Stage):
-    "A stage that logs its time, and how much of that goes into each decoder of images."
-
-    def __init__(self, stage: Stage) -> None:
-        self.stage = stage
-
-    def __call__(self, work: Any) -> Work:
-        log: Any = getattr(work, "log", None) or Counter()
-        entered: list[tuple[FrameType, float]] = []  # the outermost call of a decoder
-
-        def watch(frame: FrameType, event: str, _: object) -> None:
-            if event == "call" and not entered and _decoder(frame):
-                entered.append((frame, perf_counter()))
-            elif event == "return" and entered and entered[0][0] is frame:
-                log[_decoder(frame)] += perf_counter() - entered.pop()[1]
-
-        profiling, start = sys.getprofile() is None, perf_counter()  # or else the user is
-        sys.setprofile(watch) if profiling else None
-        try:
-            result = self.stage(work)
-        finally:
-            sys.setprofile(None) if profiling else None
-        log["all"] += perf_counter() - start
-        result.log = log
-        return result
-
-
-class _Profiling(_Counting, Stage):
-    "A meter that finds the decoders' shares of the work."
-
-    def stages(self, remote: list[Stage], local: list[Stage]) -> tuple[list[Stage], list[Stage]]:
-        return list(map(_Profiled, remote)), [self]
-
-    def __call__(self, work: Work) -> Work:
-        self.totals.update(work.log)
-        return work
-
-
-def _decoding_shares(loader: BaseDataLoader) -> dict[str, float]:
-    "Of the time that reading and collating take. Profiling is slow, so it sees only two batches."
-    list(loader.rehearse(2, meter := _Profiling())[1])
-    return {name: meter.totals[name] / (meter.totals["all"] or 1) for name in ("vision", "Pillow")}
-
-
-# %% ../nbs/diagnose.ipynb #c33f3c65
 def _measure(loader: BaseDataLoader, steps: int) -> tuple[Report, Pipeline]:
     pipeline, batches = loader.rehearse(steps, timing := _Timing())
     if not (shapes := Counter(map(_shapes, batches))):
@@ -243,34 +192,37 @@ def _shape_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
         fix = "a larger num_buckets" if bucketed else fix
         fix = (
             f"{fix}, or jdl.PackedDataset"
-            if plan.source and not plan.endless
+            if plan.source and not plan.traits.endless
             else "the dataset's pack"
         )
         yield f"{report.padding:.0%} of the cells are padding. Try {fix}."
 
 
-def _speed_advice(pipeline: Pipeline, report: Report, loader: BaseDataLoader) -> Iterator[str]:
+def _speed_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
     plan, workers, seconds = pipeline.plan, pipeline.parts.workers, report.seconds
-    has_jobs = bool(pipeline.opener.steps) and not plan.counted  # a filter or a pack runs in "plan"
+    has_jobs = (
+        bool(pipeline.opener.steps) and not plan.traits.counted
+    )  # a filter or a pack runs in "plan"
     work, slow = (
         seconds["read"] + seconds["collate"] + seconds["plan"] * has_jobs,
         1e-3 * report.steps,
     )
     if work > slow and not pipeline.builtin_only:
-        # A pass over a user's stream may be its only one.
-        shares = {} if pipeline.opener.passes else _decoding_shares(loader)
-        if shares.get("Pillow", 0) > 0.3:
+        transforms = any(
+            isinstance(step.transform, ImageTransform) for step in pipeline.opener.steps
+        )
+        has_images = any(len(shape) >= 4 for shapes in report.shapes for _, shape in shapes)
+        if has_images and "PIL.Image" in sys.modules and not transforms:
             yield (
-                f"Decoding images with Pillow takes {shares['Pillow']:.0%} of the work. The transforms "
-                "of jdl.vision are about twice as fast: map(jdl.vision.RandomResizedCrop(224), field=...)."
+                "If the work is decoding images with Pillow, the transforms of jdl.vision are about "
+                "twice as fast: map(jdl.vision.RandomResizedCrop(224), field=...)."
             )
-        if pipeline.read.want.form == "samples" and plan.columnar:
+        if pipeline.read.want.form == "samples" and plan.traits.stacked:
             yield "collate_fn takes columnar data one sample at a time. Rewrite it for jdl.on_batch(fn)."
-        if shares.get("vision", 0) > 0.5:
+        if transforms:
             yield (
-                f"Decoding and resizing images takes {shares['vision']:.0%} of the work. Use a worker "
-                f"thread for each core (num_workers={count_cores()}), or save the images once at a "
-                "smaller size."
+                f"To decode images faster, use a worker for each core (num_workers={count_cores()}), "
+                "or save them once at a smaller size."
             )
         elif workers is None:
             yield (
@@ -282,7 +234,7 @@ def _speed_advice(pipeline: Pipeline, report: Report, loader: BaseDataLoader) ->
         if (
             pipeline.options.shuffle
             and plan.source
-            and not plan.source.pure
+            and not plan.source.traits.pure
             and plan.source.chunks()
         ):
             yield "The data is stored in chunks, and read at random. Pass shuffle_buffer=10_000 to read it in runs."
@@ -338,7 +290,7 @@ def diagnose(
     report, pipeline = _measure(backend, steps)
     report.advice = [
         *_shape_advice(pipeline, report),
-        *_speed_advice(pipeline, report, backend),
+        *_speed_advice(pipeline, report),
         *_device_advice(pipeline, report),
     ]
     return report

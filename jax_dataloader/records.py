@@ -16,8 +16,9 @@ from ._columns.tree import dotted, leaves
 from ._formats.tfds import TFDSFolder
 from ._loader.opener import Opener
 from ._sources.base import Source
-from ._sources.views import Span
-from ._steps.fields import FieldStep
+from ._sources.traits import Files
+from ._sources.views import Selected
+from ._steps.map import Step
 from ._storage.arguments import Storage
 from ._storage.storage import Store
 from .files import RowsOfFiles
@@ -48,8 +49,10 @@ class TFDSDataset(RowsOfFiles):
         self._parser = ParseFeatures(folder.json("features.json"), check_names("columns", columns))
         source, rows = folder.open(split)
         super().__init__(source)
-        self._step, self._first = FieldStep(self._parser, False, "parse", 0, None), rows.start
-        self._rows = self._step(Span(source, rows.start, rows.stop))
+        self._step = Step(self._parser, False, "parse", 0)
+        self._first = rows.start
+        files = source.traits.files + Files(f"[{rows.start}:{rows.stop}]")
+        self._rows = self._step(Selected(source, rows, files=files))
 
     def _open(self, opener: Opener) -> Source:
         opener.shared.append(self._step)

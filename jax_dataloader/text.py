@@ -13,15 +13,17 @@ import numpy as np
 from ._base.batch_facts import batch_facts
 from ._base.checks import Array, check_flag, check_int, check_optional_int
 from ._base.draws import Visit, current_draws
+from ._base.runs import ranges
 from ._codecs.text.best_fit import best_fit
 from ._codecs.text.shifting import LossMask, Shift, required_token
-from ._columns.columns import Column, Ragged, convert, find_field, ranges, transpose
+from ._columns.columns import Column, Ragged, convert, find_field, transpose
 from ._columns.ragged import as_ragged, pad
 from ._columns.tree import dotted, leaves
 from ._loader.datasets import View
 from ._loader.opener import Opener
 from ._sources.base import Reader, Source, Want
-from ._steps.map import first_visit, fresh_visit
+from ._sources.traits import Traits
+from ._sources.visits import first_visit, fresh_visit
 from .chains import Composable
 from .collate import Collate
 from .padding import Widths
@@ -135,7 +137,8 @@ def sequence_lengths(
 # %% ../nbs/text.ipynb #f5218cf3
 class _Packed(Source):
     def __init__(self, inner: Source, packed: PackedDataset) -> None:
-        self.inner, self.files, self.code = inner, inner.files, inner.code and "steps"
+        self.inner = inner
+        self.traits = Traits(files=inner.traits.files, code=inner.traits.code and "steps")
         self.documents, self.starts, self.kept = packed.documents, packed.starts, packed.lengths
         self.size, self.width, self.shift = len(packed.starts) - 1, packed.length, packed.shift
         if inner.size != len(self.kept):

@@ -119,14 +119,12 @@ def test_names_of_version_0_1():
     import jax.numpy as jnp
 
     from jax_dataloader._base.dataset import Dataset
+    from jax_dataloader._loader.base import BaseDataLoader
     from jax_dataloader.core import DataLoader
     from jax_dataloader.datasets import ArrayDataset, JAXDataset
-    from jax_dataloader.loaders import (
-        BaseDataLoader,
-        DataLoaderJAX,
-        DataLoaderPytorch,
-        DataLoaderTensorflow,
-    )
+    from jax_dataloader.loaders.jax import DataLoaderJAX
+    from jax_dataloader.loaders.tensorflow import DataLoaderTensorflow
+    from jax_dataloader.loaders.torch import DataLoaderPytorch
     from jax_dataloader.random import Generator, get_config
     from jax_dataloader.utils import asnumpy
 

@@ -212,9 +212,9 @@ def test_diagnose_names_decoding(tmp_path):
         return " ".join(jdl.diagnose(jdl.DataLoader(dataset, batch_size=8)).advice)
 
     ours = advice(CenterCrop(400))
-    assert "Decoding" in ours and "Pillow" not in ours and "process" not in ours
+    assert "decode images" in ours and "Pillow" not in ours and "process" not in ours
     assert "jdl.vision" in advice(lambda data: np.asarray(opened(data).resize((64, 64))))
-    assert "Decoding" not in advice(lambda data: sum(data * 20))
+    assert "images" not in advice(lambda data: sum(data * 20))
 
 
 @pytest.mark.slow

@@ -67,7 +67,7 @@ class Adapter:
     "Reads any iterable of samples. Subclasses know one library's streams."
 
     name = "dataset"
-    columnar = False
+    stacked = False
     whole_batches = False
     workers = 0  # how many worker processes read it, if it isn't read by the loader's own
     counts_passes = False  # a pass may depend on how many were begun before it

@@ -88,7 +88,7 @@ class _TypedItems(Items):
     "Samples whose batches take their dtypes from the stream's features."
 
     def __init__(self, items: list[Any], types: dict[str, Any]) -> None:
-        super().__init__(items, columnar=True, lists="ragged")
+        super().__init__(items, stacked=True, lists="ragged")
         self.types = types
 
     def columns(self, rows: Array, want: Want) -> Any:
@@ -117,7 +117,7 @@ def _as_typed(values: list[Any], kind: object) -> Any:
 
 
 class HuggingFaceStream(Adapter):
-    columnar = on_a_copy = True
+    stacked = on_a_copy = True
     format_1 = False  # read as the releases that saved format 1 did
 
     def __init__(self, dataset: Any) -> None:

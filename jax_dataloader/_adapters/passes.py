@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -26,6 +26,7 @@ from jax_dataloader._streams.base import Run
 from jax_dataloader._streams.block import Block
 
 _REMEMBERED = 8  # epochs that can be started again
+_UNCHANGING = (list, tuple, range, np.ndarray)
 
 
 def _generators(value: object) -> list[Any]:
@@ -46,7 +47,7 @@ class Pass:
     generators: list[Any]  # the states of its torch generators before the pass
     read: int = 0  # rows, or batches of a batch sampler
     finished: bool = False
-    latest: dict[str, Any] | None = None  # the checkpoint of the last block that was read
+    latest: Mapping[str, Any] | None = None  # the checkpoint of the last block that was read
     snapshots: Snapshots | None = None
 
 
@@ -64,12 +65,7 @@ class Passes:
         self.stateful = state_methods(self.iterable) is not None and not adapter.on_a_copy
         iterator = isinstance(self.iterable, Iterator)
         self.one_shot = iterator and not hasattr(type(self.iterable).__iter__, "__code__")
-        self.unchanging = adapter.on_a_copy or type(self.iterable) in (
-            list,
-            tuple,
-            range,
-            np.ndarray,
-        )
+        self.unchanging = adapter.on_a_copy or type(self.iterable) in _UNCHANGING
         self.count, self.gave_items = 0, False
         self.starts: set[int] = set()  # checksums of how its passes began, up to two that differ
         self.log: list[Pass] = []  # every pass of a sampler, and the latest of a stream
@@ -90,9 +86,8 @@ class Passes:
         return self.one_shot or self.stateful or self.has_memory
 
     def of_epoch(self, epoch: int) -> Pass | None:
-        return next(
-            (each for each in self.log[: -_REMEMBERED - 1 : -1] if each.epoch == epoch), None
-        )
+        recent = reversed(self.log[-_REMEMBERED:])
+        return next((each for each in recent if each.epoch == epoch), None)
 
     def _used_up(self) -> RuntimeError:
         return RuntimeError(
@@ -138,17 +133,16 @@ class Passes:
     ) -> tuple[Pass, Iterator[Source]]:
         "A new pass, from its beginning or from a `state` of the iterable's own."
         peeked, self.peeked = self.peeked, None
-        if (
-            peeked
-            and state is None
-            and (self.one_shot or self._peek_holds(peeked[0], run, given_epoch))
-        ):
-            current, sources = peeked[0], chain(peeked[1], peeked[2])
+        usable = peeked and (self.one_shot or self._peek_holds(peeked[0], run, given_epoch))
+        sources: Iterator[Source]
+        if peeked and usable and state is None:
+            current, seen, rest = peeked
+            sources = chain(seen, rest)
             current.number, current.seed, current.epoch = self.count, run.seed, run.epoch
         else:
             if peeked:
                 self._put_back(peeked[0])
-            current, sources = self._open(adapter, run, size, state, given_epoch)  # type: ignore[assignment]
+            current, sources = self._open(adapter, run, size, state, given_epoch)
         self.count += 1
         self.log.append(current)
         if self.adapter.name == "dataset":
@@ -226,7 +220,7 @@ class Passes:
         history = [[length, len(list(same))] for length, same in runs]
         return {"history": history, "varies": len(self.starts) > 1 or self.adapter.counts_passes}
 
-    def repeat_passes(self, run: Run, count: int, saved: dict[str, Any]) -> None:
+    def repeat_passes(self, run: Run, count: int, saved: Mapping[str, Any]) -> None:
         """Make passes as `history` has saved them, until there have been `count`. A stream's are
         only begun, and only if that is known to matter."""
         lengths = [length for length, times in saved.get("history", ()) for _ in range(times)]
@@ -238,4 +232,5 @@ class Passes:
             current, sources = self.start(self.adapter, run._replace(epoch=-1), size)
             while (length < 0 or current.read < length) and next(sources, None) is not None:
                 pass
-        self.count = max(self.count, count) if not self.one_shot else self.count
+        if not self.one_shot:
+            self.count = max(self.count, count)

@@ -43,7 +43,7 @@ class WorkerSplit(Adapter):
 
     def __init__(self, inner: Adapter, count: int) -> None:
         self.inner, self.iterable, self.workers = inner, inner.iterable, count
-        self.columnar, self.on_a_copy = inner.columnar, inner.on_a_copy
+        self.stacked, self.on_a_copy = inner.stacked, inner.on_a_copy
         self.shuffles_files = inner.shuffles_files
         self.job = Job([_NextBatch(inner)], pinned=True)
 

@@ -15,7 +15,7 @@ from jax_dataloader._streams.base import Run
 
 
 class RayStream(Adapter):
-    columnar = on_a_copy = True
+    stacked = on_a_copy = True
 
     def read(self, iterable: Any, run: Run, size: int, state: Any) -> Reading:
         ordered = type(iterable).copy(iterable, _deep_copy=True)  # the user's keeps its own options

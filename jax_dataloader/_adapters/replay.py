@@ -1,49 +1,78 @@
 """Follow an order that the loader doesn't control: a user's stream or sampler.
 
 Such an order can't be computed, only repeated. Each checkpoint holds a running checksum, and a
-restore succeeds only if it arrives at the same one. It tries the iterable's own state first, and
-then replays the pass.
+restore succeeds only if it arrives at the same one. Say a state was saved in block 7 of the third
+pass over an iterable. A restore then tries two ways:
 
-| Key of a checkpoint | Value |
-|---|---|
-| `pass`, `told` | the number of passes before this one, and the epoch that the iterable had |
-| `size`, `blocks` | the rows in a block, and how many blocks have been read, this one included |
-| `first`, `latest` | the checksum after the first block, and after this one |
-| `own`, `after` | the iterable's own state before some earlier block, and after this one |
-| `history`, `varies` | for a sampler, how far each pass went; whether the passes were seen to differ |
+1. If the iterable has a state of its own, one from before an earlier block, say block 6, is loaded.
+   Reading blocks 6 and 7 must give the saved checksum.
+2. Otherwise the first two passes are made again, if they change the iterable. The third is then
+   read from its start, and must give the saved checksums after blocks 1 and 7.
 """
 
 from __future__ import annotations
 
-import dataclasses
+import math
 import threading
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sized
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice
-from typing import Any, cast
+from typing import Any, TypedDict
 
 import numpy as np
 
+from jax_dataloader._adapters.base import Adapter
 from jax_dataloader._adapters.passes import Pass, Passes
-from jax_dataloader._adapters.steering import Snapshots, parse_native_state
+from jax_dataloader._adapters.steering import parse_native_state
 from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.held import whole
-from jax_dataloader._streams.base import Blocks, CannotResume, Run, Stream, cannot_resume
+from jax_dataloader._streams.base import Blocks, Purpose, Run, Stream, StreamTraits
 from jax_dataloader._streams.block import CHECK, POSITION, Block, rebatch
+from jax_dataloader._streams.cursor import CannotResume, cannot_resume
 from jax_dataloader._streams.shuffle import shuffled
 
 
-class _Checkpoint:
+class OwnState(TypedDict):
+    "An iterable's own state, as JSON."
+
+    state: str
+    blocks: int  # that were read before it
+    crc: int  # the checksum of those
+
+
+ReplayCheckpoint = TypedDict(
+    "ReplayCheckpoint",
+    {
+        "size": int,  # rows in a block
+        "pass": int | None,  # the number of passes before this one
+        "epoch": int,
+        "told": int | None,  # the epoch that the iterable had
+        "blocks": int,  # that have been read, this one included
+        "first": int,  # the checksum after the first block
+        "latest": int,  # and after this one
+        "own": OwnState | None,  # before this block or an earlier one
+        "after": str | None,  # its own state after this block
+        "history": list[list[int]],  # see `Passes.history`
+        "varies": bool,
+        "format": int,  # only if it was migrated from format 1
+    },
+    total=False,
+)
+
+
+class _LazyCheckpoint:
     "A checkpoint whose costly parts are added only if it is saved."
 
-    def __init__(self, fields: dict[str, Any], passes: Passes, current: Pass, lock: Any) -> None:
+    def __init__(self, fields: ReplayCheckpoint, passes: Passes, current: Pass, lock: Any) -> None:
         self.fields, self.passes, self.current, self.lock = fields, passes, current, lock
 
     def saved(self) -> dict[str, Any]:
         checkpoint = {**self.fields, **self.passes.history()}
-        stale = checkpoint["own"] and checkpoint["own"]["blocks"] < checkpoint["blocks"] - 1
+        own = self.fields["own"]
+        stale = own and own["blocks"] < self.fields["blocks"] - 1
         if stale and self.lock.acquire(blocking=False):
             if self.current.latest is self.fields and self.current.snapshots:
                 checkpoint["after"] = self.current.snapshots.take(now=True)
@@ -55,13 +84,16 @@ class Replayed(Stream):
     "A user's iterable, through a shuffle buffer if there is one."
 
     def __init__(self, passes: Passes, buffer: int | None = None, split: bool = False) -> None:
-        self.passes, self.adapter, self.buffer = passes, passes.adapter, buffer
+        self.passes = passes
+        self.adapter = adapter = passes.adapter
+        self.buffer = buffer
         self.split = split  # each host's iterable gives only that host's rows
-        self.columnar = self.adapter.columnar
-        self.whole_batches = self.adapter.whole_batches and not buffer
+        self.traits = StreamTraits(
+            stacked=adapter.stacked, whole_batches=adapter.whole_batches and not buffer
+        )
 
     @property
-    def size(self) -> int | None:  # type: ignore[override]
+    def size(self) -> int | None:
         try:
             return len(self.adapter)
         except (TypeError, AttributeError, NotImplementedError):  # torch, tf.data or Ray can't tell
@@ -70,158 +102,172 @@ class Replayed(Stream):
     def describe(self) -> str:
         if self.adapter.name != "dataset":
             return f"a {self.adapter.name}"
-        split = f", split by {self.adapter.workers} workers" * bool(self.adapter.workers)
-        files = ", files shuffled" if self.adapter.shuffles_files else ""
-        return f"a stream, shuffle_buffer={self.buffer}{files}{split}"
+        text = f"a stream, shuffle_buffer={self.buffer}"
+        if self.adapter.shuffles_files:
+            text += ", files shuffled"
+        if self.adapter.workers:
+            text += f", split by {self.adapter.workers} workers"
+        return text
 
-    def _read(
+    def _start_pass(
         self,
         passes: Passes,
+        adapter: Adapter,
         run: Run,
-        checkpoint: dict[str, Any],
-        native_state: dict[str, Any] | None = None,
-    ) -> Blocks:
-        "A pass from its start, or from the iterable's `own` state. `checkpoint` has the size of a block."
-        size, number, crc = (
-            checkpoint["size"],
-            native_state["blocks"] if native_state else 0,
-            native_state["crc"] if native_state else 0,
-        )
-        adapter = self.adapter.for_format_1(run.epoch) if checkpoint.get("format") else self.adapter
-        wanted = min(-(-self.buffer // 4), 2500) if self.buffer else size
+        like: ReplayCheckpoint,
+        own: OwnState | None,
+    ) -> tuple[Pass, Iterator[Block]]:
+        wanted = min(math.ceil(self.buffer / 4), 2500) if self.buffer else like["size"]
         if run.context.purpose == "peek":
             current, sources = passes.peek(run, wanted)
         else:
-            state = parse_native_state(native_state["state"]) if native_state else None
-            current, sources = passes.start(adapter, run, wanted, state, checkpoint.get("told"))
+            state = parse_native_state(own["state"]) if own else None
+            current, sources = passes.start(adapter, run, wanted, state, like.get("told"))
         blocks: Iterator[Block] = (Block.of(*whole(source)) for source in sources)
-        if self.buffer:  # the iterable's own state knows nothing of the rows that wait here
-            blocks, current.snapshots = shuffled(blocks, self.buffer, run.seed, run.epoch), None
-        if not native_state and current.native_state is not None:
-            native_state = {"blocks": 0, "crc": 0, "state": current.native_state}
-        blocks = blocks if self.whole_batches else rebatch(blocks, size)
-        fields = {
-            **checkpoint,
-            "pass": current.number,
-            "told": current.given_epoch,
-            "epoch": run.epoch,
-        }
-        lock, given = threading.Lock(), 0
+        if self.buffer:
+            blocks = shuffled(blocks, self.buffer, run.seed, run.epoch)
+            current.snapshots = None  # the iterable knows nothing of the rows that wait here
+        if not self.traits.whole_batches:
+            blocks = rebatch(blocks, like["size"])
+        return current, blocks
+
+    def _read(
+        self, passes: Passes, run: Run, like: ReplayCheckpoint, own: OwnState | None = None
+    ) -> Blocks:
+        "A pass from its start, or from the iterable's `own` state, in blocks `like` a checkpoint's."
+        adapter = self.adapter.for_format_1(run.epoch) if like.get("format") else self.adapter
+        number = own["blocks"] if own else 0
+        crc = own["crc"] if own else 0
+        current, blocks = self._start_pass(passes, adapter, run, like, own)
+        if not own and current.native_state is not None:
+            own = OwnState(blocks=0, crc=0, state=current.native_state)
+        fields = like | {"pass": current.number, "told": current.given_epoch, "epoch": run.epoch}
+        lock = threading.Lock()  # a state may be saved while another thread reads ahead
+        given = 0
 
         try:
             while True:
                 with lock:
-                    in_step = given and given == current.read and current.snapshots
-                    if in_step and (text := cast(Snapshots, current.snapshots).take()):
-                        native_state = {"blocks": number, "crc": crc, "state": text}
+                    # Its own state is of use only where it has given no more than was passed on.
+                    in_step = given and given == current.read
+                    if in_step and current.snapshots and (text := current.snapshots.take()):
+                        own = OwnState(blocks=number, crc=crc, state=text)
                     if (block := next(blocks, None)) is None:
                         return
                     crc = adapter.digest(block, crc)
-                    number, given = number + 1, given + (1 if self.whole_batches else block.size)
-                    fields = {
-                        **fields,
-                        "blocks": number,
-                        "latest": crc,
-                        "own": native_state,
-                        "after": None,
-                    }
-                    fields.update({"first": crc} if number == 1 else {})
+                    number += 1
+                    given += 1 if self.traits.whole_batches else block.size
+                    fields = fields | {"blocks": number, "latest": crc, "own": own, "after": None}
+                    if number == 1:
+                        fields["first"] = crc
                     current.latest = fields
-                yield self._stamp(block, run, fields), _Checkpoint(fields, passes, current, lock)
+                yield (
+                    self._stamp(block, run, fields),
+                    _LazyCheckpoint(fields, passes, current, lock),
+                )
         finally:
             current.snapshots = None
 
-    def _stamp(self, block: Block, run: Run, checkpoint: dict[str, Any]) -> Block:
+    def _stamp(self, block: Block, run: Run, checkpoint: ReplayCheckpoint) -> Block:
+        "The block with its rows' identities."
         first = run.first_position + (checkpoint["blocks"] - 1) * checkpoint["size"]
-        first += run.lane.number << 44 if self.split else 0
+        if self.split:
+            first += run.lane.number << 44
         block = block.tagged(CHECK, checkpoint["latest"])
         block.table[:, POSITION] = np.arange(first, first + block.size)
         return block
 
-    def _seek(self, passes: Passes, run: Run, checkpoint: dict[str, Any]) -> Blocks | None:
+    def _seek(self, passes: Passes, run: Run, checkpoint: ReplayCheckpoint) -> Blocks | None:
         "Load the iterable's own state, and see whether the checkpoint's block comes again."
-        count, passes.count = passes.count, checkpoint["pass"] or 0
-        if run.spent and checkpoint.get("after"):
-            native_state = {
-                "blocks": checkpoint["blocks"],
-                "crc": checkpoint["latest"],
-                "state": checkpoint["after"],
-            }
+        own = checkpoint["own"]
+        if not own or passes.one_shot:
+            return None
+        count_before = passes.count
+        passes.count = number = checkpoint["pass"] or 0
+        if run.spent and (after := checkpoint.get("after")):
+            own = OwnState(blocks=checkpoint["blocks"], crc=checkpoint["latest"], state=after)
             unread = self._stamp(Block.of(Source(), np.arange(checkpoint["size"])), run, checkpoint)
-            return chain([(unread, checkpoint)], self._read(passes, run, checkpoint, native_state))
+            return chain([(unread, checkpoint)], self._read(passes, run, checkpoint, own))
         with suppress(Exception):  # whatever is wrong with its own state, a replay may be exact
-            blocks = self._read(passes, run, checkpoint, checkpoint["own"])
-            if found := _reach(
-                blocks, checkpoint["blocks"] - checkpoint["own"]["blocks"], checkpoint["latest"]
-            ):
+            blocks = self._read(passes, run, checkpoint, own)
+            found = _reach(blocks, checkpoint["blocks"] - own["blocks"], checkpoint["latest"])
+            if found:
                 return chain([found], blocks)
-        if passes.count > (checkpoint["pass"] or 0):
+        if passes.count > number:
             passes.rewind(passes.log[-1])
-        passes.count = count
+        passes.count = count_before
         return None
 
-    def _resume(self, passes: Passes, run: Run, checkpoint: dict[str, Any]) -> Blocks:
+    def _replay(self, passes: Passes, run: Run, checkpoint: ReplayCheckpoint) -> Blocks | None:
+        "Read the next pass from its start, and see whether the checkpoint's block comes again."
+        blocks = self._read(passes, run, checkpoint)
+        found = _reach(blocks, 1, checkpoint["first"])
+        if found and checkpoint["blocks"] > 1:
+            found = _reach(blocks, checkpoint["blocks"] - 1, checkpoint["latest"])
+        if found:
+            return chain([found], blocks)
+        if self.adapter.name != "dataset" and isinstance(passes.iterable, Sized):
+            _exhaust(blocks)  # a sampler's next pass depends on how far this one went
+        return None
 
-        if (
-            checkpoint["own"]
-            and not passes.one_shot
-            and (blocks := self._seek(passes, run, checkpoint))
-        ):
+    def _resume(self, passes: Passes, run: Run, checkpoint: ReplayCheckpoint) -> Blocks:
+        if blocks := self._seek(passes, run, checkpoint):
             return blocks
         if earlier := passes.of_epoch(run.epoch):
             passes.rewind(earlier)
-        count, log = passes.count, list(passes.log)
+        count_before, log_before = passes.count, list(passes.log)
         passes.repeat_passes(run, checkpoint["pass"] or 0, checkpoint)
         # Format 1 didn't count the passes. There is usually one for each epoch.
         for _ in range(run.context.epoch + 1 if passes.has_memory else 1):
-            blocks = self._read(passes, run, checkpoint)
-            found = _reach(blocks, 1, checkpoint["first"])
-            if found and checkpoint["blocks"] > 1:
-                found = _reach(blocks, checkpoint["blocks"] - 1, checkpoint["latest"])
-            if found:
-                passes.repeat_passes(
-                    run, sum(times for _, times in checkpoint.get("history", ())), checkpoint
-                )
-                return chain([found], blocks)
-            if self.adapter.name != "dataset" and isinstance(passes.iterable, Sized):
-                deque(blocks, maxlen=0)
-        for made in [each for each in passes.log if each.number == count]:
-            passes.rewind(made)
-        passes.count, passes.log = count, log
+            if blocks := self._replay(passes, run, checkpoint):
+                made = sum(times for _, times in checkpoint.get("history", ()))
+                passes.repeat_passes(run, made, checkpoint)
+                return blocks
+
+        # A restore that fails leaves the iterable as it was.
+        if first_made := next((each for each in passes.log if each.number == count_before), None):
+            passes.rewind(first_made)
+        passes.count, passes.log = count_before, log_before
         raise cannot_resume(
             f"the {self.adapter.name} did not repeat what it gave in epoch {run.epoch}. Seed "
             "whatever is random in it, or let the loader shuffle."
         )
 
-    def _begin(self, passes: Passes, run: Run, size: int) -> Blocks:
-        "A new pass. Where it stands for one that was made before, it must start as that one did."
-        context, checkpoint, expected = run.context, dict[str, Any](size=size), None
+    def _prepare(self, passes: Passes, run: Run, size: int) -> tuple[ReplayCheckpoint, int | None]:
+        "How to read a new pass. If it stands for another, also the checksum that it must start with."
+        context = run.context
+        like = ReplayCheckpoint(size=size)
         if not context.upcoming and (earlier := passes.of_epoch(run.epoch)):
-            alike = earlier.latest and (earlier.latest["size"], earlier.seed) == (size, run.seed)
-            if earlier.latest and alike and context.purpose != "copy":
-                expected, checkpoint = (
-                    earlier.latest["first"],
-                    {"size": size, "told": earlier.given_epoch},
-                )
             passes.rewind(earlier)
+            latest = earlier.latest
+            alike = latest and latest["size"] == size and earlier.seed == run.seed
+            if latest and alike and context.purpose != "copy":
+                return ReplayCheckpoint(size=size, told=earlier.given_epoch), latest["first"]
         elif context.purpose == "exact" and not passes.unchanging:
             other = self.passes.twin() if context.upcoming else passes
-            expected = next(
-                (t.fields["first"] for _, t in self._read(other, run, checkpoint)), None
+            if first := next(self._read(other, run, like), None):
+                return like, first[1].fields["first"]
+        return like, None
+
+    def _begin(self, passes: Passes, run: Run, size: int) -> Blocks:
+        like, expected = self._prepare(passes, run, size)
+        blocks = self._read(passes, run, like)
+        if (first := next(blocks, None)) is None:
+            return
+        checksum = first[1].fields["first"]
+        if run.context.lanes_here > 1:  # each lane reads the pass, and keeps its own rows of it
+            firsts = run.context.firsts
+            expected = firsts.setdefault((id(self), run.seed), checksum)
+            if len(firsts) > 4096:
+                del firsts[next(iter(firsts))]
+        if expected not in (None, checksum):
+            raise ValueError(
+                f"The {self.adapter.name} gives another order each time that it is iterated, "
+                "but batch_at, set_step and several lanes on one host need to read a pass "
+                "again. Make it repeat itself, and let the loader shuffle."
             )
-        blocks = self._read(passes, run, checkpoint)
-        for block, first in islice(blocks, 1):
-            if context.lanes_here > 1:
-                expected = context.firsts.setdefault((id(self), run.seed), first.fields["first"])
-                if len(context.firsts) > 4096:
-                    del context.firsts[next(iter(context.firsts))]
-            if expected not in (None, first.fields["first"]):
-                raise ValueError(
-                    f"The {self.adapter.name} gives another order each time that it is iterated, "
-                    "but batch_at, set_step and several lanes on one host need to read a pass "
-                    "again. Make it repeat itself, and let the loader shuffle."
-                )
-            yield block, first
+        yield first
+        del first
         yield from blocks
 
     def _passes_for(self, run: Run, state: Any) -> tuple[Passes, Run]:
@@ -230,23 +276,25 @@ class Replayed(Stream):
         if context.purpose == "train":
             return passes, run
         goes_on = context.purpose == "exact" and context.upcoming and passes.peeked is not None
-        can_keep = not (passes.unchanging or state or run.lane.passes or context.lanes_here > 1)
-        peeks = (context.purpose == "peek" or goes_on) and can_keep and not self.adapter.workers
-        purpose: Any = "peek" if peeks else context.purpose.replace("peek", "copy")
-        run = run._replace(context=dataclasses.replace(context, purpose=purpose))
-        return passes if peeks else passes.twin(), run
+        from_start = not (state or run.lane.passes or context.lanes_here > 1)
+        can_keep = from_start and not (passes.unchanging or self.adapter.workers)
+        if can_keep and (context.purpose == "peek" or goes_on):
+            return passes, run._replace(context=replace(context, purpose="peek"))
+        purpose: Purpose = "copy" if context.purpose == "peek" else context.purpose
+        return passes.twin(), run._replace(context=replace(context, purpose=purpose))
 
-    def open(self, run: Run, size: int, state: Any) -> Blocks:
+    def open(self, run: Run, size: int, state: ReplayCheckpoint | None) -> Blocks:
         passes, run = self._passes_for(run, state)
-        context, lanes = run.context, 1 if self.split else run.lane.total
-        if context.lanes_here > 1 and passes.stateful:
+        lanes = 1 if self.split else run.lane.total
+        if run.context.lanes_here > 1 and passes.stateful:
             raise ValueError(
                 "A stream with a state of its own can't be read by several lanes of one host. "
                 "Pass as many num_lanes as there are shards."
             )
-        blocks = (
-            self._resume(passes, run, state) if state else self._begin(passes, run, size * lanes)
-        )
+        if state:
+            blocks = self._resume(passes, run, state)
+        else:
+            blocks = self._begin(passes, run, size * lanes)
         if lanes == 1:
             return blocks
         mine = slice((run.lane.number + run.lane.passes) % lanes, None, lanes)
@@ -262,15 +310,14 @@ class Replayed(Stream):
 
     def repeat_last_pass(self, run: Run, last: dict[str, Any]) -> None:
         "Do to the iterable what the passes before a saved state did."
-        if (checkpoint := last["token"]) and self.passes.has_memory:
-            context = dataclasses.replace(run.context, epoch=checkpoint["epoch"])
+        checkpoint = last["token"]
+        if checkpoint and self.passes.has_memory:
+            epoch = checkpoint["epoch"]
+            then = run._replace(context=replace(run.context, epoch=epoch), epoch=epoch)
             try:
-                blocks = self._resume(
-                    self.passes,
-                    run._replace(context=context, epoch=checkpoint["epoch"]),
-                    checkpoint,
-                )
-                deque(blocks if last["finished"] else (), maxlen=0)
+                blocks = self._resume(self.passes, then, checkpoint)
+                if last["finished"]:
+                    _exhaust(blocks)
             except CannotResume:
                 warnings.warn(
                     f"The {self.adapter.name} doesn't repeat itself, so the next epoch has another "
@@ -278,6 +325,10 @@ class Replayed(Stream):
                     stacklevel=2,
                 )
         self.passes.repeat_passes(run, last["count"], checkpoint or {})
+
+
+def _exhaust(blocks: Blocks) -> None:
+    deque(blocks, maxlen=0)
 
 
 def _reach(blocks: Blocks, count: int, crc: int) -> tuple[Block, Any] | None:

@@ -35,14 +35,10 @@ class Epoch(int):
 def epochs_of(value: object, depth: int = 2) -> dict[Path, int]:
     "The attributes in which an iterable, or one that it wraps, seems to keep its epoch."
     found: dict[Path, int] = {}
-    for name, field in {
-        **getattr(value, "__dict__", {}),
-        "epoch": getattr(value, "epoch", None),
-    }.items():
-        if (
-            isinstance(field, int | np.integer)
-            and name.strip("_").removeprefix("current_") == "epoch"
-        ):
+    fields = {**getattr(value, "__dict__", {}), "epoch": getattr(value, "epoch", None)}
+    for name, field in fields.items():
+        named_so = name.strip("_").removeprefix("current_") == "epoch"
+        if named_so and isinstance(field, int | np.integer):
             found[name,] = cast(int, field)
         elif depth and hasattr(type(field), "set_epoch"):
             found.update({(name, *path): n for path, n in epochs_of(field, depth - 1).items()})
@@ -57,14 +53,18 @@ class Steering:
         epochs = epochs_of(iterable) if self.knows_epoch else {}
         self.ours = self.knows_epoch and all(n == 0 or type(n) is Epoch for n in epochs.values())
         # So that the user's set_epoch(0) shows. Calling that method here could reshuffle.
-        for path, number in epochs.items() if self.ours else ():
-            fields = getattr(reduce(getattr, path[:-1], iterable), "__dict__", {})
-            if path[-1] in fields:
-                fields[path[-1]] = Epoch(number)
-        self.left = epochs_of(iterable) if self.ours else {}
+        self.left: dict[Path, int] = {}  # the epochs as the loader left them
+        if self.ours:
+            for path, number in epochs.items():
+                fields = getattr(reduce(getattr, path[:-1], iterable), "__dict__", {})
+                if path[-1] in fields:
+                    fields[path[-1]] = Epoch(number)
+            self.left = epochs_of(iterable)
 
     def may_steer(self, iterable: object) -> bool:
-        for path, now in epochs_of(iterable).items() if self.ours else ():
+        if not self.ours:
+            return False
+        for path, now in epochs_of(iterable).items():
             left = self.left.get(path, now)
             if type(now) is not Epoch and (type(left) is Epoch or now != left):
                 self.ours = False

@@ -37,7 +37,7 @@ def _unnest(leaf: Any, _: Path) -> Any:
 
 
 class TensorStream(Adapter):
-    columnar = counts_passes = True
+    stacked = counts_passes = True
 
     def __init__(self, dataset: Any) -> None:
         import tensorflow as tf

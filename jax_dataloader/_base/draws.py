@@ -16,7 +16,7 @@ from jax_dataloader._base.checks import Array
 from jax_dataloader._base.failures import annotate
 from jax_dataloader._base.naming import Rows, name_rows
 from jax_dataloader._base.permute import hash_key
-from jax_dataloader._columns.columns import ranges
+from jax_dataloader._base.runs import ranges
 
 
 class Draws:

@@ -24,6 +24,11 @@ def hash_key(*parts: int | str) -> Array:
     return np.frombuffer(digest, "<u4")
 
 
+def hash_seed(*parts: int | str) -> int:
+    "As `hash_key`, for one seed of 64 bits."
+    return int(hash_key(*parts).view("<u8")[0])
+
+
 def _scramble(x: Array) -> Array:
     "SplitMix64's finaliser, in place."
     x ^= x >> np.uint64(30)

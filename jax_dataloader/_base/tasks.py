@@ -6,18 +6,28 @@ shards.
 
 Where a host should read only what it trains on, a global batch is made of equal slices called
 *lanes*. Each lane runs through its own part of the data, and a shard serves consecutive lanes.
+
+With 12 rows in order, 4 lanes and a global batch of 4:
+
+    lane      0       1       2       3
+    its rows  0 1 2   3 4 5   6 7 8   9 10 11
+    step 0    0       3       6       9
+    step 1    1       4       7       10
+
+Of two shards, the first reads lanes 0 and 1, and the second lanes 2 and 3. Four shards read one lane
+each. The global batches are the same, so a state moves between such numbers of shards.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.naming import FileRows, Where
-from jax_dataloader._base.permute import hash_key
+from jax_dataloader._base.permute import hash_seed
 
 
 class Lane(NamedTuple):
@@ -41,10 +51,11 @@ class Lane(NamedTuple):
         """The pass, and the place in it, of this lane's rows when single rows of endless passes are
         dealt in turn. Each pass starts the turn at another lane."""
         rounds = counts * self.total
-        first = (rounds // sizes % 2**24 * 0x9E3779B9) >> 32 if self.total > 1 else 0
-        return cast(
-            "tuple[Array, Array]", np.divmod(rounds + (first + self.number) % self.total, sizes)
-        )
+        first: Any = 0
+        if self.total > 1:
+            first = (rounds // sizes % 2**24 * 0x9E3779B9) >> 32  # a hash of the pass's number
+        passes, places = np.divmod(rounds + (first + self.number) % self.total, sizes)
+        return passes, places
 
     def locate(self, count: int, size: int) -> tuple[int, int]:
         "After `count` rows of endless passes over `size` rows: the pass, and the rows taken of it."
@@ -105,7 +116,7 @@ class Task(NamedTuple):
 
     def entropy(self) -> int:
         "A seed for a worker process's global generators."
-        return int(hash_key(self.seed, self.epoch, "worker", self.step, self.shard).view("<u8")[0])
+        return hash_seed(self.seed, self.epoch, "worker", self.step, self.shard)
 
     def visit(self, where: Where | None = None) -> Visit:
         "With `where`, an error will name the rows' files."

@@ -6,7 +6,7 @@ of Python values. Stacking and padding are written once, for that tree.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -81,22 +81,6 @@ class Ragged:
         return [values[start:end] for start, end in zip([0, *ends], ends)]
 
 
-def ranges(starts: Array, lengths: Array) -> Array:
-    "The concatenation of `arange(start, start + length)`."
-    ends = lengths.cumsum()
-    out: Array = (starts - ends + lengths).repeat(lengths)
-    out += np.arange(len(out))
-    return out
-
-
-def consecutive(rows: Array) -> list[tuple[int, int]]:
-    "Sorted numbers as runs, each with its first number and the one after its last."
-    ends = np.flatnonzero(np.diff(rows) != 1)
-    return list(
-        zip(rows[np.append(0, ends + 1)].tolist(), (rows[np.append(ends, -1)] + 1).tolist())
-    )
-
-
 def split(node: Any, path: Path = ()) -> tuple[Any, Mapping[Any, Any] | None]:
     "One level of a tree of columns: a node to `rebuild` from, and its fields (`None` for a leaf)."
     if not isinstance(node, Column):
@@ -113,23 +97,29 @@ def split(node: Any, path: Path = ()) -> tuple[Any, Mapping[Any, Any] | None]:
     keys = None if first is None else set(first)
     for i, fields in enumerate(each):
         if (None if fields is None else set(fields)) != keys:
-            found, wanted = (
-                f"the fields {list(f)}" if f is not None else "no fields" for f in (fields, first)
-            )
-            hint = (
-                " A list is one array only if it holds numbers." if is_list(node.values[i]) else ""
-            )
-            raise ValueError(
-                f"Cannot stack {field_name(path)}: {node.row(i)} has {found} but {node.row(0)} "
-                f"has {wanted}. "
-                f"Give all samples one structure, or collate them with jdl.on_samples(fn).{hint}"
-                + " For JSON, pass FileDataset the columns= to keep."
-                * isinstance(node.rows, FileRows)
-            )
+            raise _other_structure(node, path, i, fields, first)
     if first is None:
         return node, None
     columns = {key: node.holding([f[key] for f in each if f]) for key in first}
     return _template(node.values, first), columns
+
+
+def _other_structure(
+    column: Column, path: Path, row: int, fields: Iterable[Any] | None, first: Iterable[Any] | None
+) -> ValueError:
+    def described(keys: Iterable[Any] | None) -> str:
+        return "no fields" if keys is None else f"the fields {list(keys)}"
+
+    message = (
+        f"Cannot stack {field_name(path)}: {column.row(row)} has {described(fields)} but "
+        f"{column.row(0)} has {described(first)}. Give all samples one structure, or collate them "
+        "with jdl.on_samples(fn)."
+    )
+    if is_list(column.values[row]):
+        message += " A list is one array only if it holds numbers."
+    if isinstance(column.rows, FileRows):
+        message += " For JSON, pass FileDataset the columns= to keep."
+    return ValueError(message)
 
 
 def _template(samples: list[Any], fields: Mapping[Any, object]) -> Any:
@@ -286,6 +276,11 @@ def focus(node: object, name: str | None) -> tuple[Any, Callable[[Any], Any]]:
         return value
 
     return fields[keys[head]], put
+
+
+def with_root(name: str) -> frozenset[str]:
+    "A dotted path and its first key. Either may be the top-level field that holds it."
+    return frozenset({name, name.partition(".")[0]})
 
 
 def find_field(columns: object, name: str) -> Any:

@@ -22,8 +22,8 @@ import numpy as np
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.failures import unwrap
+from jax_dataloader._base.runs import ranges
 from jax_dataloader._base.threads import Threads, count_cores
-from jax_dataloader._columns.columns import ranges
 
 LARGE = 2 << 20  # bytes in a batch from which threads pay
 _ALIGNMENT = 64  # lets jax.device_put on the CPU use a buffer without copying it

@@ -9,7 +9,8 @@ from typing import Any, cast
 import numpy as np
 
 from jax_dataloader._base.checks import Array
-from jax_dataloader._columns.columns import Column, Ragged, is_numeric, ranges
+from jax_dataloader._base.runs import ranges
+from jax_dataloader._columns.columns import Column, Ragged, is_numeric
 from jax_dataloader._columns.dtypes import common_dtype, exact_array
 from jax_dataloader._columns.tree import Path, field_name, is_array, is_list, to_numpy
 

@@ -14,11 +14,11 @@ import numpy as np
 
 from jax_dataloader._base.checks import Array, require
 from jax_dataloader._base.failures import Changed
+from jax_dataloader._base.runs import group_by
 from jax_dataloader._columns.columns import Column
 from jax_dataloader._formats.format import Entry, RandomFormat, even_counts
 from jax_dataloader._formats.records import Records, held_records
 from jax_dataloader._sources.base import ColumnSource, Source, Want
-from jax_dataloader._sources.joined import group_by
 from jax_dataloader._storage.storage import File
 
 T = TypeVar("T")

@@ -67,12 +67,11 @@ def choose_format(files: list[File], given: type[Format] | None, options: dict[s
             f"The files are of several formats, as in {[file.url for file in examples.values()]}. "
             f"Pass a glob that matches one of them, such as '*.{example.suffix}'."
         )
-    for name in options.keys() - set(kind.options):
+    if unused := options.keys() - set(kind.options):
+        name = min(unused)
         takers = ", ".join(each.suffixes[0] for each in FORMATS if name in each.options)
-        raise ValueError(
-            f"{name} is for files of these formats: {takers}. Omit it."
-            + " Choose the fields of other rows with map." * (name == "columns")
-        )
+        hint = " Choose the fields of other rows with map." if name == "columns" else ""
+        raise ValueError(f"{name} is for files of these formats: {takers}. Omit it.{hint}")
     return kind(**options)
 
 

@@ -23,11 +23,11 @@ from jax_dataloader._base.checks import Array
 from jax_dataloader._base.failures import Changed, Outage, annotate
 from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._base.threads import closed_error
-from jax_dataloader._columns.columns import ListRule
 from jax_dataloader._columns.tree import snapshot
 from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.foreign import frame_columns
 from jax_dataloader._sources.held import Items
+from jax_dataloader._sources.traits import Traits
 from jax_dataloader._storage.storage import File, Handle
 
 _MOST_CHUNKS, _LONGEST_RUN = 256, 16384
@@ -76,8 +76,7 @@ class Format:
     options: tuple[str, ...] = ()  # the arguments of `FileDataset` that it takes, as keywords
     yields = False  # its files are passed over where a folder has data of a format that doesn't
     identity: str  # entries that were made under another identity are not used
-    columnar = False
-    lists: ListRule = "values"
+    traits = Traits(stacked=False, columnar=False, lists="values")  # of its rows
 
     @classmethod
     def claims(cls, file: File) -> bool:
@@ -129,6 +128,9 @@ class Format:
             return read(file)
         except Exception as error:
             raise self.explain(file, error)  # noqa: B904
+
+
+IN_COLUMNS = Traits(lists="values")  # of a format that decodes many rows at a time
 
 
 class RandomFormat(Format):
@@ -188,7 +190,7 @@ def in_lists(rows: Iterator[object], size: int) -> Iterator[list[Any]]:
 class Custom(Format):
     "The items of a user's function of a path."
 
-    lists = "structure"
+    traits = Traits(stacked=False, columnar=False)
 
     def __init__(self, read: Callable[[str], Any]) -> None:
         self.read, self.identity = (

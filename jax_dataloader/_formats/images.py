@@ -15,7 +15,8 @@ from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._base.threads import in_threads
 from jax_dataloader._columns.columns import Column, convert
 from jax_dataloader._formats.format import Format
-from jax_dataloader._sources.base import Files, Reader, Source, Want
+from jax_dataloader._sources.base import Reader, Source, Want
+from jax_dataloader._sources.traits import Files, Traits
 from jax_dataloader._storage.listing import Info, describe_all, is_folder, walk
 from jax_dataloader._storage.storage import REQUESTS, File, Store
 
@@ -81,7 +82,8 @@ class ImageFiles(Source):
         for group in groups:  # by relative paths, so that the data may move
             paths = cast("list[str]", group if self.local else [cast(File, f).path for f in group])
             digest.update(os.fsencode("\n".join(["", *paths]).replace(f"\n{root}", "\n")))
-        self.files, self.root = Files(digest.hexdigest()[:16]), root
+        self.root = root
+        self.traits = Traits(files=Files(digest.hexdigest()[:16]))
 
     def urls(self) -> list[str]:
         return self.images.copy() if self.local else [file.url for file in self.images]

@@ -10,6 +10,7 @@ import codecs
 import json
 import re
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -36,10 +37,9 @@ _BLANK_LINES = 1_000_000  # in a file, besides a hundred for each row
 class _Lines(Items):
     "Texts of JSON, each with its file and line number."
 
-    rereadable = False
-
     def __init__(self, items: list[tuple[bytes, str, int]], fields: tuple[str, ...] | None) -> None:
         super().__init__(items, lists="values")
+        self.traits = replace(self.traits, rereadable=False)
         self.fields = fields
 
     @property
@@ -108,9 +108,7 @@ class Json(Format):
         last = number + _BLANK_LINES + 100 * number
         with file.open(offset, stop) as stream:
             for line in iter(partial(stream.readline, self.limit + 2), b""):
-                text = line.removeprefix(
-                    codecs.BOM_UTF8
-                )  # files that were joined have it on any line
+                text = line.removeprefix(codecs.BOM_UTF8)  # joined files have it on any line
                 if len(line) > self.limit and len(line.rstrip(b"\r\n")) > self.limit:
                     raise ValueError(
                         f"line {number} is longer than max_row_bytes={self.limit}. Raise that, if "

@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from jax_dataloader._base.checks import Array
-from jax_dataloader._columns.columns import consecutive
-from jax_dataloader._formats.format import Entry, RandomFormat, even_counts
+from jax_dataloader._base.runs import consecutive
+from jax_dataloader._formats.format import IN_COLUMNS, Entry, RandomFormat, even_counts
 from jax_dataloader._sources.arrays import ArraySource
 from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.foreign import array_column
@@ -36,7 +36,7 @@ def npy_header(file: File) -> Entry:
 
 
 class Npy(RandomFormat):
-    suffixes, yields, columnar, identity = ("npy",), True, True, "npy"
+    suffixes, yields, traits, identity = ("npy",), True, IN_COLUMNS, "npy"
 
     def count(self, file: File) -> Entry:
         entry = npy_header(file)
@@ -61,7 +61,7 @@ class Npy(RandomFormat):
 
     def open_local(self, files: list[File], entries: list[Entry]) -> Source:
         parts: list[Source] = [ArraySource(self._array(*each)) for each in zip(files, entries)]
-        return Joined(parts, True) if len(parts) > 1 else parts[0]
+        return Joined(parts) if len(parts) > 1 else parts[0]
 
     def _read(self, file: File, entry: Entry, start: int, stop: int) -> Array:
         (rows, *shape), dtype = entry["shape"], np.dtype(entry["dtype"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +14,8 @@ from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.threads import in_threads
 from jax_dataloader._formats.format import Format, RandomFormat
 from jax_dataloader._formats.source import FileSource, check_unchanged
-from jax_dataloader._sources.base import Files, Reader, Source, Want
+from jax_dataloader._sources.base import Reader, Source, Want
+from jax_dataloader._sources.traits import Files
 from jax_dataloader._storage.index import Index
 from jax_dataloader._storage.storage import File
 
@@ -24,9 +26,8 @@ class RandomFileSource(FileSource):
     def __init__(self, files: list[File], reader: RandomFormat, index: Index, skip: bool) -> None:
         super().__init__(files, reader, index, skip)
         self.local = all(file.local for file in files)
-        self.files = Files(
-            self.files.digest, distant=not all(file.local or file.cache for file in files)
-        )
+        distant = not all(file.local or file.cache for file in files)
+        self.traits = replace(self.traits, files=Files(self.traits.files.digest, distant=distant))
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in super().__getstate__().items() if name != "_opened"}

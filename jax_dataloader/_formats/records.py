@@ -7,7 +7,7 @@ import posixpath
 import re
 
 from jax_dataloader._columns.columns import Column
-from jax_dataloader._formats.format import Entry, Format
+from jax_dataloader._formats.format import IN_COLUMNS, Entry, Format
 from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.held import Columns
 from jax_dataloader._storage.listing import Listing
@@ -21,11 +21,11 @@ def held_records(records: list[bytes]) -> Source:
 
 
 class Records(Format):
-    yields, columnar = True, True
+    yields, traits = True, IN_COLUMNS
 
     @classmethod
     def claims(cls, file: File) -> bool:
-        gz = r"(\.gz|\.gzip)?" * cls.compressible
+        gz = r"(\.gz|\.gzip)?" if cls.compressible else ""
         return bool(
             re.search(rf"\.({'|'.join(cls.suffixes)}){gz}(-\d+-of-\d+)?{gz}$", file.name.lower())
         )

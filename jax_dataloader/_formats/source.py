@@ -13,6 +13,7 @@ import math
 import time
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,12 +22,14 @@ import numpy as np
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.failures import Changed, is_damage
+from jax_dataloader._base.runs import group_by
 from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._formats.format import Format
-from jax_dataloader._sources.base import Chunks, Files, Piece, Reader, Source, Want
+from jax_dataloader._sources.base import Chunks, Piece, Reader, Source, Want
 from jax_dataloader._sources.held import whole
-from jax_dataloader._sources.joined import Joined, PartsReader, group_by
+from jax_dataloader._sources.joined import Joined, PartsReader
 from jax_dataloader._sources.skipping import Unreadable
+from jax_dataloader._sources.traits import Files
 from jax_dataloader._sources.views import Selected
 from jax_dataloader._storage.index import Index
 from jax_dataloader._storage.storage import File, changed, common_folder, threads_for
@@ -71,13 +74,13 @@ class FileSource(Source):
         self.entries = [entry for entry in entries if "error" not in entry]
         reader.agree(files, self.entries)
 
-        self.columnar, self.lists, self.threads = reader.columnar, reader.lists, threads_for(files)
+        self.threads = threads_for(files)
         counts = [entry["counts"] for entry in self.entries]
         paths = [without_secrets(file.path) for file in files]
         root = common_folder(paths)
         names = [path[len(root) :] for path in paths]  # so that the data may move
         digest = hashlib.sha256(json.dumps([names, counts]).encode()).hexdigest()[:16]
-        self.files = Files(digest, sequential=True)
+        self.traits = replace(reader.traits, files=Files(digest, sequential=True))
         self.firsts = np.cumsum([0, *map(sum, counts)])  # of each file, and then the end
         # Each chunk that has rows: its file's number, its number in that file, and its rows.
         found = [
@@ -150,10 +153,10 @@ class FileSource(Source):
             if not is_damage(explained := self.format.explain(file, error)) or not owed:
                 raise explained  # noqa: B904
         # The rows keep their places, so that all hosts take the same steps if they are skipped.
-        yield whole(Unreadable(explained, owed, self.columnar))
+        yield whole(Unreadable(explained, owed, self.traits))
 
     def layouts(self) -> list[Any]:
-        return self._layouts if self.columnar and self.size else []
+        return self._layouts if self.traits.columnar and self.size else []
 
     @cached_property
     def _layouts(self) -> list[Any]:
@@ -182,13 +185,14 @@ class FileSource(Source):
 
     def _by_chunks(self, want: Want) -> Reader:
         def reader(rows: Array, visit: Visit | None) -> Any:
-            rows = rows[order := rows.argsort()]
+            order = rows.argsort()
+            rows = rows[order]
             chunks = group_by(self.bounds.searchsorted(rows, "right") - 1)
             groups = [(chunk, rows[picks] - self.bounds[chunk]) for chunk, picks in chunks]
             parts = [part for each in self._take_each(groups) for part in each]
             for chunk in list(self.places)[:-_OPEN_CHUNKS]:
                 self.places.pop(chunk, None)
-            which, numbers = Joined(parts, self.columnar).locate(order.argsort())
+            which, numbers = Joined(parts).locate(order.argsort())
             return PartsReader(parts, want, [])(which, numbers, visit)
 
         return reader

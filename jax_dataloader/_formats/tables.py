@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from jax_dataloader._base.checks import require
 from jax_dataloader._columns.tree import Path
-from jax_dataloader._formats.format import Entry, Format
+from jax_dataloader._formats.format import IN_COLUMNS, Entry, Format
 from jax_dataloader._sources.arrow import Table, null_paths
 from jax_dataloader._storage.storage import File
 
@@ -35,7 +35,7 @@ def _type_name(kind: pa.DataType) -> str:
 
 
 class Tables(Format):
-    columnar, options = True, ("columns",)
+    traits, options = IN_COLUMNS, ("columns",)
 
     def __init__(self, columns: list[str] | None = None) -> None:
         require("pyarrow", "files")
@@ -69,7 +69,8 @@ class Tables(Format):
         widest: dict[str, tuple[File, str]] = {}
         varying = set()
         for file, types in filled:
-            for name in types.keys() ^ filled[0][1].keys():
+            if unshared := types.keys() ^ filled[0][1].keys():
+                name = min(unshared)
                 has, lacks = (file, filled[0][0]) if name in types else (filled[0][0], file)
                 raise ValueError(
                     f"{has.url} has the column {name!r}, but {lacks.url} doesn't. "

@@ -104,6 +104,6 @@ class Tar(Format):
             for key, group in itertools.groupby(members, operator.itemgetter(0))
         )
         return (
-            Items(some, lists=self.lists)
+            Items(some, lists="values")
             for some in in_lists(rows_of_run(samples, entry, chunk, skip), size)
         )

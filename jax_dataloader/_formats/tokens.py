@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jax_dataloader._base.checks import Array
+from jax_dataloader._base.runs import consecutive
 from jax_dataloader._codecs.text.cutting import Cut
 from jax_dataloader._codecs.text.shifting import MASKS, POSSIBLE_MASKS
-from jax_dataloader._columns.columns import consecutive
 from jax_dataloader._columns.gather import Pieces
 from jax_dataloader._formats.detect import format_of
-from jax_dataloader._formats.format import Entry, RandomFormat, chunk_span, even_counts
+from jax_dataloader._formats.format import IN_COLUMNS, Entry, RandomFormat, chunk_span, even_counts
 from jax_dataloader._formats.npy import NPY_MAGIC, npy_header
 from jax_dataloader._formats.saves.reader import Saved, record_batches, save_header
 from jax_dataloader._sources.base import ColumnSource, Source, Want
@@ -115,7 +115,7 @@ def token_files(listing: Listing) -> list[File]:
 class Tokens(RandomFormat):
     "An entry has the `dtype` and `runs` of its file's tokens."
 
-    columnar = True
+    traits = IN_COLUMNS
 
     def __init__(self, cut: Cut, dtype: np.dtype[Any] | None, ignores_masks: bool) -> None:
         self.ignores_masks = ignores_masks
@@ -181,7 +181,7 @@ class Tokens(RandomFormat):
     def open_local(self, files: list[File], entries: list[Entry]) -> Source:
         alike = itertools.groupby(zip(files, entries), lambda each: each[1]["dtype"])
         parts: list[Source] = [_MappedTokens(self.cut, list(group)) for _, group in alike]
-        return Joined(parts, True) if len(parts) > 1 else parts[0]
+        return Joined(parts) if len(parts) > 1 else parts[0]
 
 
 class _MappedTokens(ColumnSource):

@@ -6,7 +6,6 @@ A backend subclass says only which runner it uses, and what a plain `collate_fn`
 from __future__ import annotations
 
 import copy
-import dataclasses
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -30,16 +29,20 @@ from jax_dataloader._plans.state import combine, decode, encode, gather_states, 
 from jax_dataloader._runners.base import EpochResources, LoaderResources, Runner, WorkerOptions
 from jax_dataloader._runners.pools import ThreadPool
 from jax_dataloader._runners.processes import ProcessPool, process_context
-from jax_dataloader._streams.base import Context
+from jax_dataloader._streams.base import Context, Purpose
 from jax_dataloader.collate import Collate, Traced, Wrapped
 
 
 def _collate_for(
-    collate: Any, stacks_columns: bool, unbatched: bool, columnar: bool
+    collate: Any, stacks_columns: bool, unbatched: bool, stacked: bool
 ) -> Collate | None:
     if collate is not None and not isinstance(collate, Collate):
-        collate = Wrapped(collate, "batch" if columnar and stacks_columns else "samples")
+        collate = Wrapped(collate, "batch" if stacked and stacks_columns else "samples")
     return Unbatched(collate) if unbatched else cast("Collate | None", collate)
+
+
+def _without_live_parts(at: Position) -> Position:
+    return replace(at, stream_state=plain(at.stream_state))
 
 
 class BaseDataLoader:
@@ -106,13 +109,10 @@ class BaseDataLoader:
         progress.opened = None
         if self._iterator is not None:
             progress.move(*progress.current())
-        start, latest = (
-            dataclasses.replace(at, stream_state=plain(at.stream_state))
-            for at in (progress.start, progress.latest)
-        )
-        progress.start, progress.latest = (
-            start,
-            start if progress.latest is progress.start else latest,
+        latest_is_start = progress.latest is progress.start
+        progress.start = _without_live_parts(progress.start)
+        progress.latest = (
+            progress.start if latest_is_start else _without_live_parts(progress.latest)
         )
         running = dict.fromkeys(("_pipeline", "_resources", "_iterators", "_iterator"))
         return {**vars(self), **running, "_progress": progress}
@@ -126,27 +126,22 @@ class BaseDataLoader:
 
     def _current(self, thorough: bool = False) -> Pipeline:
         "The pipeline for the dataset as it is now."
-        if (
-            self._resources is None
-        ):  # in a copy, whose parts may not all have existed when it was made
+        if self._resources is None:  # in a copy, whose parts may not have existed when it was made
             self._start_afresh()
         if self._pipeline is None or self._pipeline.stale(thorough):
             self._pipeline = Pipeline(self._data, self._parts)
-            if self._pipeline.plan.endless:
+            if self._pipeline.plan.traits.endless:
                 self._iterator = None
         return self._pipeline
 
     def _context(
-        self, pipeline: Pipeline, seed: int, at: Position, purpose: Any = "train"
+        self, pipeline: Pipeline, seed: int, at: Position, purpose: Purpose = "train"
     ) -> Context:
         # Workers that have state of their own must not have been used when the epoch starts.
-        own_state = self._parts.options.worker_init_fn is not None or bool(
-            pipeline.opener.split_workers
-        )
+        own_state = self._parts.options.worker_init_fn or pipeline.opener.split_workers
+        temporary = bool(own_state) and purpose != "train"
         key = seed, at.epoch, at.step, pipeline.plan.shard.number
-        resources = EpochResources(
-            self._resources, pipeline.payload, key, temporary=own_state and purpose != "train"
-        )
+        resources = EpochResources(self._resources, pipeline.payload, key, temporary)
         start = self._progress.start
         if purpose == "train":
             upcoming = at.step == 0
@@ -163,7 +158,7 @@ class BaseDataLoader:
             self._iterator = None
 
     def __iter__(self) -> Iterator[Any]:
-        if not self._current().plan.endless:
+        if not self._current().plan.traits.endless:
             busy = any(each.usable for each in self._iterators)
             iterator = self._begin()
             # A restore couldn't repeat a pass that was begun within another and then kept.
@@ -179,9 +174,9 @@ class BaseDataLoader:
         pipeline = self._current(thorough=True)
         progress = self._progress
         opened, progress.opened = progress.opened, None
-        if pipeline.plan.endless:  # an earlier iterator must not move the new one's position
+        if pipeline.plan.traits.endless:  # an earlier iterator must not move the new one's position
             progress.start = copy.copy(progress.start)
-        at = progress.begin(pipeline.plan.endless)
+        at = progress.begin(pipeline.plan.traits.endless)
         at.end = pipeline.plan.end(self._seed, at) or None
         if shortcut := pipeline.shortcut(self._seed, at, self._resources.make):
             return EpochIterator(shortcut, None, at, progress)
@@ -207,9 +202,9 @@ class BaseDataLoader:
             raise
 
     def __len__(self) -> int:
-        if (
-            steps := self._current().plan.steps_in(self._seed, self._progress.current()[0].epoch)
-        ) is None:
+        at, _ = self._progress.current()
+        steps = self._current().plan.steps_in(self._seed, at.epoch)
+        if steps is None:
             raise TypeError("The loader has no len(), as its data is endless or of unknown length.")
         return steps
 
@@ -238,33 +233,31 @@ class BaseDataLoader:
     def batch_sampler(self) -> Any:
         return self._parts.options.batch_sampler
 
-    def _position(self, step: int, epoch: int | None, last: int) -> tuple[Position, int | None]:
-        "A step of an epoch, and the end of that epoch if known. The step is `last` before it at most."
-        at, plan = self._progress.current()[0], self._current().plan
-        at = (
-            at
-            if epoch is None or check_int("epoch", epoch, 0) == at.epoch
-            else Position(int(epoch))
-        )
+    def _position(self, step: int, epoch: int | None, may_be_end: bool) -> Position:
+        "A step of an epoch, by default the current one. It is `at_end` if no batch follows."
+        at, _ = self._progress.current()
+        plan = self._current().plan
+        if epoch is not None and check_int("epoch", epoch, 0) != at.epoch:
+            at = Position(int(epoch))
         at = at.moved(check_int("step", step, 0), plan.stride)
         plan.check_reachable(at)
-        end = plan.end(self._seed, at) if plan.counted or at.origin[0] else plan.steps
-        if end is not None and at.step > end - last:
+        resized = at.origin[0] > 0
+        end = plan.end(self._seed, at) if plan.traits.counted or resized else plan.steps
+        if end is not None and (at.step > end or (at.step == end and not may_be_end)):
             raise IndexError(f"step is {step}, but epoch {at.epoch} has {end} steps.")
-        return at, end
+        at.end = end if at.step == end else None
+        return at
 
     def set_step(self, step: int) -> None:
-        (at, end), next_epoch = self._position(step, None, 0), self._progress.current()[1]
-        self._move(
-            *(
-                (Position(next_epoch), next_epoch + 1)
-                if at.step and at.step == end
-                else (at, next_epoch)
-            )
-        )
+        at = self._position(step, None, may_be_end=True)
+        _, next_epoch = self._progress.current()
+        if at.step and at.at_end:
+            self._move(Position(next_epoch), next_epoch + 1)
+        else:
+            self._move(at, next_epoch)
 
     def _look(
-        self, at: Position, purpose: str, count: int, meter: Meter | None = None
+        self, at: Position, purpose: Purpose, count: int, meter: Meter | None = None
     ) -> EpochIterator:
         "Batches from `at` on, by the same stages as an epoch's. The loader doesn't move."
         pipeline = self._current(thorough=True)
@@ -274,16 +267,18 @@ class BaseDataLoader:
         return EpochIterator(pipeline.run(tasks, context, meter), context.resources, at, Progress())
 
     def batch_at(self, step: int, epoch: int | None = None) -> Any:
-        at = self._position(step, epoch, 1)[0]
-        for batch in list(self._look(at, "exact", 1)):
-            return batch
-        raise IndexError(f"step is {step}, but epoch {at.epoch} has fewer steps.")
+        at = self._position(step, epoch, may_be_end=False)
+        batches = list(self._look(at, "exact", 1))
+        if not batches:
+            raise IndexError(f"step is {step}, but epoch {at.epoch} has fewer steps.")
+        return batches[0]
 
     @property
     def element_spec(self) -> Any:
-        for batch in list(self._look(Position(self.epoch), "peek", 1)):
-            return spec_of(batch)
-        raise ValueError("The loader has no batches, so it has no element_spec.")
+        batches = list(self._look(Position(self.epoch), "peek", 1))
+        if not batches:
+            raise ValueError("The loader has no batches, so it has no element_spec.")
+        return spec_of(batches[0])
 
     def rehearse(self, steps: int, meter: Meter) -> tuple[Pipeline, Iterator[Any]]:
         "For `diagnose`: the pipeline, and the first batches of the next epoch under a meter."
@@ -297,7 +292,7 @@ class BaseDataLoader:
         at, next_epoch = self._progress.current()
         plan = (self._pipeline if at.step and self._pipeline else self._current()).plan
         state = encode(self._seed, at, next_epoch, plan)
-        if not (check_flag("all_shards", all_shards) and plan.lanes and not plan.counted):
+        if not (check_flag("all_shards", all_shards) and plan.lanes and not plan.traits.counted):
             return state
         if plan.shard.total > 1 and import_module("jax").process_count() == 1:
             raise ValueError(

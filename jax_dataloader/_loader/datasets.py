@@ -13,9 +13,9 @@ import numpy as np
 from jax_dataloader._base.dataset import Dataset
 from jax_dataloader._base.tasks import Task
 from jax_dataloader._loader.opener import Opener
-from jax_dataloader._runners.base import EpochResources, LoaderResources, Payload, Runner
 from jax_dataloader._sources.base import Source, Want
-from jax_dataloader._streams.base import Context, Cursor, Run, Stream
+from jax_dataloader._streams.base import Context, Run, Stream
+from jax_dataloader._streams.cursor import Cursor
 from jax_dataloader.random import fresh_seed
 
 
@@ -27,16 +27,14 @@ class Chain:
 
     def __iter__(self) -> Iterator[Any]:
         "The samples, unshuffled."
-        resources = EpochResources(
-            LoaderResources(Runner, None), Payload([], None, None), (0,), temporary=True
-        )
-        run = Run(Context(seed := fresh_seed(), 0, resources), seed, 0)
+        seed = fresh_seed()
+        run = Run(Context.without_workers(seed, 0), seed, 0)
         try:
             cursor = Cursor(self._open(Opener()), run, 1)
             while (block := cursor.take(1)).size:
                 yield block.read(Want("samples"), Task(seed, 0, 0, 0, block).visit())[0]
         finally:
-            resources.release()
+            run.context.resources.release()
 
 
 class _Opened:

@@ -20,13 +20,12 @@ from jax_dataloader._adapters.replay import Replayed
 from jax_dataloader._base.checks import is_a, reads_like
 from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._base.tasks import Shared
-from jax_dataloader._base.transform import Transform
+from jax_dataloader._plans.migrations import ALL_DATA
 from jax_dataloader._sources.arrays import ArraySource
 from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.detect import open_source, parts_of
 from jax_dataloader._sources.foreign import ForeignColumn
 from jax_dataloader._sources.samples import OwnMethods, indexes_plainly
-from jax_dataloader._steps.fields import FieldStep
 from jax_dataloader._steps.map import Step
 from jax_dataloader._steps.mix.recipe import Recipe
 from jax_dataloader._streams.ahead import ReadAhead
@@ -37,7 +36,6 @@ from jax_dataloader._streams.ordered import EachOnce, Ordered
 from jax_dataloader._streams.whole import ShuffledWhole, too_few_chunks
 
 BUFFER = 10_000  # the default of shuffle_buffer
-ALL_DATA = "all the data, whatever its name"
 
 
 def _is_split(value: object) -> bool:
@@ -93,9 +91,7 @@ class Opener:
         self.first_shuffles: frozenset[str] = frozenset()  # see `migrations.first_shuffles`
         self.source_name: str | None = None  # being opened, of the outermost mixture
         self.mended_shuffle = False  # some data is shuffled in another way than it first was
-        self.recipe: Recipe | None = (
-            None  # of the outermost mixture, if it was changed at a restore
-        )
+        self.recipe: Recipe | None = None  # of the outermost mixture, if a restore changed it
 
     def open(self, dataset: Any) -> Source | Stream:
         "What reads `dataset`."
@@ -138,7 +134,7 @@ class Opener:
         return self.in_order(found) if isinstance(found := self.open(dataset), Source) else found
 
     def in_order(self, source: Source) -> Stream:
-        chunks = source.chunks() if source.files.sequential or self.buffer else None
+        chunks = source.chunks() if source.traits.files.sequential or self.buffer else None
         address = self.addresses.add(source)
         self.inputs.append(source)
         if chunks and (self.shuffle or chunks.rows is None):
@@ -150,9 +146,9 @@ class Opener:
             )
         if chunks:
             source = ReadAhead(source, BUFFER)
-        elif self.shuffle or source.files.sequential:
+        elif self.shuffle or source.traits.files.sequential:
             self.warn_of_random_reads(source)
-        return Ordered(source, EachOnce(source.size, self.shuffle, source.files), address)
+        return Ordered(source, EachOnce(source.size, self.shuffle, source.traits.files), address)
 
     def _may_mend_shuffle(self) -> bool:
         "Whether to shuffle better than a state of an earlier release says, and note it if so."
@@ -167,13 +163,13 @@ class Opener:
         return any(_of_own_class(source) for _, source in self.sources)
 
     def warn_of_random_reads(self, source: Source) -> None:
-        if source.files.distant and self.known is not None:
+        if source.traits.files.distant and self.known is not None:
             warnings.warn(
                 "The remote files will be read at random, which costs a request for each row. Pass "
                 "cache= to the dataset, or shuffle=True and shuffle_buffer=10_000 to the loader.",
                 stacklevel=2,
             )
-        if source.files.sequential and self.known is not None:
+        if source.traits.files.sequential and self.known is not None:
             warnings.warn(
                 "The files will be read at random, which decodes much of a chunk for each row. "
                 "Use shuffle=True in place of a sampler, and pack in place of PackedDataset.",
@@ -207,10 +203,7 @@ class Opener:
         self, fn: Callable[[Any], Any], batched: bool, name: str, field: str | None = None
     ) -> Step:
         "Steps are numbered from the bottom of the chain, so that each has draws of its own."
-        if field is None and not isinstance(fn, Transform):
-            self.steps.append(Step(fn, batched, name, self.next_place))
-        else:
-            self.steps.append(FieldStep(fn, batched, name, self.next_place, field))
+        self.steps.append(Step(fn, batched, name, self.next_place, field))
         self.next_place += 1
         return self.steps[-1]
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 import dataclasses
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -98,7 +98,8 @@ class Options(Sampling):
     ) -> tuple[Options, dict[str, Any]]:
         "The shared options, and the `native` ones of the backend."
         known = [field.name for field in dataclasses.fields(cls)]
-        for name in arguments.keys() - {*known, *native}:
+        if unknown := arguments.keys() - {*known, *native}:
+            name = min(unknown)
             from difflib import get_close_matches
 
             hint = f"Did you mean {get_close_matches(name, [*known, *native], 1, 0)[0]!r}?"
@@ -118,9 +119,8 @@ class Options(Sampling):
             if value is None and rules.get("none_is_default"):
                 value = field.default
             if rules["check"] and value is not field.default:
-                setattr(self, field.name, rules["check"](field.name, value))
-            else:
-                setattr(self, field.name, value)
+                value = rules["check"](field.name, value)
+            setattr(self, field.name, value)
         for field in dataclasses.fields(self):
             if self.given(field.name):
                 self._check_with_others(field.name, field.metadata)
@@ -131,8 +131,11 @@ class Options(Sampling):
         value, default = getattr(self, name), getattr(Options, name)
         return value is not None if default is None else bool(value != default)
 
+    def _first_given(self, names: Iterable[str]) -> str | None:
+        return next(filter(self.given, names), None)
+
     def _check_with_others(self, name: str, rules: Mapping[str, Any]) -> None:
-        for other in filter(self.given, rules.get("replaces", ())):
+        if other := self._first_given(rules.get("replaces", ())):
             raise ValueError(
                 f"{name} can't be combined with {other}, as it decides that itself. Omit one."
             )
@@ -141,11 +144,8 @@ class Options(Sampling):
                 f"{name} has no effect without {' or '.join(needs)}. Pass that too, or omit {name}."
             )
         # torch lets these pass, so scripts written for it must not be refused.
-        if (
-            (helps := rules.get("helps"))
-            and getattr(self, name)
-            and not any(map(self.given, helps))
-        ):
+        helps = rules.get("helps")
+        if helps and getattr(self, name) and not self._first_given(helps):
             _no_effect(name, f"it needs {helps[0]}")
 
     def workers(self, default_kind: str) -> WorkerOptions | None:
@@ -220,7 +220,7 @@ class Options(Sampling):
                 "pad_batches=True needs a batch size, and this batch_sampler has none. "
                 "Pass an int, such as pad_batches=64, to fill each batch to a multiple of it."
             )
-        full = bool(self.pad_batches) or plan.drop_last or plan.endless
+        full = bool(self.pad_batches) or plan.drop_last or plan.traits.endless
         counts = {f"a full batch of {limit}": limit for limit in plan.limits}
         if type(self.pad_batches) is int:
             counts = {f"a batch of pad_batches={self.pad_batches}": self.pad_batches}
@@ -236,16 +236,19 @@ class Options(Sampling):
                 )
         if target and target.is_global:
             self._check_hosts_agree(full)
-        for count in (plan.row_counts() or ()) if target and not full else ():
-            cast(Target, target).check_rows(count, "the last batch")
+        if target and not full:
+            for count in plan.row_counts() or ():
+                target.check_rows(count, "the last batch")
 
     def _check_unbatched(self, plan: Plan) -> None:
-        for name in filter(self.given, ("pad_batches", "with_info", "microbatches")):
+        if name := self._first_given(("pad_batches", "with_info", "microbatches")):
             raise ValueError(
                 f"With batch_size=None the loader doesn't know a batch's rows. Omit {name}."
             )
         sliced = (
-            plan.shard.total > 1 and not plan.endless and self.presplit not in ("hosts", "both")
+            plan.shard.total > 1
+            and not plan.traits.endless
+            and self.presplit not in ("hosts", "both")
         )
         if sliced != self.drop_last:
             raise ValueError(
@@ -261,7 +264,8 @@ class Options(Sampling):
                 "shape. Pass pad_batches or drop_last=True."
             )
         boundaries = tuple(getattr(self.batch_sampler, "boundaries", ()))
-        for buckets in self.collate_fn.widths() if isinstance(self.collate_fn, Collate) else ():
+        widths = self.collate_fn.widths() if isinstance(self.collate_fn, Collate) else []
+        for buckets in widths:
             if buckets is None or (len(buckets) > 1 and buckets != boundaries):
                 raise ValueError(
                     "With a device= that spans processes, every host must pad to the same width. "

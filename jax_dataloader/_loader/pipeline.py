@@ -11,8 +11,9 @@ import itertools
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from jax_dataloader._adapters.passes import Passes
 from jax_dataloader._adapters.presplit import WorkerSplit
@@ -33,7 +34,6 @@ from jax_dataloader._loader.stages.place import SMALL, Pin, Place, RowNumbers, r
 from jax_dataloader._loader.stages.sharding import Target
 from jax_dataloader._plans.base import SlicePlan
 from jax_dataloader._plans.position import Position
-from jax_dataloader._plans.streamed import StreamPlan
 from jax_dataloader._runners.base import (
     Job,
     Payload,
@@ -42,13 +42,16 @@ from jax_dataloader._runners.base import (
     WorkerOptions,
 )
 from jax_dataloader._runners.pools import run_ahead
-from jax_dataloader._sources.base import Source, Want
+from jax_dataloader._sources.base import Want
 from jax_dataloader._sources.skipping import SkipLog, identify
 from jax_dataloader._steps.mix.recipe import Recipe
 from jax_dataloader._streams.base import Context
 from jax_dataloader._streams.block import Block
 from jax_dataloader.collate import Collate
 from jax_dataloader.samplers import PoissonBatchSampler
+
+_GROUP_BYTES = 1 << 20
+_MOST_IN_GROUP = 32
 
 
 class Meter(Protocol):
@@ -66,7 +69,7 @@ class Parts:
     "What a loader keeps, however often its dataset changes."
 
     options: Options
-    collate: Callable[[bool], Collate | None]  # given whether the data is columnar
+    collate: Callable[[bool], Collate | None]  # given the data's trait `stacked`
     pins: bool
     workers: WorkerOptions | None = None  # their kind depends on the dataset as it first was
     lanes: int | None = None  # from a restored state
@@ -80,7 +83,8 @@ class Pipeline:
     "It is built anew when the dataset has changed."
 
     def __init__(self, dataset: Any, parts: Parts) -> None:
-        self.parts, self.options = parts, (options := parts.options)
+        self.parts = parts
+        self.options = options = parts.options
         self.target = None if options.device is None else Target(options.device)
         self.opener = options.opener(options.num_workers, parts.passes)
         self.opener.recipe = parts.recipe
@@ -90,80 +94,118 @@ class Pipeline:
         )
         options.check_shapes(plan, self.target)
         parts.passes = self.opener.passes
-        self.collate = parts.collate(plan.columnar)
+
+        self.collate = parts.collate(plan.traits.stacked)
         self.builtin = self.collate is None or self.collate.builtin
-        self.keeps_steps = plan.shard.total > 1 or isinstance(
-            options.batch_sampler, PoissonBatchSampler
-        )
-        self._list_stages()
+        # Other shards, or a privacy accountant, count on a step even if all its rows are skipped.
+        is_poisson = isinstance(options.batch_sampler, PoissonBatchSampler)
+        self.keeps_steps = plan.shard.total > 1 or is_poisson
+        on_device = self._arrays_on_device()
+        self.read = self._read_stage(on_device)
+        self.remote = self._remote_stages()
+        self.place = None
+        if self.target:
+            row_axis = 1 if options.microbatches else 0
+            self.place = Place(self.target, row_axis, copy=not self.builtin, tables=on_device)
+        self.local = self._local_stages()
+
         # Where no code of the user's could tell, several batches are made at once.
-        source = self.read.source
-        self.builtin_only = bool(source and source.pure and self.builtin and plan.counted)
-        self.batch_bytes = (
-            source.row_bytes * self.read.want.batch_size if source and self.builtin_only else 0
-        )
-        small = (
-            self.builtin_only
-            and self.batch_bytes <= SMALL
-            and not (self.target and self.target.is_global)
-        )
-        self.block_placer = self.place if small else None
-        self.all_arrays = bool(source and self.block_placer) and all(
-            map(goes_to_device, cast(Source, source).layouts())
-        )
-        self.job = Job(
-            self.remote,
-            min(32, (1 << 20) // max(self.batch_bytes, 1)) or 1 if self.builtin_only else 1,
-        )
-        streams = [stream.adapter for stream in self.opener.streams]
-        split = [adapter for adapter in streams if isinstance(adapter, WorkerSplit)]
-        shared = [
-            self.job,
-            *self.opener.steps,
-            *self.opener.shared,
-            *(s for _, s in self.opener.sources),
-            *(a.job for a in split),
-        ]
-        self.payload = Payload(
-            shared,
-            split[0].iterable if split else None if streams else dataset,
-            options.worker_init_fn,
-        )
+        self.builtin_only = self.read.pure and self.builtin and plan.traits.counted
+        self.batch_bytes = 0
+        if self.read.source and self.builtin_only:
+            self.batch_bytes = self.read.source.row_bytes * self.read.want.batch_size
+        self.job = Job(self.remote, self._batches_per_task())
+        self.payload = self._payload(dataset)
         self.first: Task | None = None  # for `element_spec`, where looking again would cost a pass
 
-    def _list_stages(self) -> None:
-        options, plan, collate, target = self.options, self.plan, self.collate, self.target
-        few_shapes = bool(plan.limits or options.pad_batches)
-        tables = (
-            resident_arrays(plan.source, target) if target and not collate and few_shapes else []
-        )
-        source = RowNumbers(cast(Source, plan.source)) if tables else plan.source
-        want = Want(collate.form, collate.exact) if collate else Want()
-        where: Where | None = self.opener.addresses if self.opener.addresses.sources else None
-        if plan.source:
-            where = plan.source.where if plan.source.files else None
-        skip, full = options.on_error == "skip", plan.drop_last or plan.endless
+    def _arrays_on_device(self) -> list[Any]:
+        "The dataset's columns, if their rows can be gathered on the device where they lie."
+        few_shapes = self.plan.limits or self.options.pad_batches
+        if self.target and few_shapes and not self.collate:
+            return resident_arrays(self.plan.source, self.target)
+        return []
+
+    def _read_stage(self, on_device: list[Any]) -> Read:
+        plan = self.plan
+        source = plan.source
+        where: Where | None = None
+        if source and source.traits.files:
+            where = source.where
+        elif not source and self.opener.addresses.sources:
+            where = self.opener.addresses
+        if source and on_device:
+            source = RowNumbers(source)
+        want = Want(self.collate.form, self.collate.exact) if self.collate else Want()
         want = want._replace(batch_size=max(plan.limits, default=0))
-        self.read = Read(source, want, skip, skip and full and not options.pad_batches, where)
-        plain = options.batch_size is not None and not isinstance(options.collate_fn, Collate)
-        collating = Collating(collate, plain, plan.shard.total > 1, where) if collate else None
-        self.remote: list[Stage] = [self.read, collating] if collating else [self.read]
-        may_be_empty = skip or plan.shard.total > 1 or plan.whole_batches
+        skip = self.options.on_error == "skip"
+        always_full = plan.drop_last or plan.traits.endless
+        refill = skip and always_full and not self.options.pad_batches
+        return Read(source, want, skip, refill, where)
+
+    def _remote_stages(self) -> list[Stage]:
+        "The stages that the workers run."
+        options, plan, collate = self.options, self.plan, self.collate
+        stages: list[Stage] = [self.read]
+        collating = None
+        if collate:
+            plain = options.batch_size is not None and not isinstance(options.collate_fn, Collate)
+            collating = Collating(collate, plain, plan.shard.total > 1, self.read.where)
+            stages.append(collating)
+        may_be_empty = self.read.skip or plan.shard.total > 1 or plan.traits.whole_batches
         if options.pad_batches or options.microbatches or may_be_empty:
-            examples = plan.stream.examples if skip and isinstance(plan, StreamPlan) else None
-            shape = options.pad_batches, options.microbatches
-            fill = Fill(self.read, collating, *shape, self.keeps_steps, examples)
-            self.remote.append(fill)
+            fill = Fill(
+                self.read,
+                collating,
+                options.pad_batches,
+                options.microbatches,
+                self.keeps_steps,
+                examples=plan.traits.examples if self.read.skip and not plan.source else None,
+            )
+            stages.append(fill)
             ignore_index = self.opener.ignore_index
             if ignore_index is not None or (collate and collate.makes_targets):
-                self.remote.insert(1, FillTokens(fill, ignore_index))
-        self.local: list[Stage] = [Pin()] if self.parts.pins else []
-        if options.with_info or options.pad_batches:
-            self.local.append(Describe(plan, options.microbatches))
-        self.place = target and Place(
-            target, 1 if options.microbatches else 0, not self.builtin, tables
-        )
-        self.local += [self.place] if self.place else []
+                stages.insert(1, FillTokens(fill, ignore_index))
+        return stages
+
+    def _local_stages(self) -> list[Stage]:
+        "The stages that run in the loader's own process."
+        stages: list[Stage] = []
+        if self.parts.pins:
+            stages.append(Pin())
+        if self.options.with_info or self.options.pad_batches:
+            stages.append(Describe(self.plan, self.options.microbatches))
+        if self.place:
+            stages.append(self.place)
+        return stages
+
+    def _batches_per_task(self) -> int:
+        if not self.builtin_only:
+            return 1
+        fitting = _GROUP_BYTES // max(self.batch_bytes, 1)
+        return min(max(fitting, 1), _MOST_IN_GROUP)
+
+    def _payload(self, dataset: Any) -> Payload:
+        opener = self.opener
+        split = [each.adapter for each in opener.streams if isinstance(each.adapter, WorkerSplit)]
+        shared = [self.job, *opener.steps, *opener.shared]
+        shared += [source for _, source in opener.sources]
+        shared += [adapter.job for adapter in split]
+        if split:
+            dataset = split[0].iterable
+        elif opener.streams:  # it is read here, and may not be sendable
+            dataset = None
+        return Payload(shared, dataset, self.options.worker_init_fn)
+
+    @property
+    def _places_in_blocks(self) -> bool:
+        if not self.target or self.target.is_global:
+            return False
+        return self.builtin_only and self.batch_bytes <= SMALL
+
+    @cached_property
+    def _has_only_arrays(self) -> bool:
+        source = self.read.source
+        return bool(source and not self.collate and all(map(goes_to_device, source.layouts())))
 
     def stale(self, thorough: bool) -> bool:
         "Whether the dataset has changed its length, or if `thorough`, any of its parts."
@@ -171,36 +213,31 @@ class Pipeline:
 
     def tasks(self, at: Position, context: Context) -> Iterator[Task]:
         tasks = self.plan.tasks(copy.copy(at), context)  # the iterator moves `at`
-        for task in () if self.plan.counted or self.first else islice(tasks, 1):
-            rows = task.rows.compact() if isinstance(task.rows, Block) else task.rows
-            extent = (
-                task.extent._replace(probe=rows) if task.extent.probe is task.rows else task.extent
-            )
-            self.first = task._replace(rows=rows, extent=extent, stream_state=None)
-            yield task
-            del task
+        if not (self.plan.traits.counted or self.first):
+            yield from map(self._note_first, islice(tasks, 1))
         yield from tasks
+
+    def _note_first(self, task: Task) -> Task:
+        rows = task.rows.compact() if isinstance(task.rows, Block) else task.rows
+        extent = task.extent
+        if extent.probe is task.rows:
+            extent = extent._replace(probe=rows)
+        self.first = task._replace(rows=rows, extent=extent, stream_state=None)
+        return task
 
     def shortcut(self, seed: int, at: Position, runner: Callable[[], Runner]) -> Batches | None:
         "The epoch's batches by a quicker way than `run`, where the stages allow one."
         plan, at = self.plan, copy.copy(at)  # the iterator moves `at`
         if runner is not Runner or not (isinstance(plan, SlicePlan) and self.builtin):
             return None
-        if (
-            self.read.skip
-            or self.options.microbatches
-            or (plan.shard.total > 1 and not plan.endless)
-        ):
+        may_be_empty = self.read.skip or (plan.shard.total > 1 and not plan.traits.endless)
+        if may_be_empty or self.options.microbatches:
             return None
         if not self.local and not self.read.where:
             return self._read_directly(plan, seed, at)
-        if (
-            self.block_placer
-            and self.local == [self.block_placer]
-            and not self.collate
-            and self.all_arrays
-        ):
-            return self._read_in_blocks(self.block_placer, plan.rows(seed, at), at.step)
+        only_placed = self.local == [self.place] and self._places_in_blocks
+        if self.place and only_placed and self._has_only_arrays:
+            return self._read_in_blocks(self.place, plan.rows(seed, at), at.step)
         return None
 
     def _read_directly(self, plan: SlicePlan, seed: int, at: Position) -> Batches:
@@ -211,7 +248,8 @@ class Pipeline:
             try:
                 visit = None
                 if not pure:  # as `Task.visit` gives it
-                    positions = range(start := first + step * plan.stride, start + len(rows))
+                    start = first + step * plan.stride
+                    positions = range(start, start + len(rows))
                     visit = tuple.__new__(
                         Visit, (seed, at.epoch, positions, rows, ("read", step, shard))
                     )
@@ -249,12 +287,13 @@ class Pipeline:
         "Take each task through the stages."
         job, local, resources = self.job, self.local, context.resources
         if meter:
-            tasks, (remote, local) = meter.tasks(tasks), meter.stages(self.remote, local)
+            tasks = meter.tasks(tasks)
+            remote, local = meter.stages(self.remote, local)
             job = Job(remote, job.group)
         results, training = resources.map(job, tasks), context.purpose == "train"
         if not self.place or self.place not in local:
             yield from self._finish(results, local, training)
-        elif self.block_placer:
+        elif self._places_in_blocks:
             with closing(self._finish(results, local[:-1], training)) as batches:
                 yield from self.place.in_blocks(batches, self.batch_bytes)
         else:

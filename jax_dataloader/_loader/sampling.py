@@ -96,8 +96,9 @@ class Sampling:
         found, size = opener.open(dataset), self.batch_size or 1
         sampled = self.sampler is not None or self.batch_sampler is not None
         if sampled and isinstance(found, Stream):
+            name = "batch_sampler" if self.sampler is None else "sampler"
             raise ValueError(
-                f"{'batch_' * (self.sampler is None)}sampler needs a dataset with indices, but "
+                f"{name} needs a dataset with indices, but "
                 "this one is a stream. Filter it yourself, and shuffle it with shuffle=True."
             )
         plan: Plan
@@ -110,7 +111,7 @@ class Sampling:
                 plan = SlicePlan(stream, size, self.drop_last, shard, lanes)
             else:
                 plan = StreamPlan(stream, size, self.drop_last, shard, lanes)
-                plan.replayed = None if stream.endless else next(iter(opener.streams), None)
+                plan.replayed = None if stream.traits.endless else next(iter(opener.streams), None)
         self._check_all_used(plan, opener)
         return plan
 
@@ -137,11 +138,10 @@ class Sampling:
             passes = opener.passes_over(Indices(sampler, source.size, batches), dataset)
             return SamplerPlan(source, passes, size, self.drop_last, shard)
         if isinstance(sampler, BatchSampler) != batches:
-            gives, wrong = ("single rows", "batch_") if batches else ("whole batches", "")
-            raise TypeError(
-                f"A {type(sampler).__name__} gives {gives}. "
-                f"Pass it as {'batch_' * (not batches)}sampler=, not {wrong}sampler=."
-            )
+            advice = "gives whole batches. Pass it as batch_sampler=, not sampler=."
+            if batches:
+                advice = "gives single rows. Pass it as sampler=, not batch_sampler=."
+            raise TypeError(f"A {type(sampler).__name__} {advice}")
         if isinstance(sampler, BatchSampler):
             return GroupPlan(source, sampler, shard)
         return SlicePlan(Ordered(source, _Sampled(sampler)), size, self.drop_last, shard, None)
@@ -153,12 +153,13 @@ class Sampling:
                     "With presplit, the stream decides what each host reads. Omit num_lanes."
                 )
             return shard.total
-        if not (stream.endless or stream.has_lanes):
+        if not (stream.traits.endless or stream.traits.has_lanes):
             return None
         lanes, batch = self.num_lanes or saved or shard.total, (self.batch_size or 1) * shard.total
         if lanes % shard.total or batch % lanes:
+            where = " in the state" if lanes == saved else ""
             raise ValueError(
-                f"num_lanes is {lanes}{' in the state' * (lanes == saved)}. It must be a multiple "
+                f"num_lanes is {lanes}{where}. It must be a multiple "
                 f"of the {shard.total} shards, and divide the global batch of {batch} rows."
             )
         return lanes

@@ -14,10 +14,10 @@ from jax_dataloader._formats.saves.encode import Encode, Encoded
 from jax_dataloader._formats.saves.folder import Folder
 from jax_dataloader._formats.saves.layout import Layout, part_name
 from jax_dataloader._formats.saves.part import merged, write_part
+from jax_dataloader._loader.base import BaseDataLoader
 from jax_dataloader._loader.opener import Opener
 from jax_dataloader._storage.arguments import Storage
 from jax_dataloader._storage.storage import Store
-from jax_dataloader.core import DataLoader
 
 _FILE_BYTES, _READ_BYTES = 256 << 20, 4 << 20
 Batch: TypeAlias = "tuple[dict[str, Any], Encoded]"  # with the loader's state before it
@@ -26,14 +26,15 @@ Batch: TypeAlias = "tuple[dict[str, Any], Encoded]"  # with the loader's state b
 def _batch_size(dataset: object, on_error: str) -> int:
     "It follows from the rows alone, since what a batched function draws depends on it."
     with warnings.catch_warnings(action="ignore"):  # the pass itself will give them
-        probe = next(
-            iter(DataLoader(dataset, "jax", 8, collate_fn=Encode(), on_error=on_error)), None
-        )
-    rows = _READ_BYTES * len(probe.batch) // max(probe.batch.nbytes, 1) if probe else 1
-    return 1 << min(max(rows, 1), 1024).bit_length() - 1
+        probe = next(iter(BaseDataLoader(dataset, 8, collate_fn=Encode(), on_error=on_error)), None)
+    if probe is None:
+        return 1
+    fitting = _READ_BYTES * len(probe.batch) // max(probe.batch.nbytes, 1)
+    rows = min(max(fitting, 1), 1024)
+    return 1 << (rows.bit_length() - 1)
 
 
-def _batches(loader: DataLoader) -> Iterator[Batch]:
+def _batches(loader: BaseDataLoader) -> Iterator[Batch]:
     state = loader.state_dict()
     for rows in loader:
         yield state, rows
@@ -60,29 +61,25 @@ class _Writer:
             self.folder.note_starts({self.number: self.start, self.number + 1: following})
         facts = {"last": not following, **self.facts}
         self.folder.write(part_name(self.number), lambda file: write_part(file, self.pieces, facts))
-        self.number, self.start, self.pieces, self.rows, self.bytes = (
-            self.number + 1,
-            following,
-            [],
-            0,
-            0,
-        )
+        self.number += 1
+        self.start = following
+        self.pieces = []
+        self.rows = self.bytes = 0
 
     def add(self, state: dict[str, Any], rows: Encoded, skip: int) -> None:
         self.layouts = [merged([*self.layouts, rows.layout])]  # refuses now what couldn't be read
         while skip < len(rows.batch):
-            if self.rows == self.limit if self.limit else self.bytes >= _FILE_BYTES:
+            full = self.rows == self.limit if self.limit else self.bytes >= _FILE_BYTES
+            if full:
                 self.flush({"state": state, "skip": skip, "checksum": rows.checksum()})
             piece = rows.batch.slice(skip, self.limit and self.limit - self.rows)
             self.pieces.append(Encoded(piece, rows.layout))
-            self.rows, self.bytes, skip = (
-                self.rows + len(piece),
-                self.bytes + piece.nbytes,
-                skip + len(piece),
-            )
+            self.rows += len(piece)
+            self.bytes += piece.nbytes
+            skip += len(piece)
 
 
-def _begin(loader: DataLoader, folder: Folder, done: bool) -> tuple[Iterator[Batch], int, Any]:
+def _begin(loader: BaseDataLoader, folder: Folder, done: bool) -> tuple[Iterator[Batch], int, Any]:
     "The batches still to write, the checksum of the first rows, and the next file's start."
     start = folder.next_start() if folder.parts and not done else None
     if start:
@@ -90,7 +87,8 @@ def _begin(loader: DataLoader, folder: Folder, done: bool) -> tuple[Iterator[Bat
             loader.load_state_dict(start["state"])
         except ValueError as error:
             raise _changed(folder, f"the dataset has changed. {error}") from error
-    first = list(itertools.islice(batches := _batches(loader), 1))
+    batches = _batches(loader)
+    first = list(itertools.islice(batches, 1))
     checksum = first[0][1].checksum() if first else 0
     first_rows = folder.header(0)["first_rows"] if folder.parts else checksum
     if checksum != (start["checksum"] if start else first_rows):
@@ -100,7 +98,7 @@ def _begin(loader: DataLoader, folder: Folder, done: bool) -> tuple[Iterator[Bat
 
 def _made_from(opener: Opener) -> list[list[Any]]:
     "The rows of each input, if they are known, and a digest of its files."
-    indexed = [[source.size, source.files.digest] for source in opener.inputs]
+    indexed = [[source.size, source.traits.files.digest] for source in opener.inputs]
     return indexed + [[stream.size, ""] for stream in opener.streams]
 
 
@@ -122,24 +120,27 @@ def save(
     storage_options: Mapping[str, object] | None,
 ) -> None:
     require("pyarrow", "files")
-    store = Store(path, storage := Storage(storage_options))
+    storage = Storage(storage_options)
+    store = Store(path, storage)
     storage.check_needed(not store.local)
-    folder, stream = Folder(store, resume), (opener := Opener()).stream(dataset)
-    if stream.endless:
+    folder = Folder(store, resume)
+    opener = Opener()
+    stream = opener.stream(dataset)
+    if stream.traits.endless:
         raise ValueError(
             "An endless dataset can't be saved. Save it before repeat, or each source of a mixture."
         )
     # A look at other rows would cost a whole block of them, or use up a user's stream.
-    size = _batch_size(dataset, reading["on_error"]) if stream.counted else 64
+    size = _batch_size(dataset, reading["on_error"]) if stream.traits.counted else 64
     done = bool(folder.parts) and folder.header(folder.parts - 1)["last"]
-    total = stream.size if reading["on_error"] == "raise" and stream.counted else None
+    total = stream.size if reading["on_error"] == "raise" and stream.traits.counted else None
     saved = sum(sum(folder.header(number)["counts"]) for number in range(folder.parts))
     if done and total not in (None, saved):
         raise _changed(folder, f"it has {saved:,} rows, but the dataset has {total:,}.")
     made_from = _made_from(opener)
     if folder.parts:
         _check_inputs(folder, made_from)
-    build = partial(DataLoader, dataset, "jax", size, collate_fn=Encode())
+    build = partial(BaseDataLoader, dataset, size, collate_fn=Encode())
     if folder.parts and not done and not opener.streams:  # the first rows must be the same too
         _begin(build(on_error=reading["on_error"]), folder, True)
     with build(**reading) as loader:
@@ -154,11 +155,11 @@ def save(
         with progress, folder.claimed():
             facts = {"first_rows": first_rows, "made_from": made_from}
             writer = _Writer(folder, limit, facts, start)
-            skip = start["skip"] if start else 0
-            for state, rows in () if done else batches:
-                writer.add(state, rows, skip)
-                progress.update(len(rows.batch) - skip)
-                skip = 0
             if not done:
+                skip = start["skip"] if start else 0
+                for state, rows in batches:
+                    writer.add(state, rows, skip)
+                    progress.update(len(rows.batch) - skip)
+                    skip = 0
                 writer.flush(None)
             folder.finish()

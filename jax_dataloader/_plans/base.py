@@ -20,8 +20,7 @@ from jax_dataloader._base.tasks import Extent, Lane, Shard, Task
 from jax_dataloader._plans.position import Position
 from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.views import Sliced
-from jax_dataloader._steps.mix.recipe import Recipe
-from jax_dataloader._streams.base import Context, Stream
+from jax_dataloader._streams.base import Context, Stream, StreamTraits
 from jax_dataloader._streams.ordered import Ordered
 from jax_dataloader.samplers import BatchSampler, Group
 
@@ -37,14 +36,9 @@ class Plan:
     limits: list[int]  # the row limits of its batches; empty if they have none
     stride = 1  # rows in a global batch
     lanes: int | None = None
-    counted = True  # it can start at any step at once, and runs no user code
-    endless = False
-    whole_batches = False  # a sampler or the stream decides where batches end
     drop_last = False
-    columnar = True
-    indexed = True  # `labels` gives row numbers
-    mixed = False  # `labels` gives sources too
-    recipe: Recipe | None = None  # of a mixture that can change at a restore
+    # Those of its stream. If it is counted, it can start at any step at once, and runs no user code.
+    traits: StreamTraits
 
     @property
     def steps(self) -> int | None:
@@ -57,7 +51,7 @@ class Plan:
 
     def end(self, seed: int, at: Position) -> int | None:
         "The step at which the epoch of `at` is over, if that is certain."
-        return self.steps_in(seed, at.epoch) if self.counted else None
+        return self.steps_in(seed, at.epoch) if self.traits.counted else None
 
     def row_counts(self) -> set[int] | None:
         "The numbers of rows that this shard's batches have, if they are known."
@@ -76,17 +70,20 @@ class Plan:
 
     def check_reachable(self, at: Position) -> None:
         "Refuse a step that only the mixture before a change could lead to."
-        if (
-            (change := self.recipe and self.recipe.change)
-            and change.epoch == at.epoch
-            and change.row
-        ):
-            if at.row(self.stride) < change.row:
-                raise ValueError(
-                    f"The mixture was changed after step {at.step}, so that step can't be made again. "
-                    "Load an earlier state into a loader of the earlier mixture."
-                )
-            if not (self.counted or at.stream_state):
+        change = self.traits.recipe and self.traits.recipe.change
+        if not (change and change.epoch == at.epoch and change.row):
+            return
+        if at.row(self.stride) < change.row:
+            raise ValueError(
+                f"The mixture was changed after step {at.step}, so that step can't be made again. "
+                "Load an earlier state into a loader of the earlier mixture."
+            )
+        if not (self.traits.counted or at.stream_state):
+            raise ValueError(
+                f"The mixture was changed, and filters or packs, so it can't go back to step "
+                f"{at.step}. Load a state from that step or before."
+            )
+            if not (self.traits.counted or at.stream_state):
                 raise ValueError(
                     f"The mixture was changed, and filters or packs, so it can't go back to step "
                     f"{at.step}. Load a state from that step or before."
@@ -121,13 +118,8 @@ class SteadyPlan(Plan):
     ) -> None:
         self.stream, self.batch_size, self.drop_last = stream, batch_size, drop_last
         self.shard, self.lanes, self.limits = shard, lanes, [batch_size]
-        self.stride, self.endless, self.counted = (
-            batch_size * shard.total,
-            stream.endless,
-            stream.counted,
-        )
-        self.columnar, self.indexed, self.mixed = stream.columnar, stream.indexed, stream.mixed
-        self.whole_batches, self.recipe = stream.whole_batches, stream.recipe
+        self.stride = batch_size * shard.total
+        self.traits = stream.traits
 
     def _steps_for(self, rows: int) -> int:
         return rows // self.stride if self.drop_last else -(-rows // self.stride)
@@ -137,14 +129,14 @@ class SteadyPlan(Plan):
         return None if (size := self.stream.size) is None else self._steps_for(size)
 
     def end(self, seed: int, at: Position) -> int | None:
-        if not self.counted or (size := self.stream.size) is None:
+        if not self.traits.counted or (size := self.stream.size) is None:
             return None
         return at.origin[0] + self._steps_for(size - at.origin[1])
 
     def row_counts(self) -> set[int] | None:
-        if self.endless or self.drop_last:
+        if self.traits.endless or self.drop_last:
             return {self.batch_size}
-        if (size := self.stream.size) is None or self.whole_batches:
+        if (size := self.stream.size) is None or self.traits.whole_batches:
             return None
         full, left = divmod(size, self.stride)
         last = self.shard.rest(left, self.batch_size, self.lanes or 1)
@@ -157,17 +149,16 @@ class SteadyPlan(Plan):
         return Extent(widest, self.batch_size, None, probe)
 
     def describe(self, at: Position) -> dict[str, Any]:
+        length = self.source.size if self.source and not self.traits.endless else self.stream.size
         found = {
-            "dataset length": self.source.size
-            if self.source and not self.endless
-            else self.stream.size,
+            "dataset length": length,
             "global batch size": self.stride,
             "drop_last": self.drop_last,
             "order": self.stream.describe(),
         }
         if self.lanes:
             found["num_lanes"] = self.lanes
-        if self.lanes and self.counted and self.endless:
+        if self.lanes and self.traits.counted and self.traits.endless:
             count = at.row(self.stride) // self.lanes
             each = {self.stream.weights_so_far(count, lane) for lane in Shard().lanes(self.lanes)}
             found["weights so far"] = f"#{zlib.crc32(repr(sorted(each)).encode()):08x}"
@@ -184,7 +175,7 @@ class SlicePlan(SteadyPlan):
     ) -> None:
         super().__init__(stream, batch_size, drop_last, shard, lanes)
         self.source, self.offset = stream.source, shard.cut(self.stride, batch_size).start
-        if lanes and stream.source.code not in (None, "row"):
+        if lanes and stream.source.traits.code not in (None, "row"):
             self.source = Sliced(stream.source, self.stride // lanes, if_drawn=True)
 
     def _finite(self, seed: int, at: Position, length: int) -> Iterator[Array]:
@@ -194,10 +185,10 @@ class SlicePlan(SteadyPlan):
             steps = order.rows[firsts.start :][: len(firsts) * self.stride].reshape(-1, self.stride)
             yield steps[:, self.offset : self.offset + size]
         else:
-            for i in range(0, len(firsts), span := max(1, _BLOCK // size)):
-                starts = np.arange(i, min(i + span, len(firsts))) * self.stride + (
-                    firsts.start + self.offset
-                )
+            at_once = max(1, _BLOCK // size)
+            for i in range(0, len(firsts), at_once):
+                some = firsts[i : i + at_once]
+                starts = np.arange(some.start, some.stop, some.step) + self.offset
                 yield order(np.add.outer(starts, np.arange(size)).ravel()).reshape(-1, size)
         first = at.row(self.stride) + len(firsts) * self.stride
         if first < length and not self.drop_last:
@@ -234,8 +225,6 @@ class SlicePlan(SteadyPlan):
 class GroupPlan(Plan):
     "The batches of a built-in batch sampler."
 
-    whole_batches = True
-
     def __init__(self, source: Source, sampler: BatchSampler, shard: Shard) -> None:
         self.source, self.sampler, self.shard, self.limits = (
             source,
@@ -243,7 +232,8 @@ class GroupPlan(Plan):
             shard,
             sampler.limits(),
         )
-        self.columnar, self.drop_last = source.columnar, getattr(sampler, "drop_last", False)
+        self.drop_last = getattr(sampler, "drop_last", False)
+        self.traits = StreamTraits.of_rows(source, whole_batches=True)
 
     @property
     def steps(self) -> int:
@@ -260,9 +250,11 @@ class GroupPlan(Plan):
 
     def describe(self, at: Position) -> dict[str, Any]:
         sizes = [limit * self.shard.total for limit in self.limits]
-        return {
+        found = {
             "dataset length": self.sampler.size,
             "global batch size": sizes[0] if len(set(sizes)) == 1 else sizes,
             "order": self.sampler.describe(),
-            **({"num_shards": self.shard.total} if self.sampler.by_shard else {}),
         }
+        if self.sampler.by_shard:
+            found["num_shards"] = self.shard.total
+        return found

@@ -73,7 +73,7 @@ def remix(
 ) -> tuple[dict[str, Any], Recipe | None, str]:
     """The state for this plan; the recipe that its mixture must go on from, if it was ever changed; and
     what has changed just now."""
-    if not (state["mixture"] and (new := plan.recipe)):
+    if not (state["mixture"] and (new := plan.traits.recipe)):
         return state, None, ""
     old, saved = Recipe.from_json(state["mixture"]), state["plan"]
     row = Position(0, state["step"], None, tuple(state["origin"])).row(saved["global batch size"])
@@ -98,6 +98,6 @@ def remix(
         raise ValueError(
             "The state was saved after set_step. To change the mixture, save one after a batch."
         )
-    mark = None if plan.counted else _checkpoints(state["mark"], old, new, row, lanes)
+    mark = None if plan.traits.counted else _checkpoints(state["mark"], old, new, row, lanes)
     message = f"The mixture changes at step {state['step']}: {'; '.join(differences)}."
     return {**state, "mark": mark}, _carried_over(old, new, state["epoch"], row, lanes), message

@@ -11,6 +11,7 @@ import numpy as np
 
 from jax_dataloader._columns.tree import is_list
 from jax_dataloader._plans.base import Plan
+from jax_dataloader._plans.migrations import migrated
 from jax_dataloader._plans.position import Position
 
 FORMAT = 3
@@ -23,27 +24,6 @@ _BATCH_SIZE = "global batch size"
 def _checksum(state: Mapping[str, object]) -> int:
     content = {key: value for key, value in state.items() if key != "checksum"}
     return zlib.crc32(json.dumps(content, sort_keys=True, default=repr).encode())
-
-
-def _from_format_1(state: Mapping[str, Any]) -> dict[str, Any]:
-    step, size, stream_state = state["step"], state["plan"][_BATCH_SIZE], state["mark"]
-    if stream_state:
-        own = stream_state["own"] and {
-            "blocks": step - 1,
-            "crc": stream_state["previous"],
-            "state": stream_state["own"],
-        }
-        checkpoint = {"format": 1, "pass": None, "size": size, "blocks": step, "own": own}
-        checkpoint.update(first=stream_state["first"], latest=stream_state["latest"])
-        cursor = {"count": step * size, "token": checkpoint, "rows": 0, "skip": None, "check": None}
-        stream_state = {"row": step * (size or 1), "lanes": {"0": cursor}}
-    return {
-        **state,
-        "mark": stream_state,
-        "then": state["epoch"] + 1,
-        "origin": [0, 0],
-        "passes": {},
-    }
 
 
 def _checked(state: Any) -> dict[str, Any]:
@@ -61,7 +41,7 @@ def _checked(state: Any) -> dict[str, Any]:
     if missing or state["checksum"] != _checksum(state):
         cause = f"it lacks {missing}" if missing else "its checksum does not match its content"
         raise ValueError(f"The state is damaged: {cause}. Load it exactly as state_dict() gave it.")
-    return {"mixture": None, **(_from_format_1(state) if version == 1 else state)}
+    return migrated(state)
 
 
 def plain(value: Any) -> Any:
@@ -87,7 +67,7 @@ def encode(seed: int, at: Position, next_epoch: int, plan: Plan) -> dict[str, An
     about = {
         "plan": plan.describe(at),
         "passes": {} if at.stream_state else plan.passes(),
-        "mixture": plan.recipe and plan.recipe.to_json(),
+        "mixture": plan.traits.recipe and plan.traits.recipe.to_json(),
     }
     return sealed({"format": FORMAT, "seed": str(seed), **place, **about})
 
@@ -112,16 +92,14 @@ def combine(states: Any) -> dict[str, Any]:
 
 
 def _way_out(state: dict[str, Any], plan: Plan, names: list[str]) -> str:
-    if names == [_BATCH_SIZE] and not plan.whole_batches:
+    if names == [_BATCH_SIZE] and not plan.traits.whole_batches:
         return ", or pass strict=False"
-    if not (plan.mixed or "a mixture" in str(state["plan"]["order"])) or not {
-        "order",
-        "weights so far",
-    } & {*names}:
+    of_mixture = plan.traits.mixed or "a mixture" in str(state["plan"]["order"])
+    if not of_mixture or {"order", "weights so far"}.isdisjoint(names):
         return ""
-    if plan.recipe and state["mixture"]:
+    if plan.traits.recipe and state["mixture"]:
         return ", or pass strict=False to change the mixture"
-    if plan.recipe and state["format"] < 3:
+    if plan.traits.recipe and state["format"] < 3:
         return ". The state has no names for its sources: to change the mixture, restore it so, and save it again"
     return ". Only a mixture by name, with no filter or pack on top, can change at a restore"
 
@@ -130,7 +108,7 @@ def decode(state: dict[str, Any], plan: Plan, strict: bool, remixed: bool = Fals
     "The position in a whole state, provided that it was saved for this plan."
     saved, (step, row) = state["plan"], state["origin"]
     at = Position(state["epoch"], state["step"], state["mark"], (step, row))
-    if not strict and plan.whole_batches:
+    if not strict and plan.traits.whole_batches:
         raise ValueError(
             "strict=False lets the batch size change, but here a batch sampler or the stream "
             "itself decides the batches. Omit it."
@@ -141,9 +119,7 @@ def decode(state: dict[str, Any], plan: Plan, strict: bool, remixed: bool = Fals
     here = plain(plan.describe(at))
     free = ("order", "weights so far") if remixed else ()
     if names := [n for n in {**saved, **here} if saved.get(n) != here.get(n) and n not in free]:
-        if (
-            _BATCH_SIZE in names and len(names) > 1
-        ):  # the rows so far were counted with the wrong size
+        if _BATCH_SIZE in names:  # the rows so far were counted with the wrong size
             names = [name for name in names if name != "weights so far"]
         found = [f"{n} is {here.get(n)!r} here but {saved.get(n)!r} in the state" for n in names]
         raise ValueError(

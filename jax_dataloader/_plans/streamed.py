@@ -7,8 +7,9 @@ stream and keeps its slice of each global batch.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, cast
 
 from jax_dataloader._adapters.base import Indices
 from jax_dataloader._adapters.passes import Passes
@@ -19,9 +20,21 @@ from jax_dataloader._plans.base import SteadyPlan, cut_task
 from jax_dataloader._plans.position import Position
 from jax_dataloader._plans.state import plain
 from jax_dataloader._sources.base import Source
-from jax_dataloader._streams.base import Context, Cursor, Run
+from jax_dataloader._streams.base import Context, Run
 from jax_dataloader._streams.block import INDEX, ORIGIN, Block
+from jax_dataloader._streams.cursor import Cursor, Mark
 from jax_dataloader.samplers import Group
+
+
+def _mark_of(lane: Lane, marks: Mapping[str, Mark]) -> Mark:
+    if str(lane.number) not in marks:
+        raise ValueError(
+            f"The state is another shard's: it has the lanes {list(marks)}, and this shard reads "
+            f"lane {lane.number}. Load this shard's own state, the list of all shards' states, or "
+            "one from state_dict(all_shards=True). Orbax's JsonSave keeps only host 0's, so it needs "
+            "that last one."
+        )
+    return cast(Mark, plain(marks[str(lane.number)]))
 
 
 class StreamPlan(SteadyPlan):
@@ -36,16 +49,9 @@ class StreamPlan(SteadyPlan):
         cursors, lanes = [], self._lanes()
         context.lanes_here = len(lanes)
         for lane in lanes:
-            start = {"count": at.row(self.stride) // lane.total} if self.counted else None
-            if (
-                at.stream_state
-                and (start := plain(at.stream_state["lanes"].get(str(lane.number)))) is None
-            ):
-                raise ValueError(
-                    f"The state is another shard's: it has the lanes {list(at.stream_state['lanes'])}, and "
-                    f"this shard reads lane {lane.number}. Load this shard's own state, the list "
-                    "of all shards' states, or one from state_dict(all_shards=True)."
-                )
+            start = Mark(count=at.row(self.stride) // lane.total) if self.traits.counted else None
+            if at.stream_state:
+                start = _mark_of(lane, at.stream_state["lanes"])
             cursors.append(
                 Cursor(self.stream, Run(context, context.seed, at.epoch, lane), size, start)
             )
@@ -53,7 +59,7 @@ class StreamPlan(SteadyPlan):
 
     def _take(self, cursors: list[Cursor], size: int) -> Block | None:
         "The next step's rows, or `None` at the end of the stream."
-        if not self.whole_batches:
+        if not self.traits.whole_batches:
             block = Block.join([cursor.take(size) for cursor in cursors])
             return None if block.size < (size * len(cursors) if self.drop_last else 1) else block
         while (found := cursors[0].take_block()) and self.drop_last and found.size < size:
@@ -69,7 +75,9 @@ class StreamPlan(SteadyPlan):
         if context.purpose in ("train", "exact"):
             self.check_reachable(at)
         cursors = self._cursors(at, context, size)
-        behind = 0 if self.counted else row - (at.stream_state["row"] if at.stream_state else 0)
+        behind = (
+            0 if self.traits.counted else row - (at.stream_state["row"] if at.stream_state else 0)
+        )
         for _ in range(behind // self.stride):
             if self._take(cursors, size) is None:
                 return
@@ -79,8 +87,8 @@ class StreamPlan(SteadyPlan):
             if (block := self._take(cursors, size)) is None and end is None:
                 return
             stream_state = None
-            if not self.counted:
-                positions = {str(cursor.lane.number): cursor.position() for cursor in cursors}
+            if not self.traits.counted:
+                positions = {str(cursor.lane.number): cursor.mark() for cursor in cursors}
                 stream_state = {"row": row + self.stride, "lanes": positions}
             yield self._task(context, step, row, block or Block.join([]), stream_state)
             row += self.stride
@@ -93,7 +101,7 @@ class StreamPlan(SteadyPlan):
         if not self.lanes:
             widest, block = shard.widest(block.size, size), block.take(shard.cut(block.size, size))
             probe = block if block.size else probe.take(slice(1))
-        elif self.counted and not self.endless and block.size < size:
+        elif self.traits.counted and not self.traits.endless and block.size < size:
             widest = self.extent((self.stream.size or 0) - row).widest
             probe = (
                 block
@@ -104,7 +112,7 @@ class StreamPlan(SteadyPlan):
         return Task(context.seed, context.epoch, step, shard.number, block, 0, extent, stream_state)
 
     def labels(self, rows: Any) -> tuple[Array, Array | None]:
-        return rows.table[:, INDEX], rows.table[:, ORIGIN] if self.mixed else None
+        return rows.table[:, INDEX], rows.table[:, ORIGIN] if self.traits.mixed else None
 
     def passes(self) -> dict[str, Any]:
         last = self.replayed and self.replayed.last_pass()
@@ -124,17 +132,18 @@ class SamplerPlan(StreamPlan):
     ) -> None:
         self.replayed = Replayed(passes)
         super().__init__(self.replayed, batch_size, drop_last, shard, None)
-        self.source, self.columnar, self.indexed = source, source.columnar, True
-        if self.whole_batches:
+        self.source = source
+        self.traits = replace(self.traits, stacked=source.traits.stacked, indexed=True)
+        if self.traits.whole_batches:
             self.stride, self.limits = 1, []
 
     def row_counts(self) -> set[int] | None:
-        return None if self.whole_batches else super().row_counts()
+        return None if self.traits.whole_batches else super().row_counts()
 
     def _task(
         self, context: Context, step: int, row: int, block: Block, stream_state: object
     ) -> Task:
-        limit, first = (None, None) if self.whole_batches else (self.batch_size, row)
+        limit, first = (None, None) if self.traits.whole_batches else (self.batch_size, row)
         task = cut_task(context, step, self.shard, Group(Indices.rows(block), limit), first)
         return task._replace(stream_state=stream_state)
 
@@ -144,5 +153,5 @@ class SamplerPlan(StreamPlan):
     def describe(self, at: Position) -> dict[str, Any]:
         return {
             **super().describe(at),
-            "global batch size": 0 if self.whole_batches else self.stride,
+            "global batch size": 0 if self.traits.whole_batches else self.stride,
         }

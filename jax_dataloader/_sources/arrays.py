@@ -46,6 +46,7 @@ from jax_dataloader._sources.foreign import (
     refuse_unknown_frame,
 )
 from jax_dataloader._sources.held import Columns, whole
+from jax_dataloader._sources.traits import Traits
 
 
 def _is_plain(leaf: Any) -> bool:
@@ -118,21 +119,24 @@ def tree_reader(tree: object, take: Callable[[Any], Callable[[Array, int], Array
 class ArraySource(ColumnSource):
     "A tree whose leaves each have one entry for each row."
 
-    def __init__(self, tree: Any, columnar: bool = True) -> None:
-        self.given, self.columnar = tree_map(_open_leaf, tree, is_leaf=_is_part), columnar
+    def __init__(self, tree: Any, stacked: bool = True) -> None:
+        self.given = tree_map(_open_leaf, tree, is_leaf=_is_part)
         self.leaves = [leaf for leaf, _ in leaves(self.given)]
-        self.size = common_length(
-            {dotted(path): _length(leaf) for leaf, path in leaves(self.given)}
-        )
-        if not any(is_a(leaf, "jax", "Array") for leaf in self.leaves):
-            self.pure = all(_is_plain(leaf) for leaf, _ in leaves(self.tree))
-        else:  # these may never need to leave their device
-            self.pure = all(_is_plain(leaf) or is_a(leaf, "jax", "Array") for leaf in self.leaves)
-        if self.pure:
-            self.row_bytes = sum(leaf.nbytes for leaf in self._sized()) // max(self.size, 1)
+        lengths = {dotted(path): _length(leaf) for leaf, path in leaves(self.given)}
+        self.size = common_length(lengths)
+        if any(is_a(leaf, "jax", "Array") for leaf in self.leaves):
+            # These may never need to leave their device, so they aren't converted yet.
+            pure = all(_is_plain(leaf) or is_a(leaf, "jax", "Array") for leaf in self.leaves)
+        else:
+            pure = all(_is_plain(leaf) for leaf, _ in leaves(self.tree))
+        self.traits = Traits(stacked=stacked, pure=pure)
 
-    def _sized(self) -> list[Any]:
-        return [leaf if is_a(leaf, "jax", "Array") else to_numpy(leaf) for leaf in self.leaves]
+    @cached_property
+    def row_bytes(self) -> int:
+        if not self.traits.pure:
+            return 0
+        arrays = [leaf if is_a(leaf, "jax", "Array") else to_numpy(leaf) for leaf in self.leaves]
+        return int(sum(array.nbytes for array in arrays)) // max(self.size, 1)
 
     @cached_property
     def tree(self) -> Any:
@@ -141,7 +145,7 @@ class ArraySource(ColumnSource):
 
     @property
     def arrays(self) -> Any:
-        return self.tree if self.pure else None
+        return self.tree if self.traits.pure else None
 
     def resized(self) -> bool:
         return any(_length(leaf) != self.size for leaf in self.leaves)
@@ -162,7 +166,7 @@ class ArraySource(ColumnSource):
         return unstack(tree_map(take, self.given))
 
     def reader(self, want: Want) -> Reader:
-        if not self.pure or want.form == "samples":
+        if not self.traits.pure or want.form == "samples":
             return super().reader(want)
         return tree_reader(
             keep_fields(self.tree, want.only), partial(gatherer, batch_size=want.batch_size)
@@ -170,7 +174,7 @@ class ArraySource(ColumnSource):
 
     def layouts(self) -> list[Any]:
         if (
-            self.pure
+            self.traits.pure
             or not self.size
             or not all(isinstance(x, np.ndarray | Stored) for x in self.leaves)
         ):
@@ -200,9 +204,7 @@ class ArraySource(ColumnSource):
                 return array_column(leaf.read(slice(start, stop)))
             return _take(leaf, np.arange(start, stop))
 
-        block = Columns(tree_map(read, self.tree), stop - start)
-        block.columnar = self.columnar
-        yield whole(block)
+        yield whole(Columns(tree_map(read, self.tree), stop - start))
 
 
 def _holds_columns(dataset: tuple[Any, ...]) -> bool:
@@ -238,4 +240,4 @@ def open_arrays(dataset: Any, opener: object) -> Source | None:
         return None
     # On its own, a column that can be indexed is a dataset of samples, as any such object is.
     sparse = hasattr(dataset, "nnz")
-    return ArraySource(dataset, columnar=sparse or is_a(dataset, "pandas", "Series"))
+    return ArraySource(dataset, stacked=sparse or is_a(dataset, "pandas", "Series"))

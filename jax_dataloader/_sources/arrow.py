@@ -23,6 +23,7 @@ from jax_dataloader._sources.base import (
 )
 from jax_dataloader._sources.buffers import ColumnReader, Lists, Structs, build_reader
 from jax_dataloader._sources.held import Held, whole
+from jax_dataloader._sources.traits import Traits
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -73,7 +74,6 @@ def null_paths(array: pa.Array, path: Path = ()) -> set[Path]:
 class ArrowSource(ColumnSource):
     "An Arrow table, or the rows of it that `indices` names."
 
-    rereadable = True
     stream = False  # more rows will follow, so a list of variable length counts as ragged
     nullable: frozenset[Path] = frozenset()  # fields that have nulls in rows beyond this table
 
@@ -88,10 +88,10 @@ class ArrowSource(ColumnSource):
             raise ValueError(f"The table repeats a column name: {self.names}. Rename the columns.")
         self.table, self.indices, self.decoders = table, indices, decoders or {}
         self.size = table.num_rows if indices is None else len(indices)
-        self.pure = not self.decoders
+        self.traits = Traits(pure=not self.decoders, rereadable=True)
 
     @cached_property
-    def row_bytes(self) -> int:  # type: ignore[override]
+    def row_bytes(self) -> int:
         return int(self.table.get_total_buffer_size()) // max(int(self.table.num_rows), 1)
 
     def __getstate__(self) -> dict[str, object]:

@@ -8,9 +8,8 @@ and chunk order, and have defaults.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,7 +17,8 @@ from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.tasks import Shared
 from jax_dataloader._base.threads import count_cores
-from jax_dataloader._columns.columns import Column, Form, ListRule, stack, unstack
+from jax_dataloader._columns.columns import Column, Form, stack, unstack
+from jax_dataloader._sources.traits import Traits
 
 Reader: TypeAlias = "Callable[[Array, Visit | None], Any]"  # without a visit, no loader is asking
 Piece: TypeAlias = "tuple[Source, Array]"  # some rows of a source
@@ -30,35 +30,23 @@ class Want(NamedTuple):
     form: Form = "batch"
     exact: frozenset[str] = frozenset()  # fields of columns to give just as `dataset[i]` has them
     batch_size: int = 0  # about how many rows each read has
-    only: frozenset[str] = (
-        frozenset()
-    )  # if any, these fields are only looked at, and others not at all
+    only: frozenset[str] = frozenset()  # if any, these fields are only looked at, and no others
     private: bool = False  # samples will be changed, so even unknown objects in them are copied
     raw: frozenset[str] = frozenset()  # fields whose images a transform will decode by itself
+    unconverted: bool = False  # the columns will become samples again
 
     @property
     def as_given(self) -> bool:
         "Whether a sample's tensors and images must stay what they are, and not become NumPy."
-        return self.form == "samples" or bool(self.exact or self.raw)
+        return self.form == "samples" or self.unconverted or bool(self.exact or self.raw)
+
+    def unstacked(self) -> Want:
+        "For reads whose results will be joined before they are stacked."
+        return self._replace(form="columns") if self.form == "batch" else self
 
 
-@dataclass(frozen=True)
-class Files:
-    "The files that a source reads. It is false if there are none."
-
-    digest: str = ""  # of their names and row counts
-    sequential: bool = False  # some are fast to read only in chunk order
-    distant: bool = False  # some could be read at random, but each row would cost a request
-
-    def __bool__(self) -> bool:
-        return bool(self.digest)
-
-    def __add__(self, other: Files) -> Files:
-        return Files(
-            self.digest + other.digest,
-            self.sequential or other.sequential,
-            self.distant or other.distant,
-        )
+# From a chunk's number, the rows to skip of it, and about how many rows to read at a time.
+Scan: TypeAlias = "Callable[[int, int, int], Iterator[Piece]]"
 
 
 class Chunks(NamedTuple):
@@ -66,16 +54,11 @@ class Chunks(NamedTuple):
     *place*."""
 
     bounds: Array  # the place at which each chunk starts, and then the end
-    scan: Callable[
-        [int, int, int], Iterator[Piece]
-    ]  # (chunk, rows to skip, rows to read at a time)
+    scan: Scan
     rows: Array | None = None  # the row at each place, if that is another number
     threads: int = 0  # how many threads help to scan them
     conform: Callable[[], list[Any]] = list  # if the chunks' types may differ, gives their layouts
-
-    at_hand: Callable[[], bool] = (
-        bool  # whether they are remote, but can now be read with no requests
-    )
+    at_hand: Callable[[], bool] = bool  # whether they are remote, but now need no requests
 
     def span(self, start: int, stop: int, size: int) -> Iterator[Piece]:
         "The rows at the places from `start` to `stop`."
@@ -83,7 +66,8 @@ class Chunks(NamedTuple):
             chunk = int(self.bounds.searchsorted(start, "right")) - 1
             for source, rows in self.scan(chunk, start - int(self.bounds[chunk]), size):
                 yield source, rows[: stop - start]
-                if (start := start + len(rows)) >= stop:
+                start += len(rows)
+                if start >= stop:
                     return
 
 
@@ -91,15 +75,7 @@ class Source(Shared):
     "Reads rows of an indexed dataset. They are an int64 array that has been checked already."
 
     size: int
-    columnar = True  # a plain collate_fn gets its batches stacked, where the backend allows
-    pure = False  # reads are plain copies: they need no visit, and can't fail
-    # The user's code that a read runs: for each "row", for a list of "rows", for a whole "batch",
-    # or in "steps" of several kinds.
-    code: Literal["row", "rows", "batch", "steps", None] = None
-    row_bytes = 0  # roughly, if pure
-    arrays: Any = None  # the tree of NumPy arrays that it indexes, if that is all it does
-    files = Files()
-    lists: ListRule = "structure"  # how its samples are stacked
+    traits = Traits()
     reopen: Any = None  # how a worker process gets it: a function and its arguments
 
     def reader(self, want: Want) -> Reader:
@@ -107,6 +83,16 @@ class Source(Shared):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.reopen or super().__reduce_ex__(protocol)
+
+    @property
+    def row_bytes(self) -> int:
+        "About how large a row is, if the source is pure."
+        return 0
+
+    @property
+    def arrays(self) -> Any:
+        "The tree of NumPy arrays that it indexes, if that is all it does."
+        return None
 
     def resized(self) -> bool:
         "Whether the user's data has another length than when this source was opened."
@@ -130,16 +116,11 @@ class Source(Shared):
 
     def layouts(self) -> list[Any]:
         "Its columns with no rows, if their types are known without running the user's code."
-        return [self.reader(Want("columns"))(np.arange(0), None)] if self.pure else []
+        return [self.reader(Want("columns"))(np.arange(0), None)] if self.traits.pure else []
 
     def chunks(self) -> Chunks | None:
         "The chunks that it is stored in, if any."
         return None
-
-    @property
-    def rereadable(self) -> bool:
-        "Whether reading a row twice is better than keeping it."
-        return self.pure
 
     @property
     def kind(self) -> Hashable:
@@ -186,7 +167,7 @@ class ColumnSource(Source):
 
     def reader(self, want: Want) -> Reader:
         read = partial(self.samples if want.form == "samples" else self.columns, want=want)
-        plain, stacked = self.pure, want.form == "batch"
+        plain, stacked = self.traits.pure, want.form == "batch"
 
         def reader(rows: Array, visit: Visit | None) -> Any:
             data = read(rows) if plain or visit is None else visit.call(read, rows)

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from jax_dataloader._base.checks import Array
-from jax_dataloader._columns.columns import Column, Ragged, ranges
+from jax_dataloader._base.runs import ranges
+from jax_dataloader._columns.columns import Column, Ragged
 from jax_dataloader._columns.gather import Pieces
 from jax_dataloader._columns.tree import Path
 

@@ -19,6 +19,7 @@ from jax_dataloader._columns.columns import Column, ListRule, Ragged
 from jax_dataloader._columns.joining import join_columns, take_rows
 from jax_dataloader._columns.tree import leaves, snapshot
 from jax_dataloader._sources.base import ColumnSource, Piece, Source, Want
+from jax_dataloader._sources.traits import PURE, Traits
 
 
 def _bytes_of(tree: object) -> int:
@@ -39,8 +40,6 @@ def _bytes_of(tree: object) -> int:
 class Held(ColumnSource):
     "Rows that belong to the loader."
 
-    rereadable = True
-
     def joined(self, alike: list[Any]) -> Source:
         raise NotImplementedError
 
@@ -53,9 +52,11 @@ class Items(Held):
     "A list of samples."
 
     def __init__(
-        self, items: list[Any], columnar: bool = False, lists: ListRule = "structure"
+        self, items: list[Any], stacked: bool = False, lists: ListRule = "structure"
     ) -> None:
-        self.items, self.size, self.columnar, self.lists = items, len(items), columnar, lists
+        self.items = items
+        self.size = len(items)
+        self.traits = Traits(stacked=stacked, columnar=False, rereadable=True, lists=lists)
 
     def held_bytes(self) -> int:
         return _bytes_of(self.items)
@@ -70,11 +71,11 @@ class Items(Held):
         return [snapshot(self.items[i], deep=want.private) for i in rows.tolist()]
 
     def columns(self, rows: Array, want: Want) -> Any:
-        return Column(self.samples(rows, want), lists=self.lists)
+        return Column(self.samples(rows, want), lists=self.traits.lists)
 
     @property
     def kind(self) -> Hashable:
-        return id(type(self)), self.columnar, self.lists
+        return id(type(self)), self.traits.stacked, self.traits.lists
 
     def joined(self, alike: list[Any]) -> Source:
         return self.holding([item for source in alike for item in source.items])
@@ -88,10 +89,11 @@ class Columns(Held):
 
     def __init__(self, tree: Any, size: int) -> None:
         self.tree, self.size = tree, size
-        self.pure = all(not isinstance(leaf, Column) or leaf.as_list for leaf, _ in leaves(tree))
+        pure = all(not isinstance(leaf, Column) or leaf.as_list for leaf, _ in leaves(tree))
+        self.traits = PURE if pure else Traits(rereadable=True)
 
     @cached_property
-    def row_bytes(self) -> int:  # type: ignore[override]
+    def row_bytes(self) -> int:
         arrays = (
             leaf.values if isinstance(leaf, Ragged) else leaf for leaf, _ in leaves(self.tree)
         )

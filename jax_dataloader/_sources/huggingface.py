@@ -16,6 +16,7 @@ from jax_dataloader._columns.columns import Column, transpose
 from jax_dataloader._columns.tree import snapshot
 from jax_dataloader._sources.arrow import ArrowSource
 from jax_dataloader._sources.base import ColumnSource, Source, Want
+from jax_dataloader._sources.traits import Traits
 
 
 def feature_decoders(features: Any, tokens: object = None) -> dict[str, Any]:
@@ -58,7 +59,7 @@ class TransformSource(ColumnSource):
     """A dataset whose values are not its table's: one with a transform, or with options to its
     format."""
 
-    code = "rows"
+    traits = Traits(code="rows")
 
     def __init__(self, dataset: Any) -> None:
         self.dataset, self.size = dataset, len(dataset)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
+from jax_dataloader._base.runs import group_by
 from jax_dataloader._columns.columns import Column, convert
 from jax_dataloader._columns.gather import Scattered
 from jax_dataloader._columns.joining import distinct_layouts, join_columns, keep_fields, take_rows
@@ -18,7 +18,6 @@ from jax_dataloader._columns.tree import leaves, tree_map
 from jax_dataloader._sources.arrays import tree_reader
 from jax_dataloader._sources.base import (
     Chunks,
-    Files,
     Piece,
     Reader,
     Source,
@@ -26,23 +25,8 @@ from jax_dataloader._sources.base import (
     chunk_length,
     even_chunks,
 )
+from jax_dataloader._sources.traits import joint_traits
 from jax_dataloader._sources.views import join_reads
-
-
-def group_by(numbers: Array) -> list[tuple[int, Array]]:
-    "Each number that occurs, with the places where it does."
-    order = numbers.argsort(kind="stable")
-    ordered = numbers[order]
-    bounds = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(order)]
-    return [(int(ordered[a]), order[a:b]) for a, b in pairwise(bounds) if b > a]
-
-
-def joint_code(parts: list[Source]) -> Any:
-    "The user's code that reading these sources together runs."
-    codes = {part.code for part in parts} - {None}
-    if not codes:
-        return None
-    return "row" if codes == {"row"} else "steps"
 
 
 class PartsReader:
@@ -50,7 +34,7 @@ class PartsReader:
 
     def __init__(self, parts: list[Source], want: Want, layouts: list[Any]) -> None:
         self.parts, self.want = parts, want
-        self.each = want._replace(form="columns") if want.form == "batch" else want
+        self.each = want.unstacked()
         self.readers: dict[int, Reader] = {}
         conform = len(layouts) > 1 and want.form != "samples" and not want.exact
         self.layouts = layouts if conform else []
@@ -61,7 +45,7 @@ class PartsReader:
             part = self.parts[number]
             if number not in self.readers:
                 self.readers[number] = part.reader(self.each)
-            at = None if visit is None or part.pure else visit.select(picks)
+            at = None if visit is None or part.traits.pure else visit.select(picks)
             pieces.append(self.readers[number](rows[picks], at))
         back = np.concatenate([picks for _, picks in groups]).argsort()
         if self.want.form == "samples":
@@ -100,15 +84,14 @@ class _Stacked:
 class Joined(Source):
     "Sources end to end."
 
-    def __init__(self, parts: list[Source], columnar: bool) -> None:
-        self.parts, self.columnar = parts, columnar
+    def __init__(self, parts: list[Source]) -> None:
+        self.parts = parts
         self.starts = np.cumsum([0, *(part.size for part in parts)])
-        self.size, self.files = int(self.starts[-1]), sum((part.files for part in parts), Files())
-        self.pure = all(part.pure for part in parts)
-        self.code = joint_code(parts)
+        self.size = int(self.starts[-1])
+        self.traits = joint_traits([part.traits for part in parts])
 
     @property
-    def row_bytes(self) -> int:  # type: ignore[override]
+    def row_bytes(self) -> int:
         return max((part.row_bytes for part in self.parts), default=0)
 
     def held_bytes(self) -> int:
@@ -124,7 +107,8 @@ class Joined(Source):
         return self.parts[int(which[0])].where(int(within[0]))
 
     def file_names(self, rows: Array, relative: bool) -> Array | None:
-        (which, numbers), names = self.locate(rows), np.empty(len(rows), object)
+        which, numbers = self.locate(rows)
+        names = np.empty(len(rows), object)
         for part, picks in group_by(which):
             if (found := self.parts[part].file_names(numbers[picks], relative)) is None:
                 return None
@@ -174,7 +158,9 @@ class Joined(Source):
 
     def chunks(self) -> Chunks | None:
         found = [part.chunks() for part in self.parts]
-        if not any(found) or any(p.files.sequential and not c for p, c in zip(self.parts, found)):
+        if not any(found) or any(
+            p.traits.files.sequential and not c for p, c in zip(self.parts, found)
+        ):
             return None
         each = [c or even_chunks(p, chunk_length(p.size, 1024)) for p, c in zip(self.parts, found)]
         firsts = np.cumsum([0, *(len(c.bounds) - 1 for c in each)])

@@ -14,29 +14,27 @@ from jax_dataloader._columns.columns import find_field, split, stack
 from jax_dataloader._columns.joining import keep_fields
 from jax_dataloader._columns.tree import is_array_like, to_numpy
 from jax_dataloader._sources.base import Source, Want
-from jax_dataloader._steps.map import first_visit
+from jax_dataloader._sources.visits import first_visit
 
 _BLOCK = 65536
 
 
 def _column(source: Source, name: str) -> Iterator[Any]:
     only = frozenset({name, name.partition(".")[0]})
-    read, size = source.reader(Want("columns", only=only)), 256 if source.code else _BLOCK
+    read, size = source.reader(Want("columns", only=only)), 256 if source.traits.code else _BLOCK
     for start in range(0, source.size, size):
         rows = np.arange(start, min(start + size, source.size))
         columns = keep_fields(read(rows, first_visit(rows)), only)
-        if not only & set(
-            map(str, split(columns)[1] or ())
-        ):  # the error should list all the fields
+        found = set(map(str, split(columns)[1] or ()))
+        if not only & found:  # the error should list all the fields
             columns = source.reader(Want("columns"))(rows[:1], first_visit(rows[:1]))
         yield stack(find_field(columns, name), (name,))
 
 
 def _files(source: Source, relative: bool) -> Iterator[Array]:
     for start in range(0, source.size, _BLOCK):
-        if (
-            names := source.file_names(np.arange(start, min(start + _BLOCK, source.size)), relative)
-        ) is None:
+        rows = np.arange(start, min(start + _BLOCK, source.size))
+        if (names := source.file_names(rows, relative)) is None:
             raise ValueError(
                 "by='__file__' needs a dataset of files. Pass a column's name, or an array."
             )
@@ -70,7 +68,8 @@ def read_keys(source: Source, by: object, relative: bool) -> Iterator[Array]:
             if keys.dtype == object
             else keys != keys
         )
-        for row in np.flatnonzero(absent)[:1] + start:
+        if np.any(absent):
+            row = start + np.argmax(absent)
             raise ValueError(f"by has no value for row {row}. Fill it in, or leave the row out.")
         yield keys
         start += len(keys)

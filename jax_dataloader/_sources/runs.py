@@ -32,21 +32,14 @@ def _fields(source: Source) -> dict[Path, Any] | None:
 def run_reader(source: Source) -> Reader | None:
     "A reader of columns, if the source is HDF5 data of one layout, or several such end to end, or a part of that."
     if type(source) is Selected:
-        read, select = run_reader(source.inner), source.indices.take
+        read, select = run_reader(source.inner), source.select
         return read and (lambda rows, visit: read(select(rows), visit))
     parts = source.parts if type(source) is Joined else [source]
-    if source.pure or None in (found := list(map(_fields, parts))):
+    if source.traits.pure or None in (found := list(map(_fields, parts))):
         return None
     each = cast("list[dict[Path, Any]]", found)
-    if (
-        len(
-            {
-                frozenset((path, x.dtype, x.shape[1:]) for path, x in fields.items())
-                for fields in each
-            }
-        )
-        > 1
-    ):
+    layouts = {frozenset((path, x.dtype, x.shape[1:]) for path, x in f.items()) for f in each}
+    if len(layouts) > 1:
         return None
     firsts, tree = np.cumsum([0, *(part.size for part in parts)]), cast(ArraySource, parts[0]).tree
 

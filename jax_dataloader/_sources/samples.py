@@ -25,6 +25,7 @@ from jax_dataloader._columns.tree import (
 )
 from jax_dataloader._sources.base import ColumnSource, Reader, Source, Want
 from jax_dataloader._sources.foreign import array_column, refuse_unknown_frame
+from jax_dataloader._sources.traits import Traits
 
 
 def from_samples(samples: list[Any], rows: Rows | None, want: Want) -> Any:
@@ -45,7 +46,7 @@ class OwnMethods(Source):
 class SampleSource(OwnMethods):
     "Anything with `__len__` and `__getitem__`."
 
-    columnar, code = False, "row"
+    traits = Traits(stacked=False, columnar=False, code="row")
 
     def _row(self, index: int, convert: bool, private: bool) -> Any:
         try:
@@ -74,7 +75,7 @@ class SampleSource(OwnMethods):
 class GetitemsSource(OwnMethods, ColumnSource):
     "A dataset with torch's `__getitems__`."
 
-    columnar, code = False, "rows"
+    traits = Traits(stacked=False, code="rows")
 
     def columns(self, rows: Array, want: Want) -> Column:
         samples = self.dataset.__getitems__(rows.tolist())
@@ -133,7 +134,7 @@ class BatchReader:
 class BatchedSource(OwnMethods, ColumnSource):
     "A `Dataset` with `batched = True`."
 
-    code = "batch"
+    traits = Traits(code="batch")
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)

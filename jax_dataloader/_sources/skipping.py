@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
@@ -11,10 +12,11 @@ import numpy as np
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.failures import Failure, attempt, is_damage, portable
-from jax_dataloader._base.naming import name_files
+from jax_dataloader._base.naming import Rows, name_files
 from jax_dataloader._columns.columns import Column, convert, stack
 from jax_dataloader._columns.joining import join_columns, take_rows
 from jax_dataloader._sources.base import Reader, Source, Want
+from jax_dataloader._sources.traits import Files, Traits
 from jax_dataloader._sources.views import join_reads
 
 
@@ -30,17 +32,15 @@ Skipped: TypeAlias = dict[SkippedRow, str]  # the error of each
 class Unreadable(Source):
     "Stands for the rows of a chunk that can't be decoded. Reading any of them raises the error."
 
-    def __init__(self, error: Exception, size: int, columnar: bool) -> None:
+    def __init__(self, error: Exception, size: int, traits: Traits) -> None:
         vars(error)["of_chunk"] = True
-        self.error, self.size, self.columnar, self.origin = (
-            error,
-            size,
-            columnar,
-            error.__traceback__,
-        )
+        self.error = error
+        self.origin = error.__traceback__
+        self.size = size
+        self.traits = replace(traits, pure=False, files=Files())
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Unreadable, (portable(self.error), self.size, self.columnar)
+        return Unreadable, (portable(self.error), self.size, self.traits)
 
     def reader(self, want: Want) -> Reader:
         def reader(rows: Array, visit: Visit | None) -> NoReturn:
@@ -53,6 +53,20 @@ class OfChunk(str):
     "The error of a skipped row, where it is that of its whole chunk, and so is told only once."
 
 
+def one_by_one(fn: Callable[[Array], object], count: int) -> Iterator[tuple[Array, Any]]:
+    "To find the rows that are to blame: each row's place, and `fn` of it or its `Failure`."
+    for place in np.arange(count)[:, None]:
+        yield place, attempt(fn, place)
+
+
+def _describe_failure(failure: Failure, rows: Rows | None) -> str:
+    if not is_damage(failure.error):
+        failure.throw()
+    if "of_chunk" in vars(failure.error):
+        return OfChunk(repr(failure.error))
+    return f"{failure.error!r}{name_files(rows)}"
+
+
 def read_skipping(
     source: Source,
     want: Want,
@@ -62,34 +76,37 @@ def read_skipping(
 ) -> tuple[Any, Array, dict[int, str]]:
     "The data, the places in `rows` that it comes from, and the error of each other place."
     # Rows that can't be stacked together are not unreadable, so stacking comes last.
-    read = source.reader(want._replace(form="columns") if want.form == "batch" else want)
-    one_by_one = not source.columnar and source.code == "row"
-    pieces, kept, skipped = [], [], {}
-    if not one_by_one:
+    read = source.reader(want.unstacked())
+    together = source.traits.columnar or source.traits.code != "row"
+    if together:
         whole = attempt(lambda _: read(rows, visit), None)
         if type(whole) is not Failure:
             return stack(whole) if want.form == "batch" else whole, np.arange(len(rows)), {}
         if not is_damage(whole.error):
             whole.throw()
-    for i in range(len(rows)):
-        try:
-            pieces.append(read(rows[i : i + 1], visit.select(slice(i, i + 1))))
-            kept.append(i)
-        except Exception as error:
-            if not is_damage(error):
-                raise
-            where = name_files(visit.select(slice(i, i + 1)).rows)
-            skipped[i] = OfChunk(repr(error)) if "of_chunk" in vars(error) else f"{error!r}{where}"
-    picks = np.array(kept, np.int64)
-    if not one_by_one and not skipped:  # no single row is to blame
+
+    def read_some(places: Array) -> Any:
+        return read(rows[places], visit.select(places))
+
+    pieces = []
+    skipped = {}
+    for place, outcome in one_by_one(read_some, len(rows)):
+        if type(outcome) is Failure:
+            skipped[int(place[0])] = _describe_failure(outcome, visit.select(place).rows)
+        else:
+            pieces.append(outcome)
+    kept = np.delete(np.arange(len(rows)), list(skipped))
+    if together and not skipped:  # no single row is to blame
         whole.throw()
-    if not one_by_one and kept:
-        pieces = [read(rows[picks], visit.select(picks))]
-    if not (refill and skipped and kept):
-        return join_reads(pieces, want) if kept else None, picks, skipped
+    if not len(kept):
+        return None, kept, skipped
+    if together:
+        pieces = [read_some(kept)]
+    if not (refill and skipped):
+        return join_reads(pieces, want), kept, skipped
     columns = Column(join_reads(pieces, want)) if want.form == "samples" else join_columns(pieces)
     copies = take_rows(columns, np.arange(len(rows)) % len(kept), copy=True)
-    return convert(copies, want.form), picks, skipped
+    return convert(copies, want.form), kept, skipped
 
 
 def identify(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -11,25 +12,27 @@ from jax_dataloader._base.checks import Array, check_rows, reads_like
 from jax_dataloader._base.draws import Draws, Visit
 from jax_dataloader._columns.columns import convert
 from jax_dataloader._columns.joining import join_columns
-from jax_dataloader._sources.base import Chunks, Files, Piece, Reader, Source, Want
+from jax_dataloader._sources.base import Chunks, Piece, Reader, Source, Want
 from jax_dataloader._sources.samples import uses_getitems
 
 
 class Wrapper(Source):
     "A view that is like the source that it wraps, except where it says otherwise."
 
-    def __init__(self, inner: Source) -> None:
-        self.inner, self.size, self.files = inner, inner.size, inner.files
-        self.columnar, self.pure, self.code = inner.columnar, inner.pure, inner.code
-        self.lists = inner.lists
+    def __init__(self, inner: Source, **changed_traits: Any) -> None:
+        self.inner = inner
+        self.size = inner.size
+        self.traits = replace(inner.traits, **changed_traits) if changed_traits else inner.traits
+
+    def reader(self, want: Want) -> Reader:
+        return self.inner.reader(want)
 
     @property
-    def row_bytes(self) -> int:  # type: ignore[override]
+    def row_bytes(self) -> int:
         return self.inner.row_bytes
 
-    @property
-    def rereadable(self) -> bool:
-        return self.inner.rereadable
+    def lengths(self, field: str, rows: Array) -> Array | None:
+        return self.inner.lengths(field, rows)
 
     def held_bytes(self) -> int:
         return self.inner.held_bytes()
@@ -48,30 +51,52 @@ class Wrapper(Source):
 
 
 class Selected(Wrapper):
-    "The rows that `indices` names."
+    "The rows that `indices` names. A range needs no list of them."
 
-    def __init__(self, inner: Source, indices: Array) -> None:
-        super().__init__(inner)
-        self.indices, self.size = indices, len(indices)
+    def __init__(self, inner: Source, indices: Array | range, **changed_traits: Any) -> None:
+        super().__init__(inner, **changed_traits)
+        self.indices = indices
+        self.size = len(indices)
+
+    def select(self, rows: Array) -> Array:
+        "The inner source's numbers of these rows."
+        if isinstance(self.indices, range):
+            return cast(Array, rows * self.indices.step + self.indices.start)
+        return self.indices.take(rows)
 
     def reader(self, want: Want) -> Reader:
-        read, select = self.inner.reader(want), self.indices.take
+        read = self.inner.reader(want)
+        select = self.select if isinstance(self.indices, range) else self.indices.take
         return lambda rows, visit: read(select(rows), visit)
 
     def lengths(self, field: str, rows: Array) -> Array | None:
-        return self.inner.lengths(field, self.indices.take(rows))
+        return self.inner.lengths(field, self.select(rows))
 
     def where(self, row: int) -> tuple[str, str] | None:
         return self.inner.where(int(self.indices[row]))
 
     def file_names(self, rows: Array, relative: bool) -> Array | None:
-        return self.inner.file_names(self.indices.take(rows), relative)
+        return self.inner.file_names(self.select(rows), relative)
 
     def chunks(self) -> Chunks | None:
         "The inner chunks, each with only the rows that are selected."
         if (inner := self.inner.chunks()) is None:
             return None
-        places = self.indices if inner.rows is None else inner.rows.argsort()[self.indices]
+        if isinstance(self.indices, range) and self.indices.step == 1 and inner.rows is None:
+            return self._chunks_of_run(inner, self.indices.start)
+        return self._chunks_of_list(inner, self.select(np.arange(self.size)))
+
+    def _chunks_of_run(self, inner: Chunks, first: int) -> Chunks:
+        bounds = np.unique((inner.bounds - first).clip(0, self.size))
+
+        def scan(chunk: int, skip: int, size: int) -> Iterator[Piece]:
+            start, stop = (bounds[chunk : chunk + 2] + first).tolist()
+            return inner.span(start + skip, stop, size)
+
+        return inner._replace(bounds=bounds, scan=scan)
+
+    def _chunks_of_list(self, inner: Chunks, indices: Array) -> Chunks:
+        places = indices if inner.rows is None else inner.rows.argsort()[indices]
         order = places.argsort(kind="stable")
         places = places[order]
         bounds = np.unique(places.searchsorted(inner.bounds))
@@ -91,49 +116,17 @@ class Selected(Wrapper):
         return inner._replace(bounds=bounds, scan=scan, rows=None if in_order else order)
 
 
-class Span(Wrapper):
-    "The rows from `start` to `stop` of a source whose chunks are in order. It needs no list of them."
-
-    def __init__(self, inner: Source, start: int, stop: int) -> None:
-        super().__init__(inner)
-        self.start, self.size = start, stop - start
-        self.files += Files(f"[{start}:{stop}]")
-
-    def reader(self, want: Want) -> Reader:
-        read = self.inner.reader(want)
-        return lambda rows, visit: read(rows + self.start, visit)
-
-    def where(self, row: int) -> tuple[str, str] | None:
-        return self.inner.where(row + self.start)
-
-    def file_names(self, rows: Array, relative: bool) -> Array | None:
-        return self.inner.file_names(rows + self.start, relative)
-
-    def chunks(self) -> Chunks:
-        inner = cast(Chunks, self.inner.chunks())
-        bounds = np.unique((inner.bounds - self.start).clip(0, self.size))
-
-        def scan(chunk: int, skip: int, size: int) -> Iterator[Piece]:
-            start, stop = (bounds[chunk : chunk + 2] + self.start).tolist()
-            return inner.span(start + skip, stop, size)
-
-        return inner._replace(bounds=bounds, scan=scan)
-
-
 class Sliced(Wrapper):
     """Reads as if in slices of `width` rows, so that `get_rng()` gives the same draws however many
     rows are asked for. With `if_drawn`, whole batches are read until one draws; that one is read again."""
 
     def __init__(self, inner: Source, width: int, if_drawn: bool) -> None:
-        super().__init__(inner)
+        super().__init__(inner, code=inner.traits.code if if_drawn else "row")
         self.width, self.try_whole = width, if_drawn
-        self.code = inner.code if if_drawn else "row"
 
     def reader(self, want: Want) -> Reader:
         read, width = self.inner.reader(want), self.width
-        read_part = self.inner.reader(
-            want._replace(form="columns") if want.form == "batch" else want
-        )
+        read_part = self.inner.reader(want.unstacked())
 
         def reader(rows: Array, visit: Visit | None) -> Any:
             visit = visit and visit._replace(key=None)
@@ -160,7 +153,10 @@ def join_reads(pieces: list[Any], want: Want) -> Any:
 
 def as_samples(source: Source) -> Source:
     "The source for a view that gives its dataset the draws of one row at a time."
-    return Sliced(source, 1, source.code == "rows") if source.code in ("rows", "batch") else source
+    code = source.traits.code
+    if code in ("rows", "batch"):
+        return Sliced(source, 1, if_drawn=code == "rows")
+    return source
 
 
 def open_torch_subset(dataset: Any, opener: Any) -> Source | None:
@@ -169,9 +165,7 @@ def open_torch_subset(dataset: Any, opener: Any) -> Source | None:
         return None
     inner = opener.source(dataset.dataset, "Subset")
     passes_on = uses_getitems(dataset.dataset)
-    if (passes_on and inner.code not in (None, "rows")) or len(dataset.indices) > 2**28:
+    if (passes_on and inner.traits.code not in (None, "rows")) or len(dataset.indices) > 2**28:
         return None
     rows = check_rows("Subset.indices", dataset.indices, inner.size)
-    selected = Selected(inner if passes_on else as_samples(inner), rows)
-    selected.columnar = False
-    return selected
+    return Selected(inner if passes_on else as_samples(inner), rows, stacked=False)

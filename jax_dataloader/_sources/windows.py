@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -28,6 +29,7 @@ from jax_dataloader._sources.held import Columns, whole
 from jax_dataloader._sources.joined import Joined
 from jax_dataloader._sources.runs import run_reader
 from jax_dataloader._sources.spans import Episodes, ListedSpans, Spans
+from jax_dataloader._sources.traits import Traits
 from jax_dataloader._sources.views import Selected
 
 
@@ -54,10 +56,11 @@ class Windows(Source):
 
     def __init__(self, inner: Source, spans: Spans) -> None:
         self.inner, self.spans, self.size, self.length = inner, spans, spans.size, spans.length
-        self.pure, self.files, self.code = inner.pure, inner.files, inner.code and "steps"
+        below = inner.traits
+        self.traits = Traits(pure=below.pure, files=below.files, code=below.code and "steps")
 
     @property
-    def row_bytes(self) -> int:  # type: ignore[override]
+    def row_bytes(self) -> int:
         return self.inner.row_bytes * self.length
 
     @property
@@ -142,34 +145,38 @@ class Windows(Source):
                 else:
                     held.append(Selected(*next(pieces)))
                     end += held[-1].size
-            windows = Windows(Joined(list(held), True), ListedSpans(within - start, is_pad))
-            if windows.pure:  # a read that runs code, or may fail, must wait for the workers
+            windows = Windows(Joined(list(held)), ListedSpans(within - start, is_pad))
+            if windows.traits.pure:  # a read that runs code, or may fail, must wait for the workers
                 columns = windows.reader(Want("columns"))(np.arange(windows.size), None)
                 yield whole(Columns(columns, windows.size))
             else:
                 yield whole(windows)
 
 
-class _JoinedWindows(Joined):
-    "Windows of several HDF5 files, read as those of one dataset, and so with no cost for each file."
+class _Concatenated(Joined):
+    "Windows of several HDF5 files are read as those of one dataset, with no cost for each file."
 
-    together: Windows
+    def __init__(self, parts: list[Source]) -> None:
+        super().__init__(parts)
+        self.traits = replace(self.traits, stacked=False)
+        self.together = self._as_one_dataset()
+
+    def _as_one_dataset(self) -> Windows | None:
+        windows = [part for part in self.parts if isinstance(part, Windows)]
+        each = [cast(Episodes, part.spans) for part in windows]
+        shapes = {(episodes.length, episodes.stride, episodes.pad) for episodes in each}
+        if len(windows) < len(self.parts) or len(shapes) != 1:
+            return None
+        inner = Joined([part.inner for part in windows])
+        if not run_reader(inner):
+            return None
+        ends = [episodes.bounds[1:] + start for episodes, start in zip(each, inner.starts)]
+        return Windows(inner, Episodes(np.concatenate([[0], *ends]), *shapes.pop()))
 
     def reader(self, want: Want) -> Reader:
-        return self.together.reader(want)
+        return self.together.reader(want) if self.together else super().reader(want)
 
 
 def concatenate(parts: list[Source]) -> Joined:
     "The source of a `ConcatDataset`."
-    windows = [part for part in parts if isinstance(part, Windows)]
-    each = [cast(Episodes, part.spans) for part in windows]
-    if len(windows) == len(parts) and len({(e.length, e.stride, e.pad) for e in each}) == 1:
-        inner, like = Joined([part.inner for part in windows], True), each[0]
-        if run_reader(inner):
-            bounds = np.concatenate(
-                [[0], *(e.bounds[1:] + at for e, at in zip(each, inner.starts))]
-            )
-            joined = _JoinedWindows(parts, columnar=False)
-            joined.together = Windows(inner, Episodes(bounds, like.length, like.stride, like.pad))
-            return joined
-    return Joined(parts, columnar=False)
+    return _Concatenated(parts)

@@ -7,8 +7,8 @@ Where reading ran the user's code, the results come back too, so that it runs on
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -23,8 +23,9 @@ from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.held import Columns, Items, whole
 from jax_dataloader._sources.skipping import identify, read_skipping
 from jax_dataloader._steps.map import Step
-from jax_dataloader._streams.base import Blocks, Cursor, Run, Stream
+from jax_dataloader._streams.base import REGROUPED, Blocks, Run, Stream, StreamStep
 from jax_dataloader._streams.block import INDEX, ORIGIN, PART, ROW, Block
+from jax_dataloader._streams.cursor import Cursor, Mark
 
 _SILENT_ROWS = 1_000_000  # dropped in a row from endless data of unknown size, before a warning
 
@@ -39,7 +40,7 @@ class BlockWork(Shared):
         self, source: Source, want: Want, rows: Array, visit: Visit, skipped: dict[int, str]
     ) -> tuple[Any, Array]:
         "The data, and the places in `rows` that it comes from. The others go into `skipped`."
-        if not self.skip or source.pure:
+        if not self.skip or source.traits.pure:
             return source.reader(want)(rows, visit), np.arange(len(rows))
         data, kept, errors = read_skipping(source, want, rows, visit)
         skipped.update(errors)
@@ -63,6 +64,17 @@ class BlockWork(Shared):
         return results, skipped
 
 
+def report_skipped(run: Run, task: Task, errors: Mapping[int, str], mixed: bool) -> None:
+    "Tell the loader of the rows of a task's block that couldn't be read."
+    if run.context.report_skipped is None:
+        return
+    table = task.rows.table
+    origin = table[:, ORIGIN] if mixed else None
+    if run.origin is not None:
+        origin = np.full(len(table), run.origin)
+    run.context.report_skipped(identify(errors, task.visit(), table[:, INDEX], origin))
+
+
 class Keep(BlockWork):
     "Asks a user's function which rows to keep."
 
@@ -71,9 +83,8 @@ class Keep(BlockWork):
 
     def _mask(self, source: Source, rows: Array, visit: Visit) -> Array:
         step = self.step
-        data = source.reader(Want("batch" if step.batched else "samples", private=True))(
-            rows, visit
-        )
+        read = source.reader(Want("batch" if step.batched else "samples", private=True))
+        data = read(rows, visit)
         if not step.batched:
             return np.array(step.run(lambda sample: bool(step.fn(sample)), data, rows, visit), bool)
         mask = to_numpy(step.run(step.fn, data, rows, visit))
@@ -87,47 +98,45 @@ class Keep(BlockWork):
     def process(
         self, source: Source, rows: Array, visit: Visit, skipped: dict[int, str]
     ) -> tuple[Array, Source | None]:
-        if source.rereadable and (source.pure or not self.skip):
+        traits = source.traits
+        if traits.pure or (traits.rereadable and not self.skip):
             return np.flatnonzero(self._mask(source, rows, visit)), None
-        data, read = self.read(
-            source, Want("columns" if source.columnar else "samples"), rows, visit, skipped
-        )
+        # The rows are held in the form that a plain collate_fn would get.
+        want = Want("columns" if traits.stacked else "samples")
+        data, read = self.read(source, want, rows, visit, skipped)
         if not len(read):
             return read, None
-        held = Columns(data, len(read)) if source.columnar else Items(data, lists=source.lists)
+        held = Columns(data, len(read)) if traits.stacked else Items(data, lists=traits.lists)
         kept = np.flatnonzero(self._mask(*whole(held), visit.select(read)))
         return read[kept], held.extract(kept)[0]
 
 
-class Processed(Stream):
+class BlockCheckpoint(TypedDict):
+    inner: Mark  # where the block starts
+    rows: int  # how many it had before any were dropped
+
+
+class Processed(StreamStep):
     "The rows of a stream that some `BlockWork` keeps."
 
     def __init__(self, inner: Stream, work: BlockWork, name: str, block_rows: int) -> None:
-        self.wrap(inner, "columnar", "indexed", "mixed")
+        super().__init__(inner, runs_code=False, **REGROUPED)
         self.job, self.name, self.block_rows = Job([work]), name, block_rows
 
     def describe(self) -> str:
-        rows = f"{self.inner.size} rows, " if self.inner.counted and not self.endless else ""
-        return f"{self.name} of {rows}{self.inner.describe()}"
+        if self.inner.traits.counted and not self.traits.endless:
+            return f"{self.name} of {self.inner.size} rows, {self.inner.describe()}"
+        return f"{self.name} of {self.inner.describe()}"
 
-    @property
-    def period(self) -> int | None:
-        return self.inner.period
-
-    def _tasks(self, run: Run, state: Any) -> Iterator[Task]:
-        cursor = Cursor(self.inner, run, self.block_rows, state and state["inner"])
+    def _tasks(self, run: Run, state: BlockCheckpoint | None) -> Iterator[Task]:
+        cursor = Cursor(self.inner, run, self.block_rows, state["inner"] if state else None)
         size = state["rows"] if state else self.block_rows
+        seed, epoch = run.context.seed, run.context.epoch
         while cursor.has_rows():
-            checkpoint = {"inner": cursor.position(), "rows": size}
-            block, size = cursor.take(size), self.block_rows
-            yield Task(
-                run.context.seed,
-                run.context.epoch,
-                int(block.positions[0]),
-                0,
-                block,
-                stream_state=checkpoint,
-            )
+            checkpoint = BlockCheckpoint(inner=cursor.mark(), rows=size)
+            block = cursor.take(size)
+            size = self.block_rows
+            yield Task(seed, epoch, int(block.positions[0]), 0, block, stream_state=checkpoint)
 
     def _kept(self, block: Block, results: list[tuple[Array, Source | None]]) -> Block:
         parts, table = list(block.parts), block.table.copy()
@@ -143,14 +152,12 @@ class Processed(Stream):
         dropped = 0  # in a row
         for task, outcome in run.context.resources.map(self.job, self._tasks(run, state)):
             results, skipped = unwrap(outcome)
-            if skipped and (report := run.context.report_skipped):
-                table = task.rows.table
-                origin = table[:, ORIGIN] if self.mixed else None
-                origin = origin if run.origin is None else np.full(len(table), run.origin)
-                report(identify(skipped, task.visit(), table[:, INDEX], origin))
+            if skipped:
+                report_skipped(run, task, skipped, self.traits.mixed)
             block = self._kept(task.rows, results)
-            before, dropped = dropped, 0 if block.size else dropped + task.rows.size
-            if self.endless and dropped:
+            before = dropped
+            dropped = 0 if block.size else dropped + task.rows.size
+            if self.traits.endless and dropped:
                 self._check_starved(before, dropped, run.lane)
             yield block, task.stream_state
 

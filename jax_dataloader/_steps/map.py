@@ -1,45 +1,73 @@
 """The rows of a source, passed through a function.
 
 A `Step` is a function that can be put on top of any source. On a stream it is put on each block,
-and runs only when that block is read, which is on a worker.
+and runs only when that block is read, which is on a worker. The step says which field the function
+gets, if not the whole row, and `calls.py` has the three ways in which it is called.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from functools import partial
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit, current_draws
+from jax_dataloader._base.naming import FileRows, Rows, name_keys
 from jax_dataloader._base.tasks import Shared
-from jax_dataloader._columns.columns import Column, Ragged, convert, stack, transpose, unstack
-from jax_dataloader._columns.ragged import as_ragged
-from jax_dataloader._columns.tree import Path, leaves, snapshot, tree_map
+from jax_dataloader._base.transform import Transform
+from jax_dataloader._columns.columns import Column, convert, focus, unstack, with_root
+from jax_dataloader._columns.joining import take_rows
+from jax_dataloader._columns.tree import is_list
 from jax_dataloader._sources.base import Chunks, Piece, Reader, Source, Want
+from jax_dataloader._sources.held import Columns
 from jax_dataloader._sources.samples import BatchReader, from_samples
+from jax_dataloader._sources.traits import Code, Traits
 from jax_dataloader._sources.views import Wrapper
-from jax_dataloader.random import fresh_seed, get_config
+from jax_dataloader._sources.visits import fresh_visit
+from jax_dataloader._steps.calls import batch_reader, call_on_samples, call_transform
 
 
 class Step(Shared):
-    "A user's function, and its place in a chain of datasets."
+    "A function, and its place in a chain of datasets, on which its draws depend."
 
-    def __init__(self, fn: Callable[[Any], Any], batched: bool, name: str, place: int) -> None:
-        self.fn, self.batched, self.purpose = fn, batched, (name, place)
+    def __init__(
+        self,
+        fn: Callable[[Any], Any],
+        batched: bool,
+        name: str,
+        place: int,
+        field: str | None = None,
+    ) -> None:
+        self.fn = fn
+        self.batched = batched
+        self.field = field
+        self.purpose = (name, place)
+        self.transform = fn if isinstance(fn, Transform) else None
+        self.by_sample = not (batched or self.transform)
+        self.replaces_rows = field is None and not self.transform  # no column is passed on
         self.batches = BatchReader(
             "A batched map must return as many rows as it got, {count}, but {field} {found}. "
             "To drop rows, use filter."
         )
 
     def __call__(self, source: Source) -> Source:
-        return (MappedBatches if self.batched else MappedRows)(source, self)
+        return Mapped(source, self)
 
-    def columnar(self, before: bool) -> bool:
-        "Whether data is columnar after this step, given whether it was before."
-        return self.batched
+    def stacked(self, before: bool) -> bool:
+        "The trait of that name after this step."
+        return self.batched if self.replaces_rows else before
+
+    def traits(self, before: Traits) -> Traits:
+        after = replace(before, pure=False, rereadable=False, stacked=self.stacked(before.stacked))
+        if self.transform:
+            return after
+        code: Code = "row" if self.by_sample and before.code in (None, "row") else "steps"
+        if self.replaces_rows:
+            return replace(after, code=code, columnar=self.batched, lists="structure")
+        return replace(after, code=code)
 
     def run(self, fn: Callable[[Any], Any], data: Any, rows: Array, visit: Visit | None) -> Any:
         "`fn` of a batch, or of each of a list of samples."
@@ -47,30 +75,24 @@ class Step(Shared):
             if current_draws.get():  # another dataset's __getitem__ is asking
                 return fn(data) if self.batched else [fn(sample) for sample in data]
             visit = fresh_visit(rows)
-        return (visit.call if self.batched else visit.call_each)(fn, data, *self.purpose)
-
-
-def first_visit(rows: Array) -> Visit:
-    "For measuring rows outside a loader, which must give the same result on every host."
-    return Visit(get_config().global_seed, 0, rows, rows)
-
-
-def fresh_visit(rows: Array) -> Visit:
-    "For the user's own reads outside a loader, each of which draws anew."
-    return Visit(fresh_seed(), 0, rows, rows)
+        if self.batched:
+            return visit.call(fn, data, *self.purpose)
+        return visit.call_each(fn, data, *self.purpose)
 
 
 class Mapped(Wrapper):
     "The view that a step makes. Merging and extracting pass through it."
 
-    rereadable = False
-
-    def __init__(self, inner: Source, step: Any) -> None:
+    def __init__(self, inner: Source, step: Step) -> None:
         super().__init__(inner)
-        self.step, self.pure, self.lists = step, False, "structure"
+        self.step = step
+        self.traits = step.traits(inner.traits)
 
     def layouts(self) -> list[Any]:
         return []
+
+    def lengths(self, field: str, rows: Array) -> Array | None:
+        return None
 
     @property
     def kind(self) -> Hashable:
@@ -87,104 +109,103 @@ class Mapped(Wrapper):
     def chunks(self) -> Chunks | None:
         if (inner := self.inner.chunks()) is None:
             return None
-        return inner._replace(
-            scan=lambda *at: ((self.step(s), rows) for s, rows in inner.scan(*at)), conform=list
-        )
 
+        def scan(chunk: int, skip: int, size: int) -> Iterator[Piece]:
+            return ((self.step(source), rows) for source, rows in inner.scan(chunk, skip, size))
 
-class MappedRows(Mapped):
-    "A function of each sample."
-
-    def __init__(self, inner: Source, step: Step) -> None:
-        super().__init__(inner, step)
-        self.columnar, self.code = False, "row" if inner.code in (None, "row") else "steps"
+        return inner._replace(scan=scan, conform=list)
 
     def reader(self, want: Want) -> Reader:
-        read, step = self.inner.reader(Want("samples", private=True)), self.step
-        exact = want.as_given
+        step = self.step
+        if step.replaces_rows and step.batched:
+            return batch_reader(step, self.inner, want)
+        if step.replaces_rows:
+            return self._row_reader(want)
+        if step.field and want.only and not want.only & with_root(step.field):
+            return self._reader_without_field(step.field, want)
+        return self._field_reader(want)
 
-        def mapped(sample: Any) -> Any:
-            if (result := step.fn(sample)) is None:
-                raise TypeError(
-                    "map's function returned None. Return the sample; to drop rows, use filter."
-                )
-            return snapshot(result, not exact, want.private)
+    def _row_reader(self, want: Want) -> Reader:
+        read = self.inner.reader(Want("samples", private=True))
 
         def reader(rows: Array, visit: Visit | None) -> Any:
-            samples = step.run(mapped, read(rows, visit), rows, visit)
+            samples = call_on_samples(self.step, read(rows, visit), rows, visit, want)
             return from_samples(samples, rows if visit is None else visit.rows, want)
 
         return reader
 
+    def _inner_want(self, want: Want) -> Want:
+        "What to read, so that the function gets its field and the other fields are as wanted."
+        field = self.step.field or ""
+        # What is wanted of the field itself, the function's result decides.
+        exact = frozenset(name for name in want.exact if not f"{name}.".startswith(f"{field}."))
+        only = want.only | with_root(field) if want.only and field else frozenset()
+        want = want._replace(exact=exact, raw=want.raw - {field}, only=only)
+        if self.step.by_sample:
+            return want.unstacked()._replace(exact=exact | {field})
+        if self.step.transform:
+            return want._replace(form="columns", raw=want.raw | {field})
+        return want._replace(form="columns", unconverted=want.as_given)
 
-def _own_arrays(batch: Any, given: object, count: int) -> Any:
-    """A flat batch of numeric arrays, with a copy of each that the function may keep. `None` for
-    any other batch."""
-    kind = type(batch)
-    flat = kind is tuple or kind is dict
-    arrays = batch.values() if kind is dict else batch if flat else (batch,)
-    inputs = given.values() if type(given) is dict else given if type(given) is tuple else (given,)
-    owned = []
-    for array in arrays:
-        if (
-            type(array) is not np.ndarray
-            or array.shape[:1] != (count,)
-            or array.dtype.kind in "OSUT"
-        ):
-            return None
-        for each in inputs:
-            if each is array:
-                break
-        else:
-            array = array.copy()
-        owned.append(array)
-    return (tuple(owned) if kind is tuple else dict(zip(batch, owned))) if flat else owned[0]
-
-
-def _keep_lists(columns: Any, given: object) -> Any:
-    "A field that was a list in every batch before the function stays one after it."
-    before = {path: leaf for leaf, path in leaves(given)}
-
-    def keep(leaf: Any, path: Path) -> Any:
-        was = before.get(path)
-        if isinstance(leaf, Column) and isinstance(was, Ragged):
-            return as_ragged(leaf, path) or leaf
-        if isinstance(leaf, Column) and isinstance(was, Column):
-            same = was.as_list and set(map(type, leaf.values)) == set(map(type, was.values))
-            return Column(
-                leaf.values, leaf.rows, same, "values" if was.lists == "structure" else was.lists
-            )
-        return leaf
-
-    return tree_map(keep, columns)
-
-
-class MappedBatches(Mapped):
-    "A function of the stacked batch."
-
-    def __init__(self, inner: Source, step: Step) -> None:
-        super().__init__(inner, step)
-        self.columnar, self.code = True, "steps"
-
-    def reader(self, want: Want) -> Reader:
-        read = self.inner.reader(Want("columns", batch_size=want.batch_size, private=True))
-        step, fn, form = self.step, self.step.fn, want.form
-        stacked = self.inner.arrays is not None  # its columns are the batch
-
-        def longer(rows: Array, visit: Visit | None) -> Any:
-            picks = np.append(np.arange(len(rows)), 0)
-            visit = visit and visit.select(picks)
-            return step.run(fn, stack(read(rows[picks], visit)), rows[picks], visit)
+    def _field_reader(self, want: Want) -> Reader:
+        read = self.inner.reader(self._inner_want(want))
+        field = self.step.field
 
         def reader(rows: Array, visit: Visit | None) -> Any:
-            columns = read(rows, visit)
-            given = columns if stacked else stack(columns)
-            # The function may put other arrays into the dict that it gets.
-            batch = step.run(fn, given.copy() if type(given) is dict else given, rows, visit)
-            if (arrays := _own_arrays(batch, given, len(rows))) is not None:
-                return unstack(arrays) if form == "samples" else arrays
-            batch = snapshot(batch, True, want.private)
-            mapped = step.batches.columns(batch, rows, partial(longer, rows, visit))
-            return convert(mapped if stacked else _keep_lists(mapped, transpose(columns)), form)
+            data = read(rows, visit)
+            if self.step.by_sample and want.form == "samples":
+                data = Column(data, rows)
+            if visit is None and not current_draws.get():
+                visit = fresh_visit(rows)
+            if visit is not None:
+                visit = visit._replace(rows=self._named(rows, visit.rows, data))
+            if want.form == "samples" and isinstance(data, Column):  # their structures may differ
+                found = [focus(sample, field) for sample in data.values]
+                values = Column([value for value, _ in found], rows, lists="values")
+                results = unstack(self._call(values, rows, visit, want))
+                return [put(result) for (_, put), result in zip(found, results)]
+            values, put = focus(data, field)
+            return convert(put(self._call(values, rows, visit, want)), want.form)
 
         return reader
+
+    def _reader_without_field(self, field: str, want: Want) -> Reader:
+        "The function isn't called. One row is read with its field, so that a mistyped name shows."
+        with_field = self.inner.reader(self._inner_want(want))
+        without = self.inner.reader(want)
+        checked = False
+
+        def reader(rows: Array, visit: Visit | None) -> Any:
+            nonlocal checked
+            if not checked and len(rows):
+                first = with_field(rows[:1], visit and visit.select(slice(1)))
+                focus(Column(first) if is_list(first) else first, field)
+                checked = True
+            return without(rows, visit)
+
+        return reader
+
+    def _named(self, rows: Array, given: Rows | None, data: object) -> Rows:
+        "The rows for an error, with their files and the keys that a tar file's samples have."
+        if isinstance(given, FileRows):
+            named = given
+        else:
+            named = FileRows(rows if given is None else given, rows, self.inner.where)
+
+        def where(place: int) -> tuple[str, str] | None:
+            found = named.where(int(named.addresses[place]))
+            key = name_keys(unstack(take_rows(data, np.array([place]))))
+            return found and (found[0], found[1] + key)
+
+        return FileRows(named.index, np.arange(len(rows)), where)
+
+    def _call(self, values: Any, rows: Array, visit: Visit | None, want: Want) -> Any:
+        "From the field's columns to the result's."
+        step = self.step
+        if step.transform:
+            return call_transform(step.transform, step.purpose, values, rows, visit)
+        if step.batched:
+            read = batch_reader(step, Columns(values, len(rows)), want._replace(form="columns"))
+            return read(np.arange(len(rows)), visit)
+        results = call_on_samples(step, unstack(values), rows, visit, want)
+        return Column(results, rows, lists="values")

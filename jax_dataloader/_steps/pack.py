@@ -3,14 +3,22 @@
 The workers shift each document into inputs and targets. The documents are then taken in *windows*
 of 128 rows' worth of tokens, and each window is packed on its own, so a position is a window and a
 count of its rows.
+
+With rows of 8 and documents of 5, 4, 3 and 2 tokens, named A to D:
+
+    whole documents   AAAAACCC   BBBBDD..    the longest first, each into the fullest row that fits it
+    split=True        AAAAABBB   BCCCDD..    in turn, and cut at the ends of rows
+
+With `split`, a window may end inside a document. The next one then starts at that document, and
+its `offset` says how many tokens to pass over.
 """
 
 from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterator
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
 
@@ -18,17 +26,18 @@ from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.naming import name_rows
 from jax_dataloader._base.permute import hash_key, permutation
+from jax_dataloader._base.runs import group_by, ranges
 from jax_dataloader._codecs.text.best_fit import best_fit
 from jax_dataloader._codecs.text.shifting import Shift
-from jax_dataloader._columns.columns import Ragged, find_field, split, stack
+from jax_dataloader._columns.columns import Ragged, find_field, split, stack, with_root
 from jax_dataloader._columns.joining import keep_fields
 from jax_dataloader._columns.ragged import select
 from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.held import Columns
-from jax_dataloader._sources.joined import group_by
 from jax_dataloader._steps.filter import BlockWork, Processed
-from jax_dataloader._streams.base import Blocks, Cursor, Run, Stream
+from jax_dataloader._streams.base import Blocks, Run, StreamStep
 from jax_dataloader._streams.block import CHECK, INDEX, ORIGIN, PART, POSITION, ROW, Block
+from jax_dataloader._streams.cursor import Cursor, Mark
 
 _OWN_FIELDS = ("__row__", "__source__")  # that `keep` may name
 _WINDOW = 128
@@ -53,20 +62,26 @@ class ShiftDocuments(BlockWork):
             )
         return values
 
+    def _check_fields(self, fields: Any, read_all: Callable[[], object]) -> None:
+        "The error should list all the fields that there are, and not only those that were read."
+        needed = self.keep if fields is None else ["input_ids", *self.keep]
+        for name in needed:
+            if with_root(name).isdisjoint(fields or ()):
+                find_field(read_all(), name)
+
     def process(
         self, source: Source, rows: Array, visit: Visit, skipped: dict[int, str]
     ) -> tuple[Array, Source | None]:
         columns, read = self.read(source, Want("columns", only=self.fields), rows, visit, skipped)
         if not len(read):
             return read, None
-        fields = split(columns := keep_fields(columns, self.fields))[1]
-        for name in self.keep if fields is None else ["input_ids", *self.keep]:
-            if not {name, name.partition(".")[0]} & set(fields or ()):
-                # The error should list all the fields that there are, and not only those that were read.
-                find_field(source.reader(Want("columns"))(rows[read], visit.select(read)), name)
-        columns = (
-            columns if fields is None else dict(fields)
-        )  # so that the samples are split only once
+        columns = keep_fields(columns, self.fields)
+        fields = split(columns)[1]
+        self._check_fields(
+            fields, lambda: source.reader(Want("columns"))(rows[read], visit.select(read))
+        )
+        if fields is not None:  # so that the samples are split only once
+            columns = dict(fields)
         inputs, targets = self.shift(columns, self.limit if self.truncate else None)
         too_long = inputs.lengths > (self.limit or math.inf)
         for i in np.flatnonzero(too_long).tolist():
@@ -86,7 +101,25 @@ class ShiftDocuments(BlockWork):
         return read[kept], Columns((*pair, *numbers), len(kept))
 
 
-class Packed(Stream):
+class _Placement(NamedTuple):
+    "How a window is laid out in segments, each of which lies in one document and one row."
+
+    tokens: Array | slice  # the places of the documents' tokens, in their new order
+    lengths: Array  # of the segments
+    documents: Array  # that they come from
+    counts: Array  # of segments in each row
+
+    def of(self, field: Ragged) -> Ragged:
+        return Ragged(cast(Array, field.values)[self.tokens], self.lengths)
+
+
+class WindowCheckpoint(TypedDict):
+    documents: Mark  # at the window's first document
+    offset: int  # the tokens of that document that earlier windows have used
+    count: int  # the packed rows before the window
+
+
+class Packed(StreamStep):
     "Rows that each hold several of a stream's shifted documents."
 
     def __init__(
@@ -98,14 +131,14 @@ class Packed(Stream):
         shuffle: bool,
         keep: list[str],
     ) -> None:
-        if "__row__" in keep and not documents.indexed:
+        if "__row__" in keep and not documents.traits.indexed:
             raise ValueError(
                 "keep has '__row__', but the documents come from a stream. Keep a field of theirs."
             )
-        self.keep, self.of_mixture = keep, documents.mixed
-        self.wrap(documents)
-        self.examples = None
-        self.packed = True
+        super().__init__(
+            documents, packed=True, stacked=True, indexed=False, mixed=False, examples=None
+        )
+        self.keep = keep
         self.shift, self.length, self.split, self.shuffle = shift, length, split, shuffle
 
     def describe(self) -> str:
@@ -120,12 +153,11 @@ class Packed(Stream):
         be left for the next window too; the number returned is then that window's offset."""
         blocks, needed = [], _WINDOW * self.length + offset
         while needed > 0 and cursor.has_rows():
-            rest = cursor.block.take(slice(cursor.taken, None))
+            rest = cursor.rest()
             lengths = np.zeros(rest.size, np.int64)
             for part, picks in group_by(rest.table[:, PART]):
-                lengths[picks] = (
-                    cast(Columns, rest.parts[part]).tree[0].lengths[rest.table[picks, ROW]]
-                )
+                inputs = cast(Columns, rest.parts[part]).tree[0]
+                lengths[picks] = inputs.lengths[rest.table[picks, ROW]]
             count = min(int(lengths.cumsum().searchsorted(needed)) + 1, rest.size)
             needed -= int(lengths[:count].sum())
             blocks.append(rest.take(slice(count)))
@@ -135,57 +167,62 @@ class Packed(Stream):
             cursor.take(count)
         return Block.join(blocks), 0
 
-    def _rows(
-        self, inputs: Ragged, targets: Ragged, offset: int
-    ) -> tuple[dict[str, Array], Array, Array]:
-        "The rows; and the documents in the order in which they stand there, each with its tokens' count."
-        if not self.split:
-            order, starts = best_fit(inputs.lengths, self.length)
-            pair: Any = select(inputs, order), select(targets, order)
-            rows = self.shift.rows(pair[0], pair[1], np.diff(starts), self.length)
-            return rows, order, pair[0].lengths
-        total = min(len(inputs.values) - offset, _WINDOW * self.length)
-        ends = np.append(
-            inputs.lengths.cumsum() - offset, np.arange(self.length, total, self.length)
-        )
-        ends = np.unique(
-            np.minimum(ends, total)
-        )  # of the pieces: each lies in one document and one row
-        lengths, kept = np.diff(ends, prepend=0), slice(offset, offset + total)
-        pair = [Ragged(cast(Array, each.values)[kept], lengths) for each in (inputs, targets)]
-        rows = self.shift.rows(
-            pair[0], pair[1], np.bincount((ends - 1) // self.length), self.length
-        )
-        return rows, (inputs.lengths.cumsum() - offset).searchsorted(ends), lengths
+    def _fitted(self, lengths: Array) -> _Placement:
+        documents, starts = best_fit(lengths, self.length)
+        kept = lengths[documents]
+        tokens = ranges((lengths.cumsum() - lengths)[documents], kept)
+        return _Placement(tokens, kept, documents, np.diff(starts))
 
-    def _kept(
-        self, documents: Block, numbers: list[Array], run: Run
-    ) -> Iterator[tuple[str, Array]]:
+    def _cut(self, lengths: Array, offset: int) -> _Placement:
+        document_ends = lengths.cumsum() - offset
+        total = min(int(document_ends[-1]), _WINDOW * self.length)
+        row_ends = np.arange(self.length, total, self.length)
+        ends = np.unique(np.minimum(np.append(document_ends, row_ends), total))
+        return _Placement(
+            tokens=slice(offset, offset + total),
+            lengths=np.diff(ends, prepend=0),
+            documents=document_ends.searchsorted(ends),
+            counts=np.bincount((ends - 1) // self.length),
+        )
+
+    def _kept(self, documents: Block, numbers: list[Array], run: Run) -> dict[str, Array]:
         "Each field of `keep`, with a number for each document."
-        table, given = documents.table, iter(numbers)
-        origin = table[:, ORIGIN] if self.of_mixture else np.full(len(table), run.origin or 0)
+        table = documents.table
+        origin = np.full(len(table), run.origin or 0)
+        if self.inner.traits.mixed:
+            origin = table[:, ORIGIN]
         own = {"__row__": table[:, INDEX], "__source__": origin.astype(np.int32)}
-        return ((name, own[name] if name in own else next(given)) for name in self.keep)
+        given = iter(numbers)
+        return {name: own[name] if name in own else next(given) for name in self.keep}
 
-    def open(self, run: Run, size: int, state: Any) -> Blocks:
-        cursor = Cursor(self.inner, run, size, state and state["documents"])
-        offset, count = (state["offset"], state["count"]) if state else (0, 0)
+    def _rows(self, documents: Block, offset: int, run: Run) -> tuple[dict[str, Array], int]:
+        "A window's rows, and a checksum of which documents they are made of."
+        documents.conform = []
+        inputs, targets, *numbers = documents.read(Want("columns"), None)
+        placed = self._cut(inputs.lengths, offset) if self.split else self._fitted(inputs.lengths)
+        rows = self.shift.rows(placed.of(inputs), placed.of(targets), placed.counts, self.length)
+        for name, values in self._kept(documents, numbers, run).items():
+            filler = -1 if name in _OWN_FIELDS else 0
+            rows[name] = np.full(rows["inputs"].shape, filler, values.dtype)
+            rows[name][rows["segment_ids"] > 0] = values[placed.documents].repeat(placed.lengths)
+        identity = np.append(documents.table[:, POSITION:], inputs.lengths)
+        return rows, zlib.crc32(identity.astype("<i8").tobytes())
+
+    def open(self, run: Run, size: int, state: WindowCheckpoint | None) -> Blocks:
+        cursor = Cursor(self.inner, run, size, state["documents"] if state else None)
+        offset = state["offset"] if state else 0
+        count = state["count"] if state else 0
         while cursor.has_rows():
-            checkpoint = {"documents": cursor.position(), "offset": offset, "count": count}
-            documents, following = self._window(cursor, offset)
-            documents.conform = []
-            inputs, targets, *numbers = documents.read(Want("columns"), None)
-            rows, placed, lengths = self._rows(inputs, targets, offset)
-            for name, values in self._kept(documents, numbers, run) if self.keep else ():
-                rows[name] = np.full(rows["inputs"].shape, -(name in _OWN_FIELDS), values.dtype)
-                rows[name][rows["segment_ids"] > 0] = values[placed].repeat(lengths)
+            checkpoint = WindowCheckpoint(documents=cursor.mark(), offset=offset, count=count)
+            documents, next_offset = self._window(cursor, offset)
+            rows, checksum = self._rows(documents, offset, run)
             order = np.arange(len(rows["inputs"]))
             if self.shuffle:  # best fit puts the longest documents first
                 key = hash_key(run.seed, run.epoch, "packed", run.lane.number, count)
                 order = permutation(len(order), key)(order)
             block = Block.of(Columns(rows, len(order)), order)
             block.table[:, POSITION] = run.positions(count, len(order))
-            identity = np.append(documents.table[:, POSITION:], inputs.lengths)
-            block.table[:, CHECK] = zlib.crc32(identity.astype("<i8").tobytes())
-            offset, count = following, count + len(order)
+            block.table[:, CHECK] = checksum
+            offset = next_offset
+            count += len(order)
             yield block, checkpoint

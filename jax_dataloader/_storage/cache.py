@@ -20,7 +20,7 @@ from typing import TypeAlias, cast
 import numpy as np
 
 from jax_dataloader._base.checks import require
-from jax_dataloader._columns.columns import consecutive
+from jax_dataloader._base.runs import consecutive
 from jax_dataloader._storage.private import make_private_folder, open_private
 
 _PAGE, _PAGES = 128 << 10, 8  # the bytes of a page, and the pages of a block

@@ -40,9 +40,11 @@ class ReadAhead(Wrapper):
 
     def reader(self, want: Want) -> Reader:
         def read(rows: Array, visit: Visit | None) -> Any:
+            if not len(rows):
+                return self.inner.reader(want)(rows, visit)
             numbers, within = np.divmod(rows, self.window)
             runs = np.split(np.arange(len(rows)), np.flatnonzero(np.diff(numbers)) + 1)
             blocks = [self._block(int(numbers[run[0]])).take(within[run]) for run in runs]
             return Block.join(blocks).read(want, visit)
 
-        return lambda rows, visit: (read if len(rows) else self.inner.reader(want))(rows, visit)
+        return read

@@ -16,9 +16,11 @@ import numpy as np
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.naming import FileRows, Rows, Where
+from jax_dataloader._base.runs import group_by
 from jax_dataloader._base.tasks import Shared
 from jax_dataloader._sources.base import Reader, Source, Want
-from jax_dataloader._sources.joined import PartsReader, group_by, joint_code
+from jax_dataloader._sources.joined import PartsReader
+from jax_dataloader._sources.traits import Traits, joint_traits
 
 # What a block knows of each row. Where the row lies may change; the last four are its identity.
 WIDTH = 7
@@ -33,7 +35,7 @@ class Addresses(Shared):
 
     def add(self, source: Source) -> int:
         "The address of the source's first row."
-        if not source.files:
+        if not source.traits.files:
             return 0
         self.sources.append(source)
         return len(self.sources) << 44
@@ -79,16 +81,13 @@ class Block(Source):
         return FileRows(index, self.table[:, ADDRESS], where) if where else index
 
     @property
-    def pure(self) -> bool:  # type: ignore[override]
-        return all(part.pure for part in self.parts)
+    def pure(self) -> bool:
+        "As in `traits`, which are too slow to join for each batch."
+        return all(part.traits.pure for part in self.parts)
 
     @property
-    def columnar(self) -> bool:  # type: ignore[override]
-        return all(part.columnar for part in self.parts)
-
-    @property
-    def code(self) -> Any:  # type: ignore[override]
-        return joint_code(self.parts)
+    def traits(self) -> Traits:  # type: ignore[override]
+        return joint_traits([part.traits for part in self.parts])
 
     def take(self, picks: Array | slice) -> Block:
         return Block(self.parts, self.table[picks], self.conform)
@@ -158,7 +157,9 @@ def rebatch(blocks: Iterator[Block], size: int) -> Iterator[Block]:
     for block in blocks:
         start = 0
         while count + block.size - start >= size:
-            held.append(block.take(slice(start, start := start + size - count)))
+            stop = start + size - count
+            held.append(block.take(slice(start, stop)))
+            start = stop
             yield Block.join(held).merged()
             held, count = [], 0
         if start < block.size:

@@ -34,13 +34,14 @@ import numpy as np
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.failures import Failure, unwrap
 from jax_dataloader._base.permute import hash_key, permutation
+from jax_dataloader._base.runs import ranges
 from jax_dataloader._base.threads import count_cores
-from jax_dataloader._columns.columns import convert, ranges
+from jax_dataloader._columns.columns import convert
 from jax_dataloader._columns.joining import cut_rows
 from jax_dataloader._sources.base import Chunks, Piece, Reader, Source, Want
 from jax_dataloader._sources.held import Held
 from jax_dataloader._sources.views import Selected
-from jax_dataloader._streams.base import Blocks, Run, Stream
+from jax_dataloader._streams.base import Blocks, Run, Stream, StreamTraits
 from jax_dataloader._streams.block import ADDRESS, INDEX, PART, POSITION, ROW, WIDTH, Block
 
 _UNSHUFFLED = 1024  # rows decoded ahead without shuffling
@@ -74,13 +75,14 @@ class _Buffer(Selected):
 
     def __init__(self, inner: Source, indices: Array) -> None:
         super().__init__(inner, indices)
+        self.order = indices
         inner.layouts()  # has it prepare for reading, while still in a decoding thread
         self.numbers = np.arange(self.size)
         self.gathered = 0  # the rows before this one were gathered already
         self.batches: dict[bytes, Any] = {}  # by their rows; each is handed out only once
 
     def extract(self, rows: Array) -> Piece:
-        return self.inner.extract(self.indices[rows])
+        return self.inner.extract(self.order[rows])
 
     def reader(self, want: Want) -> Reader:
         if want.form == "samples" or want.exact or want.only:
@@ -88,7 +90,7 @@ class _Buffer(Selected):
         return lambda rows, _: convert(self._columns(rows, want.batch_size), want.form)
 
     def _read(self, rows: Array | slice) -> Any:
-        return self.inner.reader(Want("columns"))(self.indices[rows], None)
+        return self.inner.reader(Want("columns"))(self.order[rows], None)
 
     def _gather(self, start: int, size: int) -> None:
         "Read the next batches of `size` rows."
@@ -226,7 +228,7 @@ class LaneReader:
             order = permutation(block.size, key)(np.arange(block.size))
             block.table = block.table.take(order, 0)
         part, *others = block.parts
-        if isinstance(part, Held) and part.pure and not others:
+        if isinstance(part, Held) and part.traits.pure and not others:
             block.parts = [_Buffer(part, block.table[:, ROW].copy())]
             block.table[:, ROW] = np.arange(block.size)
         block.table[:, POSITION] = run.positions(int(self.rows_before(number).sum()), block.size)
@@ -236,20 +238,21 @@ class LaneReader:
 class Chunked(Stream):
     "An indexed source in chunk order, or without a `buffer` in its own order."
 
-    counted = indexed = has_lanes = True
-
     def __init__(
         self, source: Source, chunks: Chunks, buffer: int | None, address: int = 0
     ) -> None:
-        self.source = self.examples = source
+        self.source = source
         self.chunks = chunks
         self.buffer = buffer
         self.address = address
-        self.size = source.size
-        self.columnar, self.runs_code = source.columnar, source.code is not None
+        self.traits = StreamTraits.of_rows(source, has_lanes=True)
         self.conform = chunks.conform()
-        of_files = zlib.crc32(source.files.digest.encode())
+        of_files = zlib.crc32(source.traits.files.digest.encode())
         self.digest = f"#{zlib.crc32(chunks.bounds.astype('<i8').tobytes(), of_files):08x}"
+
+    @property
+    def size(self) -> int:
+        return self.source.size
 
     def describe(self) -> str:
         return f"chunks {self.digest} of the files' names and sizes, shuffle_buffer={self.buffer}"

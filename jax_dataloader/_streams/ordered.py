@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,14 @@ import numpy as np
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.permute import Lookup, hash_key, permutation
 from jax_dataloader._base.tasks import Lane
-from jax_dataloader._sources.base import Files, Source
+from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.joined import Joined
+from jax_dataloader._sources.traits import Files
 from jax_dataloader._steps.map import Step
-from jax_dataloader._streams.base import Blocks, Run, Stream
+from jax_dataloader._streams.base import Blocks, Run, Stream, StreamTraits
 from jax_dataloader._streams.block import ADDRESS, INDEX, ORIGIN, PART, POSITION, ROW, Block
+
+_BLOCK = 4096  # rows that are looked up at a time
 
 
 class Order:
@@ -69,18 +73,20 @@ class EachOnce(Order):
 class Ordered(Stream):
     "An indexed source in some order."
 
-    counted = indexed = True
-
     def __init__(self, source: Source, order: Order, address: int = 0) -> None:
-        self.address, self.examples = address, source
-        self.source, self.order, self.size, self.mixed = source, order, order.length, order.mixed
-        self.endless, self.columnar = order.length is None, source.columnar
-        self.runs_code = source.code is not None
+        self.source = source
+        self.order = order
+        self.address = address
+        self.traits = StreamTraits.of_rows(source, mixed=order.mixed, endless=order.length is None)
+
+    @property
+    def size(self) -> int | None:
+        return self.order.length
 
     def _block(self, rows: Array, positions: Array) -> Block:
         source = self.source
         block = Block.of(source, rows)
-        if isinstance(source, Joined) and not source.pure:  # each part keeps its own kind
+        if isinstance(source, Joined) and not source.traits.pure:  # each part keeps its own kind
             block = Block(source.parts, block.table, source.layouts())
             block.table[:, PART], block.table[:, ROW] = source.locate(rows)
         index, origin = self.order.labels(rows)
@@ -92,14 +98,14 @@ class Ordered(Stream):
     def open(self, run: Run, size: int, state: Any) -> Blocks:
         span = range(2**62) if self.size is None else run.lane.span(self.size)
         lookup, count = self.order.rows(run.seed, run.epoch, run.lane), state
-        while places := span[count : count - count % 4096 + 4096]:
+        while places := span[count : (count // _BLOCK + 1) * _BLOCK]:
             rows = lookup(np.arange(places.start, places.stop))
             yield self._block(rows, run.positions(count, len(rows))), None
             count += len(rows)
 
     def apply(self, step: Step) -> Stream:
         mapped = Ordered(step(self.source), self.order, self.address)
-        mapped.recipe = self.recipe
+        mapped.traits = replace(mapped.traits, recipe=self.traits.recipe)
         return mapped
 
     def describe(self) -> str:

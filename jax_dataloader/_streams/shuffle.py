@@ -17,7 +17,8 @@ def shuffled(blocks: Iterator[Block], buffer: int, seed: int, epoch: int) -> Ite
     held: list[Block] = []
     for block in rebatch(blocks, step):
         held.append(block)
-        if (count := sum(block.size for block in held)) + step > buffer:
+        count = sum(block.size for block in held)
+        if count + step > buffer:
             full, order = Block.join(held).merged(), random.permutation(count)
             held = [full.take(order[step:]).compact()]
             yield full.take(order[:step])

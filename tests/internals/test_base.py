@@ -9,9 +9,10 @@ from jax_dataloader._base.draws import Visit, current_draws
 from jax_dataloader._base.failures import attempt
 from jax_dataloader._base.naming import FileRows, name_rows
 from jax_dataloader._base.permute import TABLE_LIMIT, hash_key, permutation, permute_each
+from jax_dataloader._base.runs import ranges
 from jax_dataloader._base.tasks import Lane, Shard
 from jax_dataloader._base.threads import Threads
-from jax_dataloader._columns.columns import Column, ranges, stack
+from jax_dataloader._columns.columns import Column, stack
 from jax_dataloader._columns.dtypes import checked_cast
 from jax_dataloader._columns.gather import LARGE, Pieces, gatherer
 from jax_dataloader._columns.joining import join_columns, take_rows

@@ -23,9 +23,9 @@ from jax_dataloader._sources.samples import SampleSource
 from jax_dataloader._sources.skipping import read_skipping
 from jax_dataloader._sources.spans import Episodes
 from jax_dataloader._sources.views import Selected
+from jax_dataloader._sources.visits import first_visit
 from jax_dataloader._sources.windows import Windows
-from jax_dataloader._steps.fields import FieldStep
-from jax_dataloader._steps.map import Step, first_visit
+from jax_dataloader._steps.map import Step
 from jax_dataloader._storage.listing import list_files
 from jax_dataloader._storage.retrying import may_pass
 from jax_dataloader._storage.storage import Store
@@ -77,7 +77,7 @@ def test_detect():
 def test_fields():
 
     source = ArraySource({"x": np.arange(3), "y": np.arange(3, dtype=np.uint8)})
-    batch = FieldStep(lambda x: -x, True, "map", 0, "x")(source).reader(Want())(np.arange(3), None)
+    batch = Step(lambda x: -x, True, "map", 0, "x")(source).reader(Want())(np.arange(3), None)
     assert batch["x"].tolist() == [0, -1, -2] and batch["y"].dtype == np.uint8
 
 
@@ -154,7 +154,7 @@ def test_huggingface():
 
 
 def test_joined():
-    both = Joined([ArraySource(np.int8([1, 2])), ArraySource(np.int32([3]))], columnar=True)
+    both = Joined([ArraySource(np.int8([1, 2])), ArraySource(np.int32([3]))])
     batch = both.reader(Want())(np.array([1, 0]), None)
     assert batch.tolist() == [2, 1] and batch.dtype == np.int32
 

@@ -24,9 +24,10 @@ from jax_dataloader._steps.mix.dealing import Schedule
 from jax_dataloader._steps.mix.mixture import Mixture
 from jax_dataloader._steps.pack import Packed, ShiftDocuments
 from jax_dataloader._steps.repeat import Repeated
-from jax_dataloader._streams.base import Context, Cursor, Run, Stream
+from jax_dataloader._streams.base import Context, Run, Stream
 from jax_dataloader._streams.block import Block
 from jax_dataloader._streams.chunked import Chunked
+from jax_dataloader._streams.cursor import Cursor
 from jax_dataloader._streams.ordered import EachOnce
 from jax_dataloader._streams.shuffle import shuffled
 
@@ -45,7 +46,7 @@ def test_base():
     run = Run(context=None, seed=0, epoch=0)
     cursor = Cursor(Letters(), run, size=2)
     assert cursor.take(4).read(Want(), None) == list("abcd")
-    assert Cursor(Letters(), run, 2, cursor.position()).take(4).read(Want(), None) == ["e"]
+    assert Cursor(Letters(), run, 2, cursor.mark()).take(4).read(Want(), None) == ["e"]
 
 
 def test_block():

@@ -10,7 +10,8 @@ import numpy as np
 
 from jax_dataloader._base.checks import Array, check_flag, check_int, check_optional_int
 from jax_dataloader._base.failures import Misuse
-from jax_dataloader._columns.columns import Ragged, find_field, ranges, split, stack
+from jax_dataloader._base.runs import ranges
+from jax_dataloader._columns.columns import Ragged, find_field, split, stack
 from jax_dataloader._columns.dtypes import checked_cast
 from jax_dataloader._columns.ragged import as_ragged, pad, truncate
 

@@ -17,7 +17,7 @@ from jax_dataloader._columns.dtypes import named_dtype
 from jax_dataloader._columns.gather import Pieces
 from jax_dataloader._columns.joining import keep_fields, python_values
 from jax_dataloader._columns.tree import leaves, tree_map
-from jax_dataloader._formats.format import Entry, RandomFormat
+from jax_dataloader._formats.format import IN_COLUMNS, Entry, RandomFormat
 from jax_dataloader._formats.saves.layout import (
     SAVE_FORMAT,
     SAVE_KEY,
@@ -170,7 +170,7 @@ class SavedRows(ColumnSource):
 
 
 class Saved(RandomFormat):
-    suffixes, options, columnar, identity = (SAVE_SUFFIX[1:],), ("columns",), True, "save"
+    suffixes, options, traits, identity = (SAVE_SUFFIX[1:],), ("columns",), IN_COLUMNS, "save"
 
     def __init__(self, columns: list[str] | None = None) -> None:
         self.columns = columns
@@ -212,7 +212,8 @@ class Saved(RandomFormat):
                 layout = self.explained(lambda _, a=layout or found, b=found: a | b, file)  # type: ignore[misc]
         if layout and self.columns:
             known = list(layout.structure) if isinstance(layout.structure, dict) else []
-            for name in set(self.columns) - set(known):
+            if missing := set(self.columns) - set(known):
+                name = min(missing)
                 raise ValueError(f"{files[0].url} has no column {name!r}. Its columns are {known}.")
             layout = Layout({name: layout.structure[name] for name in self.columns}, layout.fields)
         self.layout = cast(Layout, layout)

@@ -34,9 +34,8 @@ class Work:
         self.log: Any = None  # what `diagnose` has measured
 
     def __getstate__(self) -> object:
-        return None, {
-            name: getattr(self, name) for name in self.__slots__[1:]
-        }  # the loader has the task
+        sent = self.__slots__[1:]  # the loader has the task
+        return None, {name: getattr(self, name) for name in sent}
 
 
 class Stage(Shared):
@@ -66,7 +65,7 @@ class Read(Stage):
             refill,
             where,
         )
-        self.pure = source is not None and source.pure
+        self.pure = source is not None and source.traits.pure
 
     @cached_property
     def reader(self) -> Reader:
@@ -91,6 +90,5 @@ class Read(Stage):
             return work
         if self.source:
             return Work(task, self.reader(rows, task.visit(self.where)), len(rows))
-        return Work(
-            task, rows.read(self.want, None if rows.pure else task.visit(self.where)), rows.size
-        )
+        data = rows.read(self.want, None if rows.pure else task.visit(self.where))
+        return Work(task, data, rows.size)

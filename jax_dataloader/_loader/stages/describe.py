@@ -17,7 +17,7 @@ class Describe(Stage):
 
     def __init__(self, plan: Plan, microbatches: int | None) -> None:
         self.plan, self.microbatches = plan, microbatches
-        self.kind = MixedBatch if plan.mixed else Batch
+        self.kind = MixedBatch if plan.traits.mixed else Batch
         self.kind()  # registers it with JAX
 
     def _filled(self, values: Array, work: Work) -> Array:
@@ -39,7 +39,7 @@ class Describe(Stage):
         fields["data"], fields["label"] = (
             data if type(data) is tuple and len(data) == 2 else (data, None)
         )
-        fields["index"], fields["mask"] = index if self.plan.indexed else None, real >= 0
+        fields["index"], fields["mask"] = index if self.plan.traits.indexed else None, real >= 0
         fields["bucket_key"] = work.task.extent.bucket_key
         if origin is not None:
             fields["source"] = self._filled(origin.astype(np.int32), work)

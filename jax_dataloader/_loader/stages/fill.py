@@ -9,8 +9,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterable
-from itertools import chain, islice
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,12 @@ from jax_dataloader._loader.stages.base import Read, Stage, Work
 from jax_dataloader._loader.stages.collate import Collating
 from jax_dataloader._sources.base import Source
 from jax_dataloader._streams.block import Block
+
+_TRIES = 100  # rows, in search of one that can be read
+
+
+def _spread(size: int) -> Array:
+    return np.linspace(0, size - 1, min(size, _TRIES)).astype(np.int64)[:, None]
 
 
 def _fields(node: Any) -> Any:
@@ -168,31 +173,27 @@ class Fill(Stage):
             two, three = _fields(two)[key], _fields(three)[key]
         return len(two) != len(three)
 
-    def one_row(self, work: Work) -> Work:
-        "Some row that can be read, as columns or as a list of one sample."
-        task, source, want = work.task, self.read.source, self.read.want
-        read = Read(
-            source, want._replace(form="columns") if want.form == "batch" else want, self.read.skip
-        )
-        spares: Iterable[Any] = ()
+    def _candidates(self, work: Work) -> Iterator[Any]:
+        "Single rows to try: first those near the batch, and then some from all over the data."
+        task, source = work.task, self.read.source
         if source is None:
             block = task.extent.probe
-            candidates: Any = (block.take(slice(i, i + 1)) for i in range(block.size))
-            if examples := self.examples:
-                spread = np.linspace(0, examples.size - 1, 100).astype(np.int64)
-                spares = (Block.of(examples, row) for row in spread[:, None])
-        else:
-            first = (
-                task.rows[0 if work.kept is None else work.kept[0]]
-                if work.count
-                else task.extent.probe
-            )
-            candidates = (np.array([(first + i) % source.size]) for i in range(source.size))
-            spares = np.linspace(0, source.size - 1, min(source.size, 100)).astype(np.int64)[
-                :, None
-            ]
+            yield from (block.take(slice(i, i + 1)) for i in range(min(block.size, _TRIES)))
+            if self.examples:
+                yield from (Block.of(self.examples, row) for row in _spread(self.examples.size))
+            return
+        first = task.extent.probe
+        if work.count:
+            first = task.rows[0 if work.kept is None else work.kept[0]]
+        yield from (np.array([(first + i) % source.size]) for i in range(min(source.size, _TRIES)))
+        yield from _spread(source.size)
+
+    def one_row(self, work: Work) -> Work:
+        "Some row that can be read, as columns or as a list of one sample."
+        task = work.task
+        read = Read(self.read.source, self.read.want.unstacked(), self.read.skip)
         errors = None
-        for rows in chain(islice(candidates, 100), spares):
+        for rows in self._candidates(work):
             if (one := read(task._replace(rows=rows, position=-1))).count:
                 return one
             errors = one.skipped

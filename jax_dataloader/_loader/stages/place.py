@@ -28,6 +28,7 @@ from jax_dataloader._loader.stages.sharding import Target, for_rank
 from jax_dataloader._runners.torch import pinned
 from jax_dataloader._sources.arrays import ArraySource
 from jax_dataloader._sources.base import Reader, Source, Want
+from jax_dataloader._sources.traits import PURE
 from jax_dataloader._sources.views import Selected
 
 SMALL = 256 << 10  # bytes in a batch up to which blocks pay
@@ -72,19 +73,20 @@ def _parting(sharding: object, count: int, ranks: tuple[int, ...], row_axis: int
 class RowNumbers(Source):
     "Stands in for arrays on the device: each leaf of a batch is the rows' numbers, plus one."
 
-    pure, row_bytes = True, 4
+    traits = PURE
+    row_bytes = 4
 
     def __init__(self, source: Source) -> None:
         self.size, self.lookups = source.size, []
         while isinstance(source, Selected):
-            self.lookups.append(source.indices)
+            self.lookups.append(source.select)
             source = source.inner
         self.shape = tree_map(lambda *_: None, cast(ArraySource, source).given)
 
     def reader(self, want: Want) -> Reader:
         def read(rows: Array, visit: Visit | None) -> Any:
-            for indices in self.lookups:
-                rows = indices.take(rows)
+            for select in self.lookups:
+                rows = select(rows)
             numbers = (rows + 1).astype(np.int32)
             return tree_map(lambda *_: numbers, self.shape)
 
@@ -222,11 +224,10 @@ class Place(Stage):
             while group:
                 count = most if len(group) > most // 4 else min(8, most)
                 some, group = group[:count], group[count:]
-                block = (
-                    attempt(partial(self._send, count=count), [e[1] for e in some])
-                    if jitted and len(some) > 1
-                    else None
-                )
+                block = None
+                if jitted and len(some) > 1:
+                    arrays = [found for _, found, _ in some]
+                    block = attempt(partial(self._send, count=count), arrays)
                 if type(block) is Failure and not isinstance(block.error, Exception):
                     block.throw()
                 for n, (i, found, build) in enumerate(some):
@@ -244,14 +245,16 @@ class Place(Stage):
 
     def read_blocks(self, read: Reader, rows: Iterator[Array], size: int) -> Iterator[Any]:
         "Placed batches of arrays alone. The last block, and one with an error, is read batch by batch."
-        while window := list(islice(rows, count := _window(size))):
+        count = _window(size)
+        while window := list(islice(rows, count)):
             whole = len(window) == count and len(window[-1]) == len(window[0])
             placed = attempt(partial(self._read_block, read), window) if whole else None
             if type(placed) is Failure and not isinstance(placed.error, Exception):
                 placed.throw()
-            yield from (
-                placed if type(placed) is map else self.many([read(each, None) for each in window])
-            )
+            if type(placed) is map:
+                yield from placed
+            else:
+                yield from self.many([read(each, None) for each in window])
 
     def in_blocks(
         self, results: Iterator[tuple[object, ...]], size: int

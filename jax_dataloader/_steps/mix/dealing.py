@@ -5,13 +5,20 @@ ratio of their weights, as a line is drawn on a grid: after `n` draws the lighte
 `floor(phase + n * share)`. A node is never a whole draw off, so a source stays within a few draws
 of its share. A new stage of a schedule starts from the phases that the last one left, and each lane
 has another phase, so that lanes don't draw in step.
+
+With the weights A 1/2, B 1/4 and C 1/4, the root parts (A, B) from C in the ratio 3 to 1, and the
+node under it parts A from B in the ratio 2 to 1:
+
+    draw             0  1  2  3  4  5  6  7
+    sent to C        .  x  .  .  .  x  .  .     when floor(0.5 + n / 4) goes up
+    of the rest, B   .     x  .  .     x  .     when floor(0.5 + n / 3) goes up
+    source           A  C  B  A  A  C  B  A
 """
 
 from __future__ import annotations
 
 import zlib
 from bisect import bisect_right
-from itertools import accumulate
 
 import numpy as np
 
@@ -29,12 +36,11 @@ class Schedule:
         shares = weights if rounded else weights / weights.sum(1, keepdims=True)
         self.firsts = firsts
         self.shares = np.array([[float(f"{share:.12g}") for share in stage] for stage in shares])
-        stages = (
-            repr((first, stage)).encode() for first, stage in zip(firsts, self.shares.tolist())
-        )
-        self.digests = list(accumulate(stages, lambda crc, text: zlib.crc32(text, crc), initial=0))[
-            1:
-        ]
+        self.digests = []  # of each stage, with those before it
+        crc = 0
+        for stage in zip(firsts, self.shares.tolist()):
+            crc = zlib.crc32(repr(stage).encode(), crc)
+            self.digests.append(crc)
 
     def digest(self, count: int, lane: Lane) -> int:
         "Of the stages that a lane has begun after `count` draws, and always of the first."
@@ -74,21 +80,18 @@ class Dealer:
         counts[1] = draws
         for level in range(self.depth):
             nodes = np.arange(1 << level, 2 << level)
-            light = (self.phase[stage, nodes] + counts[nodes] * self.share[stage, nodes]).astype(
-                np.int64
-            )
-            counts[2 * nodes] = np.where(
-                self.right_is_light[stage, nodes], counts[nodes] - light, light
-            )
+            reached = self.phase[stage, nodes] + counts[nodes] * self.share[stage, nodes]
+            light = reached.astype(np.int64)
+            heavy = counts[nodes] - light
+            counts[2 * nodes] = np.where(self.right_is_light[stage, nodes], heavy, light)
             counts[2 * nodes + 1] = counts[nodes] - counts[2 * nodes]
         return counts
 
     def counts(self, draws: int) -> list[int]:
         "How many of the first draws each source gets."
         stage = int(self.starts.searchsorted(draws, "right")) - 1
-        counts = (
-            self.before[stage] + self._counts(stage, draws - int(self.starts[stage]))[self.width :]
-        )
+        in_stage = self._counts(stage, draws - int(self.starts[stage]))
+        counts = self.before[stage] + in_stage[self.width :]
         return list(counts[: self.sources].tolist())
 
     def deal(self, draws: Array) -> tuple[Array, Array]:

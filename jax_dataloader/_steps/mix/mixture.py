@@ -1,21 +1,29 @@
-"""Deal draws to sources that are read in order: files, streams, and filtered or packed data."""
+"""Deal draws to sources that are read in order: files, streams, and filtered or packed data.
+
+Each source has a cursor. For a block, the dealer names each draw's source; every cursor gives as
+many rows as its source got draws, and the rows are put in the draws' order. For A C B A, that is two
+rows of A and one each of B and C.
+"""
 
 from __future__ import annotations
 
-import itertools
 import operator
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypedDict, cast
 
 import numpy as np
 
+from jax_dataloader._base.checks import Array
+from jax_dataloader._base.runs import group_by
 from jax_dataloader._base.tasks import Lane
 from jax_dataloader._columns.joining import distinct_layouts
-from jax_dataloader._sources.joined import group_by
 from jax_dataloader._steps.mix.dealing import Dealer, Schedule
-from jax_dataloader._streams.base import Blocks, Cursor, Run, Stream
+from jax_dataloader._streams.base import Blocks, Run, Stream, StreamTraits
 from jax_dataloader._streams.block import ORIGIN, Block
+from jax_dataloader._streams.cursor import Cursor, Mark
+
+_DEALT = 4096  # draws that are dealt at a time
 
 
 def describe_mixture(parts: list[str]) -> str:
@@ -42,21 +50,25 @@ def mixture_period(schedule: Schedule, periods: Sequence[int | None]) -> int | N
     return schedule.firsts[-1] + max(int((cast(int, period) + 8) / share) for period, share in used)
 
 
+class MixtureCheckpoint(TypedDict):
+    count: int  # the draws before the block
+    sources: dict[str, Mark]  # by number, of those that aren't counted
+
+
 class Mixture(Stream):
     "Rows of endless streams, dealt by a schedule."
 
-    endless = mixed = True
-
     def __init__(self, sources: list[Stream], schedule: Schedule) -> None:
         self.sources, self.schedule = sources, schedule
-        self.examples = next((source.examples for source in sources if source.examples), None)
-        self.counted, self.columnar = (
-            all(s.counted for s in sources),
-            all(s.columnar for s in sources),
-        )
-        self.indexed, self.runs_code = (
-            any(s.indexed for s in sources),
-            any(s.runs_code for s in sources),
+        each = [source.traits for source in sources]
+        self.traits = StreamTraits(
+            endless=True,
+            mixed=True,
+            counted=all(traits.counted for traits in each),
+            stacked=all(traits.stacked for traits in each),
+            indexed=any(traits.indexed for traits in each),
+            runs_code=any(traits.runs_code for traits in each),
+            examples=next((traits.examples for traits in each if traits.examples), None),
         )
         self.nested = {
             i: source for i, source in enumerate(sources) if source.weights_so_far(0, Lane())
@@ -73,47 +85,59 @@ class Mixture(Stream):
         return mixture_period(self.schedule, [source.period for source in self.sources])
 
     def _branch(self, run: Run, i: int) -> Run:
-        source = self.recipe.sources[i] if self.recipe else None
+        source = self.traits.recipe.sources[i] if self.traits.recipe else None
         branch = run.branch("source", source.number if source else i)
         seed = run.seed if source and source.ordered else branch.seed
         return branch._replace(seed=seed, origin=i if run.origin is None else run.origin)
 
-    def open(self, run: Run, size: int, state: Any) -> Blocks:
-        at: Any = {"count": state, "sources": {}} if self.counted else state
-        start, saved = (at["count"], at["sources"]) if at else (0, dict[str, Any]())
-        dealer, cursors = Dealer(self.schedule, run.lane), {}
-        offsets = (
-            self.recipe.offsets(run.epoch, run.lane, start) if self.recipe else itertools.repeat(0)
-        )
-        for i, count in enumerate(map(operator.add, dealer.counts(start), offsets)):
+    def _cursors(self, run: Run, dealer: Dealer, at: MixtureCheckpoint) -> dict[int, Cursor]:
+        "By number, for each source that is ever drawn."
+        counts = dealer.counts(at["count"])
+        if recipe := self.traits.recipe:
+            offsets = recipe.offsets(run.epoch, run.lane, at["count"])
+            counts = list(map(operator.add, counts, offsets))
+        cursors = {}
+        for i, count in enumerate(counts):
             if self.schedule.shares[:, i].any():
-                position = saved.get(str(i)) or {"count": count}
-                cursors[i] = Cursor(self.sources[i], self._branch(run, i), 64, position)
-                cursors[i].take(
-                    count - cursors[i].count
-                )  # after a change, it was saved a block earlier
+                mark = at["sources"].get(str(i)) or Mark(count=count)
+                cursors[i] = cursor = Cursor(self.sources[i], self._branch(run, i), 64, mark)
+                cursor.take(count - cursor.count)  # after a change, it was saved a block earlier
+        return cursors
+
+    def open(self, run: Run, size: int, state: Any) -> Blocks:
+        at = state
+        if self.traits.counted or state is None:
+            at = MixtureCheckpoint(count=state or 0, sources={})
+        dealer = Dealer(self.schedule, run.lane)
+        cursors = self._cursors(run, dealer, at)
         # Every batch must have the same types, so each source shows its own now.
-        conform = distinct_layouts(
-            each for c in cursors.values() if c.has_rows() for each in c.block.layouts()
-        )
-        positions = saved | {
-            str(i): c.position() for i, c in cursors.items() if not c.stream.counted
-        }
+        layouts = [each for c in cursors.values() if c.has_rows() for each in c.block.layouts()]
+        layouts = distinct_layouts(layouts)
+        marks = at["sources"] | {str(i): c.mark() for i, c in cursors.items() if not c.counted}
+
         # A saved block comes again as it was, though the batch size may have changed.
-        end = start + run.block_size if saved and run.block_size else start - start % size + size
-        while True:
-            stop = end - end % size + size * max(1, 4096 // size)
-            dealt, first = dealer.deal(np.arange(start, stop))[0], start
-            while start < stop:
-                checkpoint, groups = (
-                    {"count": start, "sources": positions},
-                    group_by(dealt[start - first : end - first]),
-                )
-                block = Block.join(
-                    [cursors[i].take(len(picks)).tagged(ORIGIN, i) for i, picks in groups]
-                )
-                block = block.take(np.concatenate([picks for _, picks in groups]).argsort())
-                block.conform = conform if len(conform) > 1 else []
-                moved = {str(i): cursors[i].position() for i, _ in groups if str(i) in positions}
-                positions, start, end = {**positions, **moved}, end, end - end % size + size
-                yield block, checkpoint
+        first_size = run.block_size if at["sources"] else 0
+        for start, dealt in _dealt_blocks(dealer, at["count"], size, first_size):
+            checkpoint = MixtureCheckpoint(count=start, sources=marks)
+            groups = group_by(dealt)
+            pieces = [cursors[i].take(len(picks)).tagged(ORIGIN, i) for i, picks in groups]
+            order = np.concatenate([picks for _, picks in groups]).argsort()
+            block = Block.join(pieces).take(order)
+            block.conform = layouts if len(layouts) > 1 else []
+            marks = marks | {str(i): cursors[i].mark() for i, _ in groups if str(i) in marks}
+            yield block, checkpoint
+
+
+def _dealt_blocks(
+    dealer: Dealer, start: int, size: int, first_size: int
+) -> Iterator[tuple[int, Array]]:
+    "Each block's first draw, and its draws' sources. Blocks end at the multiples of `size`."
+    end = start + first_size if first_size else (start // size + 1) * size
+    while True:
+        first = start
+        stop = (end // size + max(1, _DEALT // size)) * size
+        dealt, _ = dealer.deal(np.arange(first, stop))
+        while start < stop:
+            yield start, dealt[start - first : end - first]
+            start = end
+            end = (end // size + 1) * size

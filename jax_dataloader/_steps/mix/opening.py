@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Sequence
-from typing import cast
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from jax_dataloader._base.checks import Array
-from jax_dataloader._base.permute import Lookup, hash_key, permute_each
+from jax_dataloader._base.permute import Lookup, hash_key, hash_seed, permute_each
 from jax_dataloader._base.tasks import Lane
-from jax_dataloader._loader.opener import Opener
-from jax_dataloader._sources.joined import Joined, group_by
+from jax_dataloader._sources.joined import Joined
 from jax_dataloader._steps.mix.dealing import Dealer, Schedule
 from jax_dataloader._steps.mix.mixture import (
     Mixture,
@@ -28,6 +28,9 @@ from jax_dataloader._steps.mix.recipe import Ingredient, Recipe
 from jax_dataloader._steps.repeat import Repeated
 from jax_dataloader._streams.base import Stream
 from jax_dataloader._streams.ordered import EachOnce, Order, Ordered
+
+if TYPE_CHECKING:
+    from jax_dataloader._loader.opener import Opener
 
 
 class Mixed(Order):
@@ -59,7 +62,7 @@ class Mixed(Order):
     def rows(self, seed: int, epoch: int, lane: Lane) -> Lookup:
         dealer, key = Dealer(self.schedule, lane), hash_key(seed, epoch, "passes")
         inner = {
-            i: order.rows(int(hash_key(seed, "source", self.first + i).view("<u8")[0]), epoch, lane)
+            i: order.rows(hash_seed(seed, "source", self.first + i), epoch, lane)
             for i, order in self.nested.items()
         }
 
@@ -69,9 +72,9 @@ class Mixed(Order):
             passes, rows = lane.dealt(count, sizes)
             if self.shuffle:
                 rows = permute_each(rows, sizes, key, self.first + which, passes)
-            for i, picks in group_by(which) if inner else ():
-                if i in inner:
-                    rows[picks] = inner[i](count[picks])
+            for i, look_up_inner in inner.items():
+                picks = np.flatnonzero(which == i)
+                rows[picks] = look_up_inner(count[picks])
             rows += self.starts.take(which)
             return rows
 
@@ -101,12 +104,12 @@ def mix(
     "A mixture of streams with these `names`, or without names, one stream repeated."
     if all(isinstance(stream, Ordered) for stream in streams):
         ordered = cast(list[Ordered], streams)
-        joined = Joined([each.source for each in ordered], all(each.columnar for each in ordered))
+        joined = Joined([each.source for each in ordered])
         order = Mixed([each.order for each in ordered], joined.starts, schedule, names is not None)
         source = joined if len(ordered) > 1 else ordered[0].source
         return Ordered(source, order, opener.addresses.add(source))
     endless = [
-        s if s.endless else Repeated(s, n, opener.shuffle)
+        s if s.traits.endless else Repeated(s, n, opener.shuffle)
         for s, n in zip(streams, names or ["the dataset"])
     ]
     return Mixture(endless, schedule) if names else endless[0]
@@ -126,7 +129,11 @@ def _passes(opener: Opener, stream: Stream, source: Ingredient) -> Stream:
             Mixed([stream.order], starts, alone, False, source.number),
             stream.address,
         )
-    return stream if stream.endless else Repeated(stream, f"source {source.name!r}", opener.shuffle)
+    return (
+        stream
+        if stream.traits.endless
+        else Repeated(stream, f"source {source.name!r}", opener.shuffle)
+    )
 
 
 def open_mixture(
@@ -164,5 +171,6 @@ def open_mixture(
             for i, (name, stream) in enumerate(zip(names, streams))
         ]
         kept = (earlier.numbers_used, earlier.change) if earlier and known else (len(names), None)
-        mixture.recipe = Recipe(sources, schedule.firsts, schedule.shares.tolist(), *kept)
+        recipe = Recipe(sources, schedule.firsts, schedule.shares.tolist(), *kept)
+        mixture.traits = replace(mixture.traits, recipe=recipe)
     return mixture

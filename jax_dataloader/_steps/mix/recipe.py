@@ -29,9 +29,8 @@ class Change(NamedTuple):
 
     epoch: int
     row: int
-    offsets: list[
-        list[int]
-    ]  # by lane and source: its draws, less those that the new weights alone give
+    # By lane and source: its draws, less those that the new weights alone give.
+    offsets: list[list[int]]
 
 
 @dataclass(frozen=True)
