@@ -46,9 +46,14 @@ def _digest(value: object, crc: int, depth: int = 3) -> int:
 Reading: TypeAlias = "tuple[Iterator[Source], Any]"  # with the object whose own state follows them
 
 
+def _going_on(items: Iterator[Any]) -> Iterator[Any]:
+    "A loop or `islice` would call the user's `__iter__` again, which may restart it."
+    return map(next, repeat(items))
+
+
 def chunked(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
     "Lists of `size` items, then the rest."
-    items = map(next, repeat(items))  # islice would call `__iter__` again, which may restart it
+    items = _going_on(items)
     while chunk := list(islice(items, size)):
         yield chunk
         if len(chunk) < size:
@@ -92,11 +97,12 @@ class Adapter:
         return self.sources(iterator, size), iterable if outer else iterator
 
     def sources(self, items: Iterator[Any], size: int) -> Iterator[Source]:
-        return map(Items, chunked(map(snapshot, map(next, repeat(items))), size))
+        return map(Items, chunked(map(snapshot, _going_on(items)), size))
 
     def digest(self, block: Block, crc: int) -> int:
         "Add a block's first and last rows to a checksum: enough to tell one order from another."
-        source, rows = block.parts[0], block.table[:, ROW]
+        source = block.parts[0]
+        rows = block.table[:, ROW]
         if len(block.parts) > 1:
             return self.digest(block.take(slice(1)).compact(), crc)
         if isinstance(source, Table):
@@ -132,11 +138,14 @@ class Indices(Adapter):
     "A sampler or a batch sampler of the user's."
 
     def __init__(self, sampler: Any, size: int, whole_batches: bool) -> None:
-        self.iterable, self.size, self.whole_batches = sampler, size, whole_batches
+        self.iterable = sampler
+        self.size = size
+        self.whole_batches = whole_batches
         self.name = "batch_sampler" if whole_batches else "sampler"
 
     def sources(self, items: Iterator[Any], size: int) -> Iterator[Source]:
-        for batch in map(next, repeat(items)) if self.whole_batches else chunked(items, size):
+        batches = _going_on(items) if self.whole_batches else chunked(items, size)
+        for batch in batches:
             if not np.iterable(batch):
                 raise TypeError(
                     f"batch_sampler must give lists of indices, but gave {batch!r}. "

@@ -25,4 +25,7 @@ ADAPTERS: list[Callable[[Any], Adapter | None]] = [
 
 
 def open_adapter(dataset: Any) -> Adapter | None:
-    return next((found for kind in ADAPTERS if (found := kind(dataset)) is not None), None)
+    for open_kind in ADAPTERS:
+        if (adapter := open_kind(dataset)) is not None:
+            return adapter
+    return None

@@ -53,9 +53,10 @@ _SIDE_BY_SIDE = 8  # files that are read at once, each from its own part of the 
 
 
 def _nodes(node: Any) -> list[Any]:
-    inner = (
-        [node.ex_iterable] if hasattr(node, "ex_iterable") else getattr(node, "ex_iterables", [])
-    )
+    if hasattr(node, "ex_iterable"):
+        inner = [node.ex_iterable]
+    else:
+        inner = getattr(node, "ex_iterables", [])
     return [node, *(each for child in inner for each in _nodes(child))]
 
 
@@ -94,10 +95,12 @@ class _TypedItems(Items):
     def columns(self, rows: Array, want: Want) -> Any:
         import pyarrow as pa
 
-        samples, columns = self.samples(rows, want), {}
+        samples = self.samples(rows, want)
+        columns = {}
         exact = {name.partition(".")[0] for name in want.exact} | want.exact
         for name in dict.fromkeys(key for sample in samples for key in sample):
-            values, kind = [sample.get(name) for sample in samples], self.types.get(name)
+            values = [sample.get(name) for sample in samples]
+            kind = self.types.get(name)
             columns[name] = Column(values, lists="ragged")
             if kind is not None and name not in exact:
                 with suppress(pa.ArrowException, OverflowError):  # then the values stay as they are
@@ -121,7 +124,8 @@ class HuggingFaceStream(Adapter):
     format_1 = False  # read as the releases that saved format 1 did
 
     def __init__(self, dataset: Any) -> None:
-        self.iterable, self.user_sets_epoch = dataset, False
+        self.iterable = dataset
+        self.user_sets_epoch = False
         self.kinds = {type(node).__name__ for node in _nodes(dataset._ex_iterable)}
         self.format = dataset._formatting and dataset._formatting.format_type
         features = dataset.features
@@ -144,7 +148,8 @@ class HuggingFaceStream(Adapter):
 
     def _in_tables(self) -> bool:
         "A shuffle buffer mixes tables and samples differently, so it must get what it would alone."
-        given, nodes = self.iterable, self.iterable._ex_iterable
+        given = self.iterable
+        nodes = self.iterable._ex_iterable
         torch = sys.modules.get("torch")
         if self.format == "arrow" or self.format_1:
             return self.typed
@@ -191,7 +196,8 @@ class HuggingFaceStream(Adapter):
     def _read(self, nodes: Any, run: Run, size: int, state: Any) -> Reading:
         from datasets.iterable_dataset import FormattingConfig
 
-        given, epoch = self.iterable, self._epoch(run.epoch)
+        given = self.iterable
+        epoch = self._epoch(run.epoch)
         loaded = given._starting_state_dict
         if loaded and loaded["epoch"] != (epoch if self.user_sets_epoch else run.epoch):
             loaded = None

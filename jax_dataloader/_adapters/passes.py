@@ -60,13 +60,16 @@ class Passes:
         shared: Any = None,  # What a copy of the iterable needn't copy
         steers: bool = True,
     ) -> None:
-        self.adapter, self.iterable, self.shared = adapter, adapter.iterable, shared
+        self.adapter = adapter
+        self.iterable = adapter.iterable
+        self.shared = shared
         self.steering = Steering(self.iterable if steers and not adapter.on_a_copy else None)
         self.stateful = state_methods(self.iterable) is not None and not adapter.on_a_copy
         iterator = isinstance(self.iterable, Iterator)
         self.one_shot = iterator and not hasattr(type(self.iterable).__iter__, "__code__")
         self.unchanging = adapter.on_a_copy or type(self.iterable) in _UNCHANGING
-        self.count, self.gave_items = 0, False
+        self.count = 0
+        self.gave_items = False
         self.starts: set[int] = set()  # checksums of how its passes began, up to two that differ
         self.log: list[Pass] = []  # every pass of a sampler, and the latest of a stream
         self.peeked: tuple[Pass, list[Source], Iterator[Source]] | None = None
@@ -132,13 +135,16 @@ class Passes:
         given_epoch: int | None = None,
     ) -> tuple[Pass, Iterator[Source]]:
         "A new pass, from its beginning or from a `state` of the iterable's own."
-        peeked, self.peeked = self.peeked, None
+        peeked = self.peeked
+        self.peeked = None
         usable = peeked and (self.one_shot or self._peek_holds(peeked[0], run, given_epoch))
         sources: Iterator[Source]
         if peeked and usable and state is None:
             current, seen, rest = peeked
             sources = chain(seen, rest)
-            current.number, current.seed, current.epoch = self.count, run.seed, run.epoch
+            current.number = self.count
+            current.seed = run.seed
+            current.epoch = run.epoch
         else:
             if peeked:
                 self._put_back(peeked[0])
@@ -190,7 +196,8 @@ class Passes:
         "Undo that pass and the later ones, as far as the iterable lets us."
         if earlier.native_state is not None or earlier.generators:
             self._put_back(earlier)
-            self.count, self.peeked = earlier.number, None
+            self.count = earlier.number
+            self.peeked = None
             self.log = [each for each in self.log if each.number < earlier.number]
 
     def twin(self) -> Passes:

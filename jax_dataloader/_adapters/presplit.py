@@ -24,11 +24,13 @@ class _NextBatch(Shared):
     "In a worker: the next batch of its copy of the stream, or `None` at the end."
 
     def __init__(self, adapter: Adapter) -> None:
-        self.adapter, self.request = adapter, None
+        self.adapter = adapter
+        self.request = None
 
     def __call__(self, task: Task) -> Source | None:
         if task.rows != self.request:
-            self.request, (_, size, given_epoch) = task.rows, task.rows
+            self.request = task.rows
+            _, size, given_epoch = task.rows
             if given_epoch is not None:
                 self.adapter.iterable.set_epoch(given_epoch)
             run = Run(cast(Context, None), task.seed, task.epoch)
@@ -42,8 +44,11 @@ class WorkerSplit(Adapter):
     whole_batches = True
 
     def __init__(self, inner: Adapter, count: int) -> None:
-        self.inner, self.iterable, self.workers = inner, inner.iterable, count
-        self.stacked, self.on_a_copy = inner.stacked, inner.on_a_copy
+        self.inner = inner
+        self.iterable = inner.iterable
+        self.workers = count
+        self.stacked = inner.stacked
+        self.on_a_copy = inner.on_a_copy
         self.shuffles_files = inner.shuffles_files
         self.job = Job([_NextBatch(inner)], pinned=True)
 

@@ -67,7 +67,10 @@ class _LazyCheckpoint:
     "A checkpoint whose costly parts are added only if it is saved."
 
     def __init__(self, fields: ReplayCheckpoint, passes: Passes, current: Pass, lock: Any) -> None:
-        self.fields, self.passes, self.current, self.lock = fields, passes, current, lock
+        self.fields = fields
+        self.passes = passes
+        self.current = current
+        self.lock = lock
 
     def saved(self) -> dict[str, Any]:
         checkpoint = {**self.fields, **self.passes.history()}
@@ -215,7 +218,8 @@ class Replayed(Stream):
             return blocks
         if earlier := passes.of_epoch(run.epoch):
             passes.rewind(earlier)
-        count_before, log_before = passes.count, list(passes.log)
+        count_before = passes.count
+        log_before = list(passes.log)
         passes.repeat_passes(run, checkpoint["pass"] or 0, checkpoint)
         # Format 1 didn't count the passes. There is usually one for each epoch.
         for _ in range(run.context.epoch + 1 if passes.has_memory else 1):
@@ -227,7 +231,8 @@ class Replayed(Stream):
         # A restore that fails leaves the iterable as it was.
         if first_made := next((each for each in passes.log if each.number == count_before), None):
             passes.rewind(first_made)
-        passes.count, passes.log = count_before, log_before
+        passes.count = count_before
+        passes.log = log_before
         raise cannot_resume(
             f"the {self.adapter.name} did not repeat what it gave in epoch {run.epoch}. Seed "
             "whatever is random in it, or let the loader shuffle."
@@ -272,7 +277,8 @@ class Replayed(Stream):
 
     def _passes_for(self, run: Run, state: Any) -> tuple[Passes, Run]:
         "Only training may move the user's iterable. A look uses a copy, or keeps what it reads."
-        passes, context = self.passes, run.context
+        passes = self.passes
+        context = run.context
         if context.purpose == "train":
             return passes, run
         goes_on = context.purpose == "exact" and context.upcoming and passes.peeked is not None

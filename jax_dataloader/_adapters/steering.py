@@ -103,7 +103,8 @@ class Snapshots:
     "Takes an object's own state as JSON, if it has one that JSON can hold."
 
     def __init__(self, value: Any, vouched: bool) -> None:
-        self.methods, self.vouched = state_methods(value), vouched
+        self.methods = state_methods(value)
+        self.vouched = vouched
         self.wait = 0  # blocks until the next state is taken
 
     def take(self, now: bool = False) -> str | None:

@@ -42,7 +42,8 @@ class TensorStream(Adapter):
     def __init__(self, dataset: Any) -> None:
         import tensorflow as tf
 
-        self.iterable, self.batched = dataset, dict[int, Any]()
+        self.iterable = dataset
+        self.batched = dict[int, Any]()
         specs = tf.nest.flatten(dataset.element_spec)
         self.fixed = all(isinstance(s, tf.TensorSpec) and s.shape.is_fully_defined() for s in specs)
 

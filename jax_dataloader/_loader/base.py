@@ -66,7 +66,9 @@ class BaseDataLoader:
         options.update(batch_size=batch_size, shuffle=shuffle, num_workers=num_workers)
         options.update(drop_last=drop_last, generator=generator, collate_fn=collate_fn)
         given, self._native = Options.parse(options, self.native_options)
-        self.dataset, self.batch_size, self.collate_fn = dataset, given.batch_size, collate_fn
+        self.dataset = dataset
+        self.batch_size = given.batch_size
+        self.collate_fn = collate_fn
         collate = self._trace(collate_fn) if isinstance(collate_fn, Traced) else collate_fn
         collate_for = partial(_collate_for, collate, self.stacks_columns, given.batch_size is None)
         self._data = dataset
@@ -111,9 +113,10 @@ class BaseDataLoader:
             progress.move(*progress.current())
         latest_is_start = progress.latest is progress.start
         progress.start = _without_live_parts(progress.start)
-        progress.latest = (
-            progress.start if latest_is_start else _without_live_parts(progress.latest)
-        )
+        if latest_is_start:
+            progress.latest = progress.start
+        else:
+            progress.latest = _without_live_parts(progress.latest)
         running = dict.fromkeys(("_pipeline", "_resources", "_iterators", "_iterator"))
         return {**vars(self), **running, "_progress": progress}
 
@@ -173,7 +176,8 @@ class BaseDataLoader:
         "An iterator from the loader's position on."
         pipeline = self._current(thorough=True)
         progress = self._progress
-        opened, progress.opened = progress.opened, None
+        opened = progress.opened
+        progress.opened = None
         if pipeline.plan.traits.endless:  # an earlier iterator must not move the new one's position
             progress.start = copy.copy(progress.start)
         at = progress.begin(pipeline.plan.traits.endless)
@@ -347,7 +351,8 @@ class BaseDataLoader:
             pipeline = Pipeline(self._data, replace(self._parts, first_shuffles=names))
         return pipeline
 
-    get_state, set_state = state_dict, load_state_dict
+    get_state = state_dict
+    set_state = load_state_dict
 
     def close(self) -> None:
         opened = self._progress.opened

@@ -50,7 +50,8 @@ class _Opened:
         if self.opener is None or (check and self.opener.resized()):
             opener = Opener()
             self.source = view._open(opener)
-            self.opener, self.read = opener, None
+            self.opener = opener
+            self.read = None
         return self
 
 
@@ -68,7 +69,8 @@ class View(Dataset):
         return cast(_Opened, vars(self)["_opened"]).of(self, True).source.size
 
     def __getitem__(self, index: Any) -> Any:
-        opened, index = vars(self)["_opened"], operator.index(index)
+        opened = vars(self)["_opened"]
+        index = operator.index(index)
         source = opened.of(self, not 0 <= index < opened.of(self, False).source.size).source
         opened.read = opened.read or source.reader(Want("samples"))
         return opened.read(np.array([range(source.size)[index]]), None)[0]

@@ -76,15 +76,20 @@ class Opener:
         split_workers: int = 0,  # Streams give each of this many workers other rows
         known: list[Passes] | None = None,  # The loader's passes so far, if there is a loader
     ) -> None:
-        self.shuffle, self.buffer, self.skip = shuffle, buffer, skip
-        self.split_hosts, self.split_workers, self.known = split_hosts, split_workers, known
+        self.shuffle = shuffle
+        self.buffer = buffer
+        self.skip = skip
+        self.split_hosts = split_hosts
+        self.split_workers = split_workers
+        self.known = known
         self.sources: list[tuple[Any, Source]] = []  # each with its dataset
         self.parts: list[list[object]] = []  # what each of those was made from
         self.streams: list[Replayed] = []  # of the user's iterables
         self.steps: list[Step] = []
         self.shared: list[Shared] = []  # what else worker processes should get only once
         self.passes: list[Passes] = []
-        self.buffer_used, self.addresses = False, Addresses()
+        self.buffer_used = False
+        self.addresses = Addresses()
         self.next_place = 0  # of a step
         self.inputs: list[Source] = []  # that were put in order
         self.ignore_index: int | None = None  # if the rows have `targets`
@@ -131,7 +136,8 @@ class Opener:
 
     def stream(self, dataset: Any) -> Stream:
         "As `open`, with an indexed dataset put in the loader's order."
-        return self.in_order(found) if isinstance(found := self.open(dataset), Source) else found
+        found = self.open(dataset)
+        return self.in_order(found) if isinstance(found, Source) else found
 
     def in_order(self, source: Source) -> Stream:
         chunks = source.chunks() if source.traits.files.sequential or self.buffer else None

@@ -115,7 +115,8 @@ class Options(Sampling):
         if self.batch_size is None and self.batch_sampler is not None:
             self.batch_size = 1
         for field in dataclasses.fields(self):
-            value, rules = getattr(self, field.name), field.metadata
+            value = getattr(self, field.name)
+            rules = field.metadata
             if value is None and rules.get("none_is_default"):
                 value = field.default
             if rules["check"] and value is not field.default:
@@ -128,7 +129,8 @@ class Options(Sampling):
             _no_effect("in_order=False", "batches always come in order")
 
     def given(self, name: str) -> bool:
-        value, default = getattr(self, name), getattr(Options, name)
+        value = getattr(self, name)
+        default = getattr(Options, name)
         return value is not None if default is None else bool(value != default)
 
     def _first_given(self, names: Iterable[str]) -> str | None:
@@ -157,10 +159,8 @@ class Options(Sampling):
             )
         if split and self.num_workers:
             require("torch", "torch")
-        kind, persistent = (
-            self.worker_type or ("process" if split else default_kind),
-            self.persistent_workers is not False,
-        )
+        kind = self.worker_type or ("process" if split else default_kind)
+        persistent = self.persistent_workers is not False
         if kind == "process" and self.num_workers and sys.platform == "win32":
             raise ValueError(
                 "Worker processes don't run on Windows. If the dataset is safe to read from "
@@ -182,7 +182,8 @@ class Options(Sampling):
         return works
 
     def shard(self, target: Target | None) -> Shard:
-        number, total = self.shard_index, self.num_shards
+        number = self.shard_index
+        total = self.num_shards
         if target and target.is_global:
             if number not in (None, target.shard.number) or total not in (None, target.shard.total):
                 raise ValueError(

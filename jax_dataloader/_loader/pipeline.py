@@ -144,7 +144,9 @@ class Pipeline:
 
     def _remote_stages(self) -> list[Stage]:
         "The stages that the workers run."
-        options, plan, collate = self.options, self.plan, self.collate
+        options = self.options
+        plan = self.plan
+        collate = self.collate
         stages: list[Stage] = [self.read]
         collating = None
         if collate:
@@ -242,8 +244,11 @@ class Pipeline:
 
     def _read_directly(self, plan: SlicePlan, seed: int, at: Position) -> Batches:
         "Without tasks and stages, which cost a tenth of the speed on the mnist workload."
-        read, collate, pure = self.read.reader, self.collate, self.read.pure
-        first, shard = at.row(plan.stride) + plan.offset - at.step * plan.stride, plan.shard.number
+        read = self.read.reader
+        collate = self.collate
+        pure = self.read.pure
+        first = at.row(plan.stride) + plan.offset - at.step * plan.stride
+        shard = plan.shard.number
         for step, rows in enumerate(plan.rows(seed, at), at.step):
             try:
                 visit = None
@@ -285,12 +290,15 @@ class Pipeline:
 
     def run(self, tasks: Iterator[Task], context: Context, meter: Meter | None = None) -> Batches:
         "Take each task through the stages."
-        job, local, resources = self.job, self.local, context.resources
+        job = self.job
+        local = self.local
+        resources = context.resources
         if meter:
             tasks = meter.tasks(tasks)
             remote, local = meter.stages(self.remote, local)
             job = Job(remote, job.group)
-        results, training = resources.map(job, tasks), context.purpose == "train"
+        results = resources.map(job, tasks)
+        training = context.purpose == "train"
         if not self.place or self.place not in local:
             yield from self._finish(results, local, training)
         elif self._places_in_blocks:

@@ -43,7 +43,8 @@ class _Sampled(Order):
     "The order of a built-in sampler of single rows."
 
     def __init__(self, sampler: Any) -> None:
-        self.sampler, self.length = sampler, len(sampler)
+        self.sampler = sampler
+        self.length = len(sampler)
 
     def rows(self, seed: int, epoch: int, lane: Lane) -> Lookup:
         return cast(Lookup, self.sampler.order(seed, epoch))
@@ -57,7 +58,8 @@ class _Indexing:
 
     def __init__(self, dataset: Any, source: Source) -> None:
         by_rows = isinstance(dataset, tuple | Mapping | View) or frame_columns(dataset) is not None
-        self.dataset, self.source = dataset, source if by_rows else None
+        self.dataset = dataset
+        self.source = source if by_rows else None
 
     def __call__(self, item: Any) -> Any:
         if self.source is None:
@@ -93,7 +95,8 @@ class Sampling:
         )
 
     def plan(self, dataset: Any, opener: Opener, shard: Shard, saved_lanes: int | None) -> Plan:
-        found, size = opener.open(dataset), self.batch_size or 1
+        found = opener.open(dataset)
+        size = self.batch_size or 1
         sampled = self.sampler is not None or self.batch_sampler is not None
         if sampled and isinstance(found, Stream):
             name = "batch_sampler" if self.sampler is None else "sampler"
@@ -116,7 +119,8 @@ class Sampling:
         return plan
 
     def _sampled(self, dataset: object, source: Source, opener: Opener, shard: Shard) -> Plan:
-        batches, size = self.sampler is None, self.batch_size or 1
+        batches = self.sampler is None
+        size = self.batch_size or 1
         sampler = self.batch_sampler if batches else self.sampler
         opener.warn_of_random_reads(source)
         if isinstance(sampler, Sampler) and sampler.size != source.size:
@@ -155,7 +159,8 @@ class Sampling:
             return shard.total
         if not (stream.traits.endless or stream.traits.has_lanes):
             return None
-        lanes, batch = self.num_lanes or saved or shard.total, (self.batch_size or 1) * shard.total
+        lanes = self.num_lanes or saved or shard.total
+        batch = (self.batch_size or 1) * shard.total
         if lanes % shard.total or batch % lanes:
             where = " in the state" if lanes == saved else ""
             raise ValueError(

@@ -19,7 +19,8 @@ from jax_dataloader._loader.opener import Opener
 from jax_dataloader._storage.arguments import Storage
 from jax_dataloader._storage.storage import Store
 
-_FILE_BYTES, _READ_BYTES = 256 << 20, 4 << 20
+_FILE_BYTES = 256 << 20
+_READ_BYTES = 4 << 20
 Batch: TypeAlias = "tuple[dict[str, Any], Encoded]"  # with the loader's state before it
 
 
@@ -51,8 +52,14 @@ class _Writer:
     def __init__(
         self, folder: Folder, limit: int | None, facts: dict[str, Any], start: object
     ) -> None:
-        self.folder, self.limit, self.facts, self.start = folder, limit, facts, start
-        self.number, self.pieces, self.rows, self.bytes = folder.parts, list[Encoded](), 0, 0
+        self.folder = folder
+        self.limit = limit
+        self.facts = facts
+        self.start = start
+        self.number = folder.parts
+        self.pieces = list[Encoded]()
+        self.rows = 0
+        self.bytes = 0
         self.layouts = [Layout.from_json(folder.header(self.number - 1))] if self.number else []
 
     def flush(self, following: object) -> None:

@@ -102,9 +102,11 @@ def cut_task(
 ) -> Task:
     "This shard's part of a global batch whose `first` row has that position."
     rows, limit, key, bounds = group
-    cut, widest = shard.cut(len(rows), limit), shard.widest(len(rows), limit)
+    cut = shard.cut(len(rows), limit)
+    widest = shard.widest(len(rows), limit)
     if bounds is not None:
-        cut, widest = slice(*bounds[shard.number :][:2].tolist()), int(np.diff(bounds).max())
+        cut = slice(*bounds[shard.number :][:2].tolist())
+        widest = int(np.diff(bounds).max())
     position = (step * _STEP_SPAN if first is None else first) + cut.start
     extent = Extent(widest, limit, key, int(rows[0]) if len(rows) else 0)
     return Task(context.seed, context.epoch, step, shard.number, rows[cut], position, extent)
@@ -116,8 +118,12 @@ class SteadyPlan(Plan):
     def __init__(
         self, stream: Stream, batch_size: int, drop_last: bool, shard: Shard, lanes: int | None
     ) -> None:
-        self.stream, self.batch_size, self.drop_last = stream, batch_size, drop_last
-        self.shard, self.lanes, self.limits = shard, lanes, [batch_size]
+        self.stream = stream
+        self.batch_size = batch_size
+        self.drop_last = drop_last
+        self.shard = shard
+        self.lanes = lanes
+        self.limits = [batch_size]
         self.stride = batch_size * shard.total
         self.traits = stream.traits
 
@@ -126,7 +132,8 @@ class SteadyPlan(Plan):
 
     @property
     def steps(self) -> int | None:
-        return None if (size := self.stream.size) is None else self._steps_for(size)
+        size = self.stream.size
+        return None if size is None else self._steps_for(size)
 
     def end(self, seed: int, at: Position) -> int | None:
         if not self.traits.counted or (size := self.stream.size) is None:
@@ -179,7 +186,8 @@ class SlicePlan(SteadyPlan):
             self.source = Sliced(stream.source, self.stride // lanes, if_drawn=True)
 
     def _finite(self, seed: int, at: Position, length: int) -> Iterator[Array]:
-        order, size = self.stream.order.rows(seed, at.epoch, Lane()), self.batch_size
+        order = self.stream.order.rows(seed, at.epoch, Lane())
+        size = self.batch_size
         firsts = range(at.row(self.stride), length - self.stride + 1, self.stride)
         if isinstance(order, Listed):
             steps = order.rows[firsts.start :][: len(firsts) * self.stride].reshape(-1, self.stride)
@@ -209,8 +217,13 @@ class SlicePlan(SteadyPlan):
         return chain.from_iterable(self._finite(seed, at, length))
 
     def tasks(self, at: Position, context: Context) -> Iterator[Task]:
-        seed, epoch, shard, stride = context.seed, at.epoch, self.shard.number, self.stride
-        length, first, full = self.stream.size or 2**63, at.row(stride), self.extent(stride)
+        seed = context.seed
+        epoch = at.epoch
+        shard = self.shard.number
+        stride = self.stride
+        length = self.stream.size or 2**63
+        first = at.row(stride)
+        full = self.extent(stride)
         for step, rows in enumerate(self.rows(seed, at), at.step):
             extent = full if length - first >= stride else self.extent(length - first)
             yield tuple.__new__(
@@ -226,12 +239,10 @@ class GroupPlan(Plan):
     "The batches of a built-in batch sampler."
 
     def __init__(self, source: Source, sampler: BatchSampler, shard: Shard) -> None:
-        self.source, self.sampler, self.shard, self.limits = (
-            source,
-            sampler,
-            shard,
-            sampler.limits(),
-        )
+        self.source = source
+        self.sampler = sampler
+        self.shard = shard
+        self.limits = sampler.limits()
         self.drop_last = getattr(sampler, "drop_last", False)
         self.traits = StreamTraits.of_rows(source, whole_batches=True)
 

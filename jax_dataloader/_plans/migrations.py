@@ -16,7 +16,9 @@ ALL_DATA = "all the data, whatever its name"
 
 def _from_format_1(state: Mapping[str, Any]) -> dict[str, Any]:
     "Format 1 knew one stream or sampler, read in blocks of a batch, and had no lanes."
-    step, size, old = state["step"], state["plan"]["global batch size"], state["mark"]
+    step = state["step"]
+    size = state["plan"]["global batch size"]
+    old = state["mark"]
     stream_state = None
     if old:
         own = old["own"] and OwnState(blocks=step - 1, crc=old["previous"], state=old["own"])

@@ -37,27 +37,28 @@ def _differences(old: Recipe, new: Recipe, draws: int, lanes: int) -> list[str]:
 
 def _carried_over(old: Recipe, new: Recipe, epoch: int, row: int, lanes: int) -> Recipe:
     "The new recipe, in which each source that stays goes on from where it is."
-    known, numbers = dict(zip(old.names, old.sources)), itertools.count(old.numbers_used)
+    known = dict(zip(old.names, old.sources))
+    numbers = itertools.count(old.numbers_used)
     sources = [
         known.get(each.name) or each._replace(number=next(numbers), ordered=False)
         for each in new.sources
     ]
-    offsets, draws = [], row // lanes
+    offsets = []
+    draws = row // lanes
     for lane in Shard().lanes(lanes):
         counts = map(
             operator.add, Dealer(old.schedule, lane).counts(draws), old.offsets(epoch, lane, draws)
         )
-        had, dealt = dict(zip(old.names, counts)), Dealer(new.schedule, lane).counts(draws)
+        had = dict(zip(old.names, counts))
+        dealt = Dealer(new.schedule, lane).counts(draws)
         offsets.append([had.get(name, 0) - count for name, count in zip(new.names, dealt)])
     return Recipe(sources, new.firsts, new.shares, next(numbers), Change(epoch, row, offsets))
 
 
 def _checkpoints(mark: Any, old: Recipe, new: Recipe, row: int, lanes: int) -> dict[str, object]:
     "The lanes' positions, with those of their sources under the new numbers."
-    moved, found = (
-        {str(i): str(new.names.index(n)) for i, n in enumerate(old.names) if n in new.names},
-        {},
-    )
+    moved = {str(i): str(new.names.index(n)) for i, n in enumerate(old.names) if n in new.names}
+    found = {}
     for lane in mark["lanes"] if mark else map(str, range(lanes)):
         saved = mark["lanes"][lane]["token"]["sources"] if mark else {}
         token = {
@@ -75,9 +76,11 @@ def remix(
     what has changed just now."""
     if not (state["mixture"] and (new := plan.traits.recipe)):
         return state, None, ""
-    old, saved = Recipe.from_json(state["mixture"]), state["plan"]
+    old = Recipe.from_json(state["mixture"])
+    saved = state["plan"]
     row = Position(0, state["step"], None, tuple(state["origin"])).row(saved["global batch size"])
-    lanes, data = saved["num_lanes"], {source.name: source.data for source in old.sources}
+    lanes = saved["num_lanes"]
+    data = {source.name: source.data for source in old.sources}
     if strict:
         if any(name != there and name in data for name, there in zip(new.names, old.names)):
             raise ValueError(

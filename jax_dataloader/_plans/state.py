@@ -106,7 +106,8 @@ def _way_out(state: dict[str, Any], plan: Plan, names: list[str]) -> str:
 
 def decode(state: dict[str, Any], plan: Plan, strict: bool, remixed: bool = False) -> Position:
     "The position in a whole state, provided that it was saved for this plan."
-    saved, (step, row) = state["plan"], state["origin"]
+    saved = state["plan"]
+    step, row = state["origin"]
     at = Position(state["epoch"], state["step"], state["mark"], (step, row))
     if not strict and plan.traits.whole_batches:
         raise ValueError(

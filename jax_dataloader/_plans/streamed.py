@@ -46,7 +46,8 @@ class StreamPlan(SteadyPlan):
         return self.shard.lanes(self.lanes) if self.lanes else [Lane()]
 
     def _cursors(self, at: Position, context: Context, size: int) -> list[Cursor]:
-        cursors, lanes = [], self._lanes()
+        cursors = []
+        lanes = self._lanes()
         context.lanes_here = len(lanes)
         for lane in lanes:
             start = Mark(count=at.row(self.stride) // lane.total) if self.traits.counted else None
@@ -67,23 +68,23 @@ class StreamPlan(SteadyPlan):
         return found
 
     def tasks(self, at: Position, context: Context) -> Iterator[Task]:
-        size, row, end = (
-            self.stride // (self.lanes or 1),
-            at.row(self.stride),
-            self.end(context.seed, at),
-        )
+        size = self.stride // (self.lanes or 1)
+        row = at.row(self.stride)
+        end = self.end(context.seed, at)
         if context.purpose in ("train", "exact"):
             self.check_reachable(at)
         cursors = self._cursors(at, context, size)
-        behind = (
-            0 if self.traits.counted else row - (at.stream_state["row"] if at.stream_state else 0)
-        )
+        if self.traits.counted:
+            behind = 0
+        else:
+            behind = row - (at.stream_state["row"] if at.stream_state else 0)
         for _ in range(behind // self.stride):
             if self._take(cursors, size) is None:
                 return
         for cursor in cursors:
             cursor.take(behind % self.stride // (self.lanes or 1))
-        for step in itertools.count(at.step) if end is None else range(at.step, end):
+        steps = itertools.count(at.step) if end is None else range(at.step, end)
+        for step in steps:
             if (block := self._take(cursors, size)) is None and end is None:
                 return
             stream_state = None
@@ -96,18 +97,20 @@ class StreamPlan(SteadyPlan):
     def _task(
         self, context: Context, step: int, row: int, block: Block, stream_state: object
     ) -> Task:
-        shard, size = self.shard, self.batch_size
-        widest, probe = block.size, block
+        shard = self.shard
+        size = self.batch_size
+        widest = block.size
+        probe = block
         if not self.lanes:
-            widest, block = shard.widest(block.size, size), block.take(shard.cut(block.size, size))
+            widest = shard.widest(block.size, size)
+            block = block.take(shard.cut(block.size, size))
             probe = block if block.size else probe.take(slice(1))
         elif self.traits.counted and not self.traits.endless and block.size < size:
             widest = self.extent((self.stream.size or 0) - row).widest
-            probe = (
-                block
-                if block.size
-                else Cursor(self.stream, Run(context, context.seed, context.epoch), 1).take(1)
-            )
+            if block.size:
+                probe = block
+            else:
+                probe = Cursor(self.stream, Run(context, context.seed, context.epoch), 1).take(1)
         extent = Extent(widest, size, None, probe)
         return Task(context.seed, context.epoch, step, shard.number, block, 0, extent, stream_state)
 
@@ -135,7 +138,8 @@ class SamplerPlan(StreamPlan):
         self.source = source
         self.traits = replace(self.traits, stacked=source.traits.stacked, indexed=True)
         if self.traits.whole_batches:
-            self.stride, self.limits = 1, []
+            self.stride = 1
+            self.limits = []
 
     def row_counts(self) -> set[int] | None:
         return None if self.traits.whole_batches else super().row_counts()

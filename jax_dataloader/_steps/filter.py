@@ -53,7 +53,9 @@ class BlockWork(Shared):
         raise NotImplementedError
 
     def __call__(self, task: Task) -> tuple[list[tuple[Array, Source | None]], dict[int, str]]:
-        results, skipped, visit = [], dict[int, str](), task.visit(self.where)
+        results = []
+        skipped = dict[int, str]()
+        visit = task.visit(self.where)
         for picks, part in task.rows.by_part():
             errors: dict[int, str] = {}
             kept, held = self.process(
@@ -121,7 +123,9 @@ class Processed(StreamStep):
 
     def __init__(self, inner: Stream, work: BlockWork, name: str, block_rows: int) -> None:
         super().__init__(inner, runs_code=False, **REGROUPED)
-        self.job, self.name, self.block_rows = Job([work]), name, block_rows
+        self.job = Job([work])
+        self.name = name
+        self.block_rows = block_rows
 
     def describe(self) -> str:
         if self.inner.traits.counted and not self.traits.endless:
@@ -131,7 +135,8 @@ class Processed(StreamStep):
     def _tasks(self, run: Run, state: BlockCheckpoint | None) -> Iterator[Task]:
         cursor = Cursor(self.inner, run, self.block_rows, state["inner"] if state else None)
         size = state["rows"] if state else self.block_rows
-        seed, epoch = run.context.seed, run.context.epoch
+        seed = run.context.seed
+        epoch = run.context.epoch
         while cursor.has_rows():
             checkpoint = BlockCheckpoint(inner=cursor.mark(), rows=size)
             block = cursor.take(size)
@@ -139,10 +144,12 @@ class Processed(StreamStep):
             yield Task(seed, epoch, int(block.positions[0]), 0, block, stream_state=checkpoint)
 
     def _kept(self, block: Block, results: list[tuple[Array, Source | None]]) -> Block:
-        parts, table = list(block.parts), block.table.copy()
+        parts = list(block.parts)
+        table = block.table.copy()
         for picks, held in results:
             if held is not None:
-                table[picks, PART], table[picks, ROW] = len(parts), np.arange(len(picks))
+                table[picks, PART] = len(parts)
+                table[picks, ROW] = np.arange(len(picks))
                 parts.append(held)
         table = table[np.sort(np.concatenate([picks for picks, _ in results]))]
         used, table[:, PART] = np.unique(table[:, PART], return_inverse=True)

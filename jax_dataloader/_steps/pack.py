@@ -47,7 +47,9 @@ class ShiftDocuments(BlockWork):
     "Gives the inputs and targets of each document that has any."
 
     def __init__(self, shift: Shift, limit: int | None, truncate: bool, keep: list[str]) -> None:
-        self.shift, self.limit, self.truncate = shift, limit, truncate
+        self.shift = shift
+        self.limit = limit
+        self.truncate = truncate
         self.keep = [name for name in keep if name not in _OWN_FIELDS]
         self.fields = shift.fields | {*self.keep, *(name.partition(".")[0] for name in self.keep)}
 
@@ -139,7 +141,10 @@ class Packed(StreamStep):
             documents, packed=True, stacked=True, indexed=False, mixed=False, examples=None
         )
         self.keep = keep
-        self.shift, self.length, self.split, self.shuffle = shift, length, split, shuffle
+        self.shift = shift
+        self.length = length
+        self.split = split
+        self.shuffle = shuffle
 
     def describe(self) -> str:
         return f"rows of {self.length}, split={self.split}, from {self.inner.describe()}"
@@ -151,7 +156,8 @@ class Packed(StreamStep):
     def _window(self, cursor: Cursor, offset: int) -> tuple[Block, int]:
         """The next documents, of which `offset` tokens are used already. With `split`, the last may
         be left for the next window too; the number returned is then that window's offset."""
-        blocks, needed = [], _WINDOW * self.length + offset
+        blocks = []
+        needed = _WINDOW * self.length + offset
         while needed > 0 and cursor.has_rows():
             rest = cursor.rest()
             lengths = np.zeros(rest.size, np.int64)

@@ -19,7 +19,8 @@ class ReadAhead(Wrapper):
 
     def __init__(self, inner: Source, window: int) -> None:
         super().__init__(inner)
-        self.window, self.lock = window, threading.Lock()
+        self.window = window
+        self.lock = threading.Lock()
         self.held: dict[int, Block] = {}  # the last two windows, as workers may be in both
 
     def __reduce__(self) -> tuple[type[ReadAhead], tuple[Source, int]]:

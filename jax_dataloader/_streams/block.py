@@ -49,13 +49,16 @@ class Block(Source):
     "Rows of several sources, in some order."
 
     def __init__(self, parts: list[Source], table: Array, conform: list[Any] | None = None) -> None:
-        self.parts, self.table, self.size = parts, table, len(table)
+        self.parts = parts
+        self.table = table
+        self.size = len(table)
         self.conform = conform or []  # layouts of data that other batches have rows of
 
     @classmethod
     def of(cls, source: Source, rows: Array) -> Block:
         table = np.zeros((len(rows), WIDTH), np.int64)
-        table[:, ROW], table[:, INDEX] = rows, -1
+        table[:, ROW] = rows
+        table[:, INDEX] = -1
         return cls([source], table)
 
     @classmethod
@@ -114,18 +117,22 @@ class Block(Source):
         kinds: dict[Hashable, list[int]] = {}
         for number, part in enumerate(self.parts):
             kinds.setdefault(part.kind, []).append(number)
-        parts, moves = list[Source](), np.zeros((len(self.parts), 2), np.int64)
+        parts = list[Source]()
+        moves = np.zeros((len(self.parts), 2), np.int64)
         for numbers in kinds.values():
             part, starts = self.parts[numbers[0]].merge([self.parts[n] for n in numbers])
-            moves[numbers, PART], moves[numbers, ROW] = len(parts), starts
+            moves[numbers, PART] = len(parts)
+            moves[numbers, ROW] = starts
             parts.append(part)
-        table, moved = self.table.copy(), moves[self.table[:, PART]]
+        table = self.table.copy()
+        moved = moves[self.table[:, PART]]
         table[:, PART], table[:, ROW] = moved[:, PART], table[:, ROW] + moved[:, ROW]
         return Block(parts, table, self.conform)
 
     def compact(self) -> Block:
         "The same rows, in parts that keep no other rows in memory."
-        parts, table = list[Source](), self.table.copy()
+        parts = list[Source]()
+        table = self.table.copy()
         for number, picks in group_by(table[:, PART]):
             part, table[picks, ROW] = self.parts[number].extract(table[picks, ROW])
             table[picks, PART] = len(parts)
@@ -161,7 +168,8 @@ def rebatch(blocks: Iterator[Block], size: int) -> Iterator[Block]:
             held.append(block.take(slice(start, stop)))
             start = stop
             yield Block.join(held).merged()
-            held, count = [], 0
+            held = []
+            count = 0
         if start < block.size:
             held.append(block.take(slice(start, None)))
             count += block.size - start

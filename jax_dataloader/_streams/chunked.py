@@ -62,7 +62,8 @@ class _Track:
         taken = []
         while count:
             source, rows = self.rest or next(self.pieces)
-            wanted, rest = rows[:count], rows[count:]
+            wanted = rows[:count]
+            rest = rows[count:]
             taken.append((source, wanted))
             self.rest = (source, rest) if len(rest) else None
             count -= len(wanted)
@@ -117,7 +118,8 @@ class _Fetch(NamedTuple):
 
 def _cut_into_tracks(borders: Array, count: int) -> Array:
     "Of the `borders` of a lane's chunks, those at which its `count` tracks start, and its end."
-    first, last = borders[0], borders[-1]
+    first = borders[0]
+    last = borders[-1]
     numbers = np.arange(count + 1)
     cuts = borders.searchsorted(first + numbers * (last - first) // count)
     # Move the cuts so that each track has a chunk.
@@ -212,7 +214,8 @@ class LaneReader:
 
     def _mix(self, number: int, turns: Array, taken: list[list[Piece]]) -> Block:
         "A buffer, from what each track has given."
-        run, stream = self.run, self.stream
+        run = self.run
+        stream = self.stream
         pieces = list(chain.from_iterable(taken))
         if not pieces:
             return Block.join([])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,9 +14,11 @@ from jax_dataloader._base.tasks import Lane
 from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.joined import Joined
 from jax_dataloader._sources.traits import Files
-from jax_dataloader._steps.map import Step
 from jax_dataloader._streams.base import Blocks, Run, Stream, StreamTraits
 from jax_dataloader._streams.block import ADDRESS, INDEX, ORIGIN, PART, POSITION, ROW, Block
+
+if TYPE_CHECKING:
+    from jax_dataloader._steps.map import Step
 
 _BLOCK = 4096  # rows that are looked up at a time
 
@@ -55,14 +57,14 @@ class EachOnce(Order):
     length: int
 
     def __init__(self, length: int, shuffle: bool, files: Files = Files()) -> None:  # noqa: B008
-        self.length, self.shuffle, self.files = length, shuffle, files
+        self.length = length
+        self.shuffle = shuffle
+        self.files = files
 
     def rows(self, seed: int, epoch: int, lane: Lane) -> Lookup:
-        return (
-            permutation(self.length, hash_key(seed, epoch, "shuffle"))
-            if self.shuffle
-            else np.asarray
-        )
+        if self.shuffle:
+            return permutation(self.length, hash_key(seed, epoch, "shuffle"))
+        return np.asarray
 
     def describe(self) -> str:
         named = self.files and not self.files.sequential
@@ -90,14 +92,16 @@ class Ordered(Stream):
             block = Block(source.parts, block.table, source.layouts())
             block.table[:, PART], block.table[:, ROW] = source.locate(rows)
         index, origin = self.order.labels(rows)
-        block.table[:, POSITION], block.table[:, INDEX] = positions, index
+        block.table[:, POSITION] = positions
+        block.table[:, INDEX] = index
         block.table[:, ORIGIN] = 0 if origin is None else origin
         block.table[:, ADDRESS] = self.address and rows + self.address
         return block
 
     def open(self, run: Run, size: int, state: Any) -> Blocks:
         span = range(2**62) if self.size is None else run.lane.span(self.size)
-        lookup, count = self.order.rows(run.seed, run.epoch, run.lane), state
+        lookup = self.order.rows(run.seed, run.epoch, run.lane)
+        count = state
         while places := span[count : (count // _BLOCK + 1) * _BLOCK]:
             rows = lookup(np.arange(places.start, places.stop))
             yield self._block(rows, run.positions(count, len(rows))), None

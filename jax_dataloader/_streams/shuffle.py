@@ -13,13 +13,15 @@ from jax_dataloader._streams.block import Block, rebatch
 def shuffled(blocks: Iterator[Block], buffer: int, seed: int, epoch: int) -> Iterator[Block]:
     """Whenever the buffer is full, let a random quarter of it go. The order depends on row counts
     alone."""
-    random, step = np.random.RandomState(hash_key(seed, epoch, "buffer")), -(-buffer // 4)
+    random = np.random.RandomState(hash_key(seed, epoch, "buffer"))
+    step = -(-buffer // 4)
     held: list[Block] = []
     for block in rebatch(blocks, step):
         held.append(block)
         count = sum(block.size for block in held)
         if count + step > buffer:
-            full, order = Block.join(held).merged(), random.permutation(count)
+            full = Block.join(held).merged()
+            order = random.permutation(count)
             held = [full.take(order[step:]).compact()]
             yield full.take(order[:step])
             del full

@@ -27,7 +27,8 @@ class Work:
     __slots__ = ("task", "data", "count", "size", "kept", "skipped", "log")
 
     def __init__(self, task: Task, data: Any, count: int) -> None:
-        self.task, self.data = task, data
+        self.task = task
+        self.data = data
         self.count = self.size = count  # real rows, and rows with filler
         self.kept: Array | None = None  # the places of the rows that could be read, if not all
         self.skipped: Mapping[int, str] = NONE_SKIPPED  # the error at each other place
@@ -58,13 +59,11 @@ class Read(Stage):
         refill: bool = False,  # Put copies of other rows in their place
         where: Where | None = None,
     ) -> None:
-        self.source, self.want, self.skip, self.refill, self.where = (
-            source,
-            want,
-            skip,
-            refill,
-            where,
-        )
+        self.source = source
+        self.want = want
+        self.skip = skip
+        self.refill = refill
+        self.where = where
         self.pure = source is not None and source.traits.pure
 
     @cached_property
@@ -85,7 +84,8 @@ class Read(Stage):
             visit = task.visit(self.where)
             data, kept, skipped = read_skipping(source, self.want, rows, visit, self.refill)
             work = Work(task, data, len(kept))
-            work.kept, work.skipped = kept, skipped
+            work.kept = kept
+            work.skipped = skipped
             work.size = len(rows) if self.refill and len(kept) else len(kept)
             return work
         if self.source:

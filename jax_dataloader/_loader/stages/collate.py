@@ -28,7 +28,10 @@ class Collating(Stage):
         sharded: bool,
         where: Where | None = None,
     ) -> None:
-        self.collate, self.plain, self.sharded, self.where = collate, plain, sharded, where
+        self.collate = collate
+        self.plain = plain
+        self.sharded = sharded
+        self.where = where
         self.input_checked = not plain
 
     def _note(self, work: Work) -> str:
@@ -88,7 +91,8 @@ class Collating(Stage):
 class Unbatched(Collate):
     "For `batch_size=None`: the one sample is a batch already, and goes to the collate as it is."
 
-    form, builtin = "samples", False
+    form = "samples"
+    builtin = False
 
     def __init__(self, collate: Collate | None) -> None:
         self.collate = collate

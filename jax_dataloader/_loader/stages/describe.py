@@ -16,7 +16,8 @@ class Describe(Stage):
     name = "place"
 
     def __init__(self, plan: Plan, microbatches: int | None) -> None:
-        self.plan, self.microbatches = plan, microbatches
+        self.plan = plan
+        self.microbatches = microbatches
         self.kind = MixedBatch if plan.traits.mixed else Batch
         self.kind()  # registers it with JAX
 
@@ -27,19 +28,22 @@ class Describe(Stage):
         return values.reshape(self.microbatches, -1) if self.microbatches else values
 
     def __call__(self, work: Work) -> Work:
-        data, (index, origin) = work.data, self.plan.labels(work.task.rows)
+        data = work.data
+        index, origin = self.plan.labels(work.task.rows)
         index = self._filled(index, work)
-        real = (
-            index
-            if self.plan.source
-            else self._filled(np.zeros(work.task.rows.size, np.int8), work)
-        )
+        if self.plan.source:
+            real = index
+        else:
+            real = self._filled(np.zeros(work.task.rows.size, np.int8), work)
         work.data = batch = object.__new__(self.kind)  # a frozen dataclass is slow to build
         fields = vars(batch)
-        fields["data"], fields["label"] = (
-            data if type(data) is tuple and len(data) == 2 else (data, None)
-        )
-        fields["index"], fields["mask"] = index if self.plan.traits.indexed else None, real >= 0
+        if type(data) is tuple and len(data) == 2:
+            fields["data"], fields["label"] = data
+        else:
+            fields["data"] = data
+            fields["label"] = None
+        fields["index"] = index if self.plan.traits.indexed else None
+        fields["mask"] = real >= 0
         fields["bucket_key"] = work.task.extent.bucket_key
         if origin is not None:
             fields["source"] = self._filled(origin.astype(np.int32), work)

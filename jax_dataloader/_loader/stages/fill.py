@@ -94,13 +94,12 @@ class Fill(Stage):
         keeps_steps: bool = True,  # A batch that has lost all its rows is handed over all the same
         examples: Source | None = None,  # Rows like a stream's own, for such a batch
     ) -> None:
-        self.read, self.collating, self.keeps_steps, self.examples = (
-            read,
-            collating,
-            keeps_steps,
-            examples,
-        )
-        self.pad_batches, self.microbatches = pad_batches, microbatches
+        self.read = read
+        self.collating = collating
+        self.keeps_steps = keeps_steps
+        self.examples = examples
+        self.pad_batches = pad_batches
+        self.microbatches = microbatches
         # A user's full batches are walked too, so that a misfit shows in the first one.
         self.walks_all = bool(
             microbatches or (pad_batches and collating and not collating.collate.builtin)
@@ -119,7 +118,8 @@ class Fill(Stage):
             work.data = self._copies(self.one_row(work), count)
         work.size = self.full_size(work)
         if not count:
-            work.data, count = _blank(*self._probe(work), work.size), work.size
+            work.data = _blank(*self._probe(work), work.size)
+            count = work.size
         if count and (work.size > count or self.walks_all):
             work.data = self._arrange(work.data, (), count, work)
         return work
@@ -136,7 +136,8 @@ class Fill(Stage):
 
     def _arrange(self, node: Any, path: Path, count: int, work: Work) -> Any:
         "Repeat the `count` rows up to the batch's size, and part them into microbatches."
-        parts, size = self.microbatches, work.size
+        parts = self.microbatches
+        size = work.size
         if is_array(node):
             if node.ndim and node.shape[0] != count:
                 raise ValueError(
@@ -170,12 +171,14 @@ class Fill(Stage):
             return True
         two, three = self._probe(work)
         for key in path:
-            two, three = _fields(two)[key], _fields(three)[key]
+            two = _fields(two)[key]
+            three = _fields(three)[key]
         return len(two) != len(three)
 
     def _candidates(self, work: Work) -> Iterator[Any]:
         "Single rows to try: first those near the batch, and then some from all over the data."
-        task, source = work.task, self.read.source
+        task = work.task
+        source = self.read.source
         if source is None:
             block = task.extent.probe
             yield from (block.take(slice(i, i + 1)) for i in range(min(block.size, _TRIES)))

@@ -77,7 +77,8 @@ class RowNumbers(Source):
     row_bytes = 4
 
     def __init__(self, source: Source) -> None:
-        self.size, self.lookups = source.size, []
+        self.size = source.size
+        self.lookups = []
         while isinstance(source, Selected):
             self.lookups.append(source.select)
             source = source.inner
@@ -123,7 +124,10 @@ class Place(Stage):
         copy: bool,  # The user's code may write to the arrays again, and a CPU device would see it
         tables: list[Any],  # The dataset's columns, if they are on the device
     ) -> None:
-        self.target, self.row_axis, self.copy, self.tables = target, row_axis, copy, tables
+        self.target = target
+        self.row_axis = row_axis
+        self.copy = copy
+        self.tables = tables
         self.seen: Counter[Any] = Counter()
         self.compiled: set[Any] = set()
 
@@ -149,7 +153,8 @@ class Place(Stage):
         sharding = for_rank(self.target.sharding, leaf.ndim, self.row_axis)
         if isinstance(leaf, jax.Array) and not self.target.is_global:
             return jax.device_put(leaf, sharding)
-        array = self._in_jax_dtype(given := to_numpy(leaf), path)
+        given = to_numpy(leaf)
+        array = self._in_jax_dtype(given, path)
         self._check(array, path)
         if self.copy and array is given:
             array = array.copy()
@@ -223,7 +228,8 @@ class Place(Stage):
             most = _window(sum(array.nbytes for array, _ in group[0][1]))
             while group:
                 count = most if len(group) > most // 4 else min(8, most)
-                some, group = group[:count], group[count:]
+                some = group[:count]
+                group = group[count:]
                 block = None
                 if jitted and len(some) > 1:
                     arrays = [found for _, found, _ in some]

@@ -55,7 +55,8 @@ class Target:
             held.setdefault(each.process_index, set()).add(rows.start or 0)
         shards = sorted({tuple(sorted(pieces)) for pieces in held.values()})
         mine = tuple(sorted(held[jax.process_index()]))
-        self.pieces, self.shard = len(mine), Shard(shards.index(mine), len(shards))
+        self.pieces = len(mine)
+        self.shard = Shard(shards.index(mine), len(shards))
 
     def check_rows(self, count: int, what: str) -> None:
         "Refuse a number of rows that the devices can't share."

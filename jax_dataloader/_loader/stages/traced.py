@@ -35,7 +35,8 @@ class _Graph:
             outputs[:] = [result]
             return tuple(leaf for leaf, _ in leaves(result) if leaf is not None)
 
-        unflatten, flatten = untraced(unflatten), untraced(flatten)
+        unflatten = untraced(unflatten)
+        flatten = untraced(flatten)
 
         def converted(*tensors: Any) -> Any:  # AutoGraph turns an `if` in `fn` into graph code
             return flatten(fn(unflatten(tensors)))
@@ -55,18 +56,20 @@ class _Graph:
 
         def fetch(leaf: Any, _: Path) -> Any:
             value = None if leaf is None else next(tensors).numpy()
-            return (
-                value.tolist() if isinstance(value, np.ndarray) and value.dtype == object else value
-            )
+            if isinstance(value, np.ndarray) and value.dtype == object:
+                return value.tolist()
+            return value
 
         return tree_map(fetch, self.outputs[0])
 
 
 class TracedCollate(Collate):
-    form, builtin = "batch", False
+    form = "batch"
+    builtin = False
 
     def __init__(self, fn: Callable[[Any], Any]) -> None:
-        self.fn, self.lock = fn, threading.Lock()
+        self.fn = fn
+        self.lock = threading.Lock()
         self.graphs: dict[Any, _Graph] = {}
 
     def __reduce__(self) -> tuple[object, ...]:

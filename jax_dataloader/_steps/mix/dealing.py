@@ -61,10 +61,12 @@ class Dealer:
         for level in reversed(range(self.depth)):
             below = weights[:, 2 << level : 4 << level]
             weights[:, 1 << level : 2 << level] = below[:, ::2] + below[:, 1::2]
-        left, right = weights[:, ::2], weights[:, 1::2]
+        left = weights[:, ::2]
+        right = weights[:, 1::2]
         self.right_is_light = right < left
         self.share = np.minimum(left, right) / np.maximum(left + right, 1e-300)
-        self.phase, self.before = np.zeros((stages, width)), np.zeros((stages, width), np.int64)
+        self.phase = np.zeros((stages, width))
+        self.before = np.zeros((stages, width), np.int64)
         phase = np.full(width, (lane.number + 0.5) / lane.total)  # of the left child
         for stage, flipped in enumerate(self.right_is_light):
             self.phase[stage] = np.where(flipped, 1 - phase, phase).clip(0, _ALMOST_ONE)
@@ -97,14 +99,13 @@ class Dealer:
     def deal(self, draws: Array) -> tuple[Array, Array]:
         "Each draw's source, and how many draws that source has had before it."
         stage = self.starts.searchsorted(draws, "right") - 1
-        count, nodes, offset = (
-            draws - self.starts.take(stage),
-            np.ones_like(draws),
-            stage * self.width,
-        )
+        count = draws - self.starts.take(stage)
+        nodes = np.ones_like(draws)
+        offset = stage * self.width
         for _ in range(self.depth):
             at = offset + nodes
-            phase, share = self.phase.take(at), self.share.take(at)
+            phase = self.phase.take(at)
+            share = self.share.take(at)
             had = (phase + count * share).astype(np.int64)
             light = (phase + (count + 1) * share).astype(np.int64) > had
             count = np.where(light, had, count - had)

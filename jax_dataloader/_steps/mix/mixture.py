@@ -59,7 +59,8 @@ class Mixture(Stream):
     "Rows of endless streams, dealt by a schedule."
 
     def __init__(self, sources: list[Stream], schedule: Schedule) -> None:
-        self.sources, self.schedule = sources, schedule
+        self.sources = sources
+        self.schedule = schedule
         each = [source.traits for source in sources]
         self.traits = StreamTraits(
             endless=True,

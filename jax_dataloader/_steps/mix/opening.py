@@ -47,8 +47,11 @@ class Mixed(Order):
         first: int = 0,  # The number of the first order, on which its shuffle depends
     ) -> None:
         self.first = first
-        self.orders, self.starts, self.schedule = orders, starts, schedule
-        self.mixed, self.sizes = mixed, np.diff(starts)
+        self.orders = orders
+        self.starts = starts
+        self.schedule = schedule
+        self.mixed = mixed
+        self.sizes = np.diff(starts)
         self.nested = {i: order for i, order in enumerate(orders) if isinstance(order, Mixed)}
         self.shuffle = any(isinstance(order, EachOnce) and order.shuffle for order in orders)
         # The first row and the source of each dataset, those of inner mixtures too.
@@ -60,7 +63,8 @@ class Mixed(Order):
         self.origins = np.arange(len(orders)).repeat(list(map(len, firsts)))
 
     def rows(self, seed: int, epoch: int, lane: Lane) -> Lookup:
-        dealer, key = Dealer(self.schedule, lane), hash_key(seed, epoch, "passes")
+        dealer = Dealer(self.schedule, lane)
+        key = hash_key(seed, epoch, "passes")
         inner = {
             i: order.rows(hash_seed(seed, "source", self.first + i), epoch, lane)
             for i, order in self.nested.items()
@@ -123,17 +127,16 @@ def _digest(stream: Stream) -> str:
 def _passes(opener: Opener, stream: Stream, source: Ingredient) -> Stream:
     "A source's endless rows, in the order that it had in the mixture where it began."
     if source.ordered and isinstance(stream, Ordered):
-        starts, alone = np.array([0, stream.source.size]), Schedule([0], np.ones((1, 1)))
+        starts = np.array([0, stream.source.size])
+        alone = Schedule([0], np.ones((1, 1)))
         return Ordered(
             stream.source,
             Mixed([stream.order], starts, alone, False, source.number),
             stream.address,
         )
-    return (
-        stream
-        if stream.traits.endless
-        else Repeated(stream, f"source {source.name!r}", opener.shuffle)
-    )
+    if stream.traits.endless:
+        return stream
+    return Repeated(stream, f"source {source.name!r}", opener.shuffle)
 
 
 def open_mixture(
@@ -144,9 +147,13 @@ def open_mixture(
     by_name: bool,
 ) -> Stream:
     "A mixture, which goes on from the opener's `recipe` if it has one."
-    earlier, opener.recipe = opener.recipe, None
+    earlier = opener.recipe
+    opener.recipe = None
     known = earlier.sources if earlier and len(earlier.sources) == len(names) else []
-    labels, streams, places, end = [f"source {name!r}" for name in names], [], [], opener.next_place
+    labels = [f"source {name!r}" for name in names]
+    streams = []
+    places = []
+    end = opener.next_place
     outermost = opener.source_name is None
     for i, label in enumerate(labels):
         if outermost:

@@ -43,7 +43,8 @@ class Recipe:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Recipe:
-        sources, change = [Ingredient(*each) for each in saved["sources"]], saved["change"]
+        sources = [Ingredient(*each) for each in saved["sources"]]
+        change = saved["change"]
         return cls(**{**saved, "sources": sources, "change": change and Change(*change)})
 
     @property
