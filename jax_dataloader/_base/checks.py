@@ -81,7 +81,8 @@ def check_rows(name: str, values: Any, size: int) -> Array:
     "`values` as row numbers of a dataset of `size` rows; negative ones count from the end."
     rows = check_ints(name, values)
     if rows.size:
-        low, high = rows.min(), rows.max()
+        low = rows.min()
+        high = rows.max()
         if low < -size or high >= size:
             raise IndexError(
                 f"{name} has the index {high if high >= size else low}, but the dataset has "
@@ -94,8 +95,10 @@ def check_rows(name: str, values: Any, size: int) -> Array:
 
 def check_names(name: str, values: Iterable[str] | None) -> list[str] | None:
     "One name or several, as a list; letting `None` through."
-    names = [values] if isinstance(values, str) else None if values is None else list(values)
-    if names is not None and not (names and all(isinstance(each, str) for each in names)):
+    if values is None:
+        return None
+    names = [values] if isinstance(values, str) else list(values)
+    if not (names and all(isinstance(each, str) for each in names)):
         raise ValueError(f"{name} must list one or more names, but got {names!r}.")
     return names
 
@@ -123,7 +126,9 @@ def reads_like(dataset: Any, module: str, name: str) -> bool:
         return False
     parent = attrgetter(name)(sys.modules[module])
     indexed = hasattr(parent, "__len__") or hasattr(parent, "shape")
-    methods = ["__getitem__", "__getitems__", "__len__", *["__iter__"] * (not indexed)]
+    methods = ["__getitem__", "__getitems__", "__len__"]
+    if not indexed:
+        methods.append("__iter__")
     return all(getattr(type(dataset), m, None) is getattr(parent, m, None) for m in methods)
 
 

@@ -72,7 +72,8 @@ class Visit(NamedTuple):
             key = (self.seed, self.epoch, *(purpose or ("sample",)), self.positions[0])
         else:
             key = (self.seed, self.epoch, *self.key)
-        token = current_draws.set(draws := Draws(key))
+        draws = Draws(key)
+        token = current_draws.set(draws)
         try:
             return fn(value)
         except Exception as error:
@@ -89,7 +90,8 @@ class Visit(NamedTuple):
         with Draws(None) as draws:
             try:
                 for value, position in zip(values, self.positions):
-                    draws.key, draws.rng = (*key, position), None
+                    draws.key = (*key, position)
+                    draws.rng = None
                     results.append(fn(value))
             except Exception as error:
                 failed = self.select(slice(len(results), len(results) + 1))

@@ -61,7 +61,8 @@ def annotate(error: Exception, note: str) -> Exception:
     "The error to raise: the user's own, unless a loop would take it for the end of the epoch."
     if isinstance(error, StopIteration):
         message = "Your code raised StopIteration, which would cut the epoch short."
-        cause, error = error, RuntimeError(message)
+        cause = error
+        error = RuntimeError(message)
         error.__cause__ = cause
     add_note(error, note)
     return error

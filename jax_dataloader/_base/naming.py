@@ -17,7 +17,9 @@ class FileRows:
     "Row numbers, each with an address that leads to its file. That is looked up only for an error."
 
     def __init__(self, index: Array, addresses: Array, where: Where) -> None:
-        self.index, self.addresses, self.where = index, addresses, where
+        self.index = index
+        self.addresses = addresses
+        self.where = where
 
     def __len__(self) -> int:
         return len(self.index)

@@ -55,11 +55,13 @@ def uniform(key: Array, positions: Array) -> Array:
 def _feistel(size: int, key: Array, positions: Array) -> Array:
     "A keyed bijection of the next power of two, applied again to whatever lands beyond `size`."
     bits = (size - 1).bit_length()
-    low_bits, high_bits = bits // 2, bits - bits // 2
+    low_bits = bits // 2
+    high_bits = bits - bits // 2
     round_keys = _scramble(key.astype(np.uint64)[:6] + key.view("<u8")[3]).reshape(3, 2)
 
     def encrypt(x: Array) -> Array:
-        high, low = x >> np.uint64(low_bits), x & np.uint64((1 << low_bits) - 1)
+        high = x >> np.uint64(low_bits)
+        low = x & np.uint64((1 << low_bits) - 1)
         for first, second in round_keys:
             high ^= _scramble(low + first) >> np.uint64(64 - high_bits)
             low ^= _scramble(high + second) >> np.uint64(64 - low_bits)
@@ -97,14 +99,18 @@ def permute_each(places: Array, sizes: Array, key: Array, *names: Array) -> Arra
     keys = np.full(len(places), key.view("<u8")[0])
     for name in names:
         keys = _scramble(keys + name.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
-    one, bits = np.uint64(1), np.maximum(np.frexp(sizes - 1)[1], 5).astype(np.uint64)
-    rows, todo = np.empty(len(places), np.int64), np.arange(len(places))
+    one = np.uint64(1)
+    bits = np.maximum(np.frexp(sizes - 1)[1], 5).astype(np.uint64)
+    rows = np.empty(len(places), np.int64)
+    todo = np.arange(len(places))
     # A Feistel network on a few bits misses some orders, and a keyed rotation adds those.
     x = (places.astype(np.uint64) + keys % sizes.astype(np.uint64)) % sizes.astype(np.uint64)
     while len(todo):
         low_bits = bits >> one
-        high, low = x >> low_bits, x & ((one << low_bits) - one)
-        high_shift, low_shift = np.uint64(64) - bits + low_bits, np.uint64(64) - low_bits
+        high = x >> low_bits
+        low = x & ((one << low_bits) - one)
+        high_shift = np.uint64(64) - bits + low_bits
+        low_shift = np.uint64(64) - low_bits
         for turn in range(0, 6, 2):
             high ^= _scramble((low ^ keys) + np.uint64(turn + 1 << 56)) >> high_shift
             low ^= _scramble((high ^ keys) + np.uint64(turn + 2 << 56)) >> low_shift

@@ -19,6 +19,8 @@ def ranges(starts: Array, lengths: Array) -> Array:
 
 def consecutive(rows: Array) -> list[tuple[int, int]]:
     "Sorted numbers as runs, each with its first number and the one after its last."
+    if not len(rows):
+        return []
     ends = np.flatnonzero(np.diff(rows) != 1)
     firsts = rows[np.append(0, ends + 1)]
     lasts = rows[np.append(ends, -1)]

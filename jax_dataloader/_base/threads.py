@@ -103,7 +103,9 @@ class Threads:
     "Up to `count` threads, which start as work arrives and end with this object."
 
     def __init__(self, count: int, name: str) -> None:
-        self.count, self.name, self.pid = count, name, os.getpid()
+        self.count = count
+        self.name = name
+        self.pid = os.getpid()
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.threads: list[threading.Thread] = []
         self.stop = threading.Event()
@@ -120,7 +122,8 @@ class Threads:
         if len(self.threads) >= self.count or self.closed:
             self.inbox.put((outcome, fn, value))
         else:
-            name, first = f"{self.name}-{len(self.threads)}", [(outcome, fn, value)]
+            name = f"{self.name}-{len(self.threads)}"
+            first = [(outcome, fn, value)]
             thread = threading.Thread(
                 None, _serve, name, (self.inbox, first, self.stop), daemon=True
             )

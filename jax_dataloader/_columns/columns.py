@@ -50,7 +50,10 @@ class Column:
         as_list: bool = False,  # Stay a list in every batch, whatever this one holds
         lists: ListRule = "structure",
     ) -> None:
-        self.values, self.rows, self.as_list, self.lists = values, rows, as_list, lists
+        self.values = values
+        self.rows = rows
+        self.as_list = as_list
+        self.lists = lists
 
     def holding(self, values: list[Any]) -> Column:
         "A column of the same rows, with other values."
@@ -70,7 +73,8 @@ class Ragged:
     __slots__ = ("values", "lengths")
 
     def __init__(self, values: Array | Ragged, lengths: Array) -> None:
-        self.values, self.lengths = values, lengths
+        self.values = values
+        self.lengths = lengths
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -227,11 +231,9 @@ def unstack(columns: Any) -> list[Any]:
     if isinstance(columns, Column):
         return columns.values
     if isinstance(columns, Ragged):
-        return (
-            nested_lists(columns.tolist())
-            if isinstance(columns.values, Ragged)
-            else columns.tolist()
-        )
+        if isinstance(columns.values, Ragged):
+            return nested_lists(columns.tolist())
+        return columns.tolist()
     if (fields := children(columns)) is None:
         return list(columns)
     return [
@@ -257,7 +259,9 @@ def focus(node: object, name: str | None) -> tuple[Any, Callable[[Any], Any]]:
     that gives the node with another value there."""
     if name is None:
         return node, lambda value: value
-    trail, found, rest = [], node, name
+    trail = []
+    found = node
+    rest = name
     while True:
         template, fields = split(found)
         keys = {str(key): key for key in fields or ()}
@@ -268,7 +272,8 @@ def focus(node: object, name: str | None) -> tuple[Any, Callable[[Any], Any]]:
         trail.append((template, fields, keys[head]))
         if head == rest:
             break
-        found, rest = fields[keys[head]], tail
+        found = fields[keys[head]]
+        rest = tail
 
     def put(value: Any) -> Any:
         for template, fields, key in reversed(trail):

@@ -59,7 +59,8 @@ class LargeGather:
         return owner
 
     def __call__(self, rows: Array, axis: int) -> Array:
-        array, size = self.array, len(rows) * self.row_bytes
+        array = self.array
+        size = len(rows) * self.row_bytes
         if size < LARGE:
             return array.take(rows, axis)
         out = self._buffer(size).view(array.dtype).reshape(len(rows), *array.shape[1:])
@@ -79,9 +80,11 @@ class LargeGather:
 
 def mapped_file(array: Array) -> np.memmap[Any, Any] | None:
     "The `np.memmap` of which `array` is a view, or `None`."
-    root, base = None, cast(Any, array)
+    root = None
+    base = cast(Any, array)
     while base is not None:  # a strided view's base is a stand-in that has a base of its own
-        root, base = base if isinstance(base, np.memmap) else root, getattr(base, "base", None)
+        root = base if isinstance(base, np.memmap) else root
+        base = getattr(base, "base", None)
     return root
 
 
@@ -102,7 +105,8 @@ class Pieces:
     "One-dimensional arrays of one dtype, indexed by (piece, position)."
 
     def __init__(self, arrays: list[Array]) -> None:
-        self.dtype, self.typestr = arrays[0].dtype, arrays[0].dtype.str
+        self.dtype = arrays[0].dtype
+        self.typestr = arrays[0].dtype.str
         size = self.dtype.itemsize
         # Holding the arrays keeps their memory alive.
         self.arrays = [a.copy() if a.ctypes.data % size else a for a in arrays]
@@ -133,11 +137,12 @@ class Pieces:
         "Runs of items from those places, end to end."
         if lengths.sum() <= 32 * len(lengths):  # an index for each item beats a slice for each run
             return self.gather(ranges(places, lengths))
-        joined, starts, stops = bytearray(), places.tolist(), (places + lengths).tolist()
+        joined = bytearray()
+        starts = places.tolist()
+        stops = (places + lengths).tolist()
         with self._whole(self.span).data as whole:
-            for i in range(
-                0, len(starts), 256
-            ):  # more views at once would set off the garbage collector
+            # More views at once would set off the garbage collector.
+            for i in range(0, len(starts), 256):
                 joined += b"".join(
                     [whole[a:b] for a, b in zip(starts[i : i + 256], stops[i : i + 256])]
                 )
@@ -152,14 +157,13 @@ class Scattered:
 
     def __init__(self, arrays: list[Array]) -> None:
         self.arrays = arrays  # holding them keeps their memory alive
-        self.dtype, self.shape, self.width = (
-            arrays[0].dtype,
-            arrays[0].shape[1:],
-            arrays[0][:1].nbytes,
-        )
+        self.dtype = arrays[0].dtype
+        self.shape = arrays[0].shape[1:]
+        self.width = arrays[0][:1].nbytes
         firsts = np.array([array.ctypes.data for array in arrays], np.int64)
         lasts = firsts + [array.strides[0] * (len(array) - 1) for array in arrays]
-        low, high = int(min(firsts.min(), lasts.min())), int(max(firsts.max(), lasts.max()))
+        low = int(min(firsts.min(), lasts.min()))
+        high = int(max(firsts.max(), lasts.max()))
         self.offsets = firsts - low
         self.whole = _unowned(low, f"V{self.width}", (high - low + 1,), (1,))
 

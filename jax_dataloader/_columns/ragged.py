@@ -83,7 +83,8 @@ def select(values: Array | Ragged, keep: Array) -> Array | Ragged:
     "The rows that `keep` numbers, as a copy."
     if not isinstance(values, Ragged):
         return values.take(keep, 0)
-    starts, lengths = (values.lengths.cumsum() - values.lengths)[keep], values.lengths[keep]
+    starts = (values.lengths.cumsum() - values.lengths)[keep]
+    lengths = values.lengths[keep]
     return Ragged(select(values.values, ranges(starts, lengths)), lengths)
 
 
@@ -98,13 +99,17 @@ def truncate(ragged: Ragged, limit: int | None) -> Ragged:
 
 def pad(ragged: Ragged, value: Any, width: int | None = None, left: bool = False) -> Array:
     "A rectangle in which each row's values are followed, or preceded, by `value`."
-    values, lengths = ragged.values, ragged.lengths
+    values = ragged.values
+    lengths = ragged.lengths
     if isinstance(values, Ragged):
         values = pad(values, value, None, left)
     width = int(lengths.max(initial=0)) if width is None else width
     # Runs of real and of padded cells take turns. NumPy copies through such a mask run by run.
-    real, runs = np.zeros(2 * len(lengths), bool), np.empty(2 * len(lengths), np.int64)
-    real[left::2], runs[left::2], runs[1 - left :: 2] = True, lengths, width - lengths
+    real = np.zeros(2 * len(lengths), bool)
+    runs = np.empty(2 * len(lengths), np.int64)
+    real[left::2] = True
+    runs[left::2] = lengths
+    runs[1 - left :: 2] = width - lengths
     out = np.full((len(lengths) * width, *values.shape[1:]), value, values.dtype)
     out[real.repeat(runs)] = values
     return out.reshape(len(lengths), width, *values.shape[1:])

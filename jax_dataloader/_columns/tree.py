@@ -32,9 +32,8 @@ def is_number_type(kind: type) -> bool:
 def is_numbers(value: list[Any]) -> bool:
     "Whether a list holds only numbers, or nested lists of numbers: it is then one array."
     if len(value) > 16 and type(value[0]) is int:
-        with suppress(
-            Exception
-        ):  # for a list of tokens, a sum is thrice as quick as looking at types
+        # For a list of tokens, a sum is thrice as quick as looking at types.
+        with suppress(Exception):
             if type(sum(value)) is int:
                 return True
     kinds = set(map(type, value))

@@ -60,10 +60,8 @@ def _read(file: File, entry: Entry, rows: Array) -> list[bytes]:
 
 class _LocalRecords(ColumnSource):
     def __init__(self, files: list[File], entries: list[Entry]) -> None:
-        self.listed, self.firsts = (
-            list(zip(files, entries)),
-            np.cumsum([0, *(e["rows"] for e in entries)]),
-        )
+        self.listed = list(zip(files, entries))
+        self.firsts = np.cumsum([0, *(e["rows"] for e in entries)])
         self.size = int(self.firsts[-1])
 
     def columns(self, rows: Array, want: Want) -> Column:
@@ -77,7 +75,8 @@ class _LocalRecords(ColumnSource):
 
 
 class ArrayRecord(Records, RandomFormat):
-    suffixes, identity = ("array_record", "arrayrecord"), "array_record"
+    suffixes = ("array_record", "arrayrecord")
+    identity = "array_record"
 
     def check_files(self, files: list[File]) -> None:
         for file in files:

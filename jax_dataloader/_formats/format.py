@@ -30,7 +30,8 @@ from jax_dataloader._sources.held import Items
 from jax_dataloader._sources.traits import Traits
 from jax_dataloader._storage.storage import File, Handle
 
-_MOST_CHUNKS, _LONGEST_RUN = 256, 16384
+_MOST_CHUNKS = 256
+_LONGEST_RUN = 16384
 ROW_BYTES = 2**28  # the default of max_row_bytes
 T = TypeVar("T")
 
@@ -114,7 +115,11 @@ class Format:
             return error
         # Decoders raise OSError for damage too, but only the system's errors have a number.
         outage = isinstance(error, Outage) or (isinstance(error, OSError) and error.errno)
-        kind = Outage if outage else Changed if isinstance(error, Changed) else ValueError
+        kind: type[Exception]
+        if outage:
+            kind = Outage
+        else:
+            kind = Changed if isinstance(error, Changed) else ValueError
         cause = without_secrets(str(error)) or type(error).__name__
         explained = kind(
             cause if cause.startswith("Cannot read") else f"Cannot read {file.url}: {cause}"
@@ -165,12 +170,15 @@ def chunk_span(entry: Entry, chunk: int, skip: int) -> tuple[int, int]:
 def runs_of(rows: Iterator[object], least: int, compressed: bool) -> Entry:
     """Cut a file into runs of rows, given where each row starts. Their length follows from the
     number of rows alone. A compressed file can be read only from its start, and is one run."""
-    starts, length, total = [], 2**62 if compressed else least, 0
+    starts = []
+    length = 2**62 if compressed else least
+    total = 0
     for total, start in enumerate(rows, 1):
         if (total - 1) % length == 0:
             starts.append(start)
             if len(starts) > _MOST_CHUNKS and length < _LONGEST_RUN:
-                starts, length = starts[::2], 2 * length
+                starts = starts[::2]
+                length = 2 * length
     return {
         "counts": [min(length, total - first) for first in range(0, total, length)],
         "starts": starts,
@@ -193,10 +201,8 @@ class Custom(Format):
     traits = Traits(stacked=False, columnar=False)
 
     def __init__(self, read: Callable[[str], Any]) -> None:
-        self.read, self.identity = (
-            read,
-            f"read={hashlib.sha256(_code_digest(read).encode()).hexdigest()[:16]}",
-        )
+        self.read = read
+        self.identity = f"read={hashlib.sha256(_code_digest(read).encode()).hexdigest()[:16]}"
 
     def _items(self, file: File) -> Iterator[Any]:
         if not file.cache:

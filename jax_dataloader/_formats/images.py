@@ -78,7 +78,8 @@ class ImageFiles(Source):
     def __init__(self, store: Store, groups: list[Images], labels: Array | None) -> None:
         self.images: list[Any] = [image for group in groups for image in group]
         self.local, self.labels, self.size = store.local, labels, len(self.images)
-        digest, root = hashlib.sha256(), store.root.rstrip("/")
+        digest = hashlib.sha256()
+        root = store.root.rstrip("/")
         for group in groups:  # by relative paths, so that the data may move
             paths = cast("list[str]", group if self.local else [cast(File, f).path for f in group])
             digest.update(os.fsencode("\n".join(["", *paths]).replace(f"\n{root}", "\n")))
@@ -101,13 +102,14 @@ class ImageFiles(Source):
 
     def reader(self, want: Want) -> Reader:
         def reader(rows: Array, visit: Visit | None) -> Any:
-            images, columns = [self.images[row] for row in rows.tolist()], dict[str, Any]()
+            images = [self.images[row] for row in rows.tolist()]
+            columns = dict[str, Any]()
             if not want.only or "image" in want.only:
-                data = (
-                    map(_read_local, images)
-                    if self.local
-                    else in_threads(_read_remote, images, REQUESTS, "jdl-fetch")
-                )
+                data: Iterable[bytes]
+                if self.local:
+                    data = map(_read_local, images)
+                else:
+                    data = in_threads(_read_remote, images, REQUESTS, "jdl-fetch")
                 columns["image"] = Column(list(data), rows, as_list=True)
             if self.labels is not None:
                 labels = self.labels.take(rows)

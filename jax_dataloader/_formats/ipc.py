@@ -51,15 +51,23 @@ class Ipc(Tables):
 
     def count(self, file: File) -> Entry:
         source, reader = _open(file, mapped=file.local)
-        types, indexed = self.types(reader.schema), hasattr(reader, "get_batch")
-        counts, starts, needs = list[int](), [source.tell()], list[int | None]()
-        nulls, before, width, latest = set[Path](), reader.stats, 0, None
-        for batch in map(reader.get_batch, range(reader.num_record_batches)) if indexed else reader:
+        types = self.types(reader.schema)
+        indexed = hasattr(reader, "get_batch")
+        counts = list[int]()
+        starts = [source.tell()]
+        needs = list[int | None]()
+        nulls = set[Path]()
+        before = reader.stats
+        width = 0
+        latest = None
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if indexed else reader
+        for batch in batches:
             batch.validate(full=True)  # rows are gathered by their offsets, unchecked
             nulls |= self.nulls(batch, types)
             fresh = reader.stats.num_dictionary_batches - before.num_dictionary_batches
             extends = reader.stats.num_dictionary_deltas > before.num_dictionary_deltas
-            width, before = width or fresh, reader.stats
+            width = width or fresh
+            before = reader.stats
             needs.append(latest if extends or fresh < width else None)
             latest = len(counts) if fresh else latest
             counts.append(len(batch))

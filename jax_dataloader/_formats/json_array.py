@@ -17,14 +17,17 @@ from jax_dataloader._base.checks import Array
 
 _BLOCK = 64 << 10
 _STEPS = np.zeros(256, np.int8)  # how each byte changes the depth
-_STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
+_STEPS[list(b"[{")] = 1
+_STEPS[list(b"]}")] = -1
 
 
 class Nesting:
     "Follows the brackets of a JSON text that comes in blocks."
 
     def __init__(self) -> None:
-        self.depth, self.quoted, self.escape = 0, False, b""
+        self.depth = 0
+        self.quoted = False
+        self.escape = b""
 
     def feed(self, block: bytes) -> tuple[Array, Array]:
         "The depth after each byte, and whether it is a comma outside any string."
@@ -32,8 +35,9 @@ class Nesting:
         codes = np.frombuffer(text, np.uint8)[len(self.escape) :]
         quoted = np.logical_xor.accumulate(codes == ord('"')) ^ self.quoted
         depths = (_STEPS.take(codes) * ~quoted).cumsum(dtype=np.int32) + self.depth
-        self.depth, self.quoted = int(depths[-1]), bool(quoted[-1])
-        self.escape = b"\\" * text.endswith(b"\\")
+        self.depth = int(depths[-1])
+        self.quoted = bool(quoted[-1])
+        self.escape = b"\\" if text.endswith(b"\\") else b""
         return depths, (codes == ord(",")) & ~quoted
 
 
@@ -44,13 +48,18 @@ class MoreLines(ValueError):
 def element_runs(stream: BinaryIO, limit: int) -> Iterator[tuple[bytes, Array, int]]:
     """Runs of whole elements of the array that a stream holds: their text, the offset of the comma
     or bracket that ends each, and the line on which the text starts."""
-    blocks, line = iter(partial(stream.read, _BLOCK), b""), 1
+    blocks = iter(partial(stream.read, _BLOCK), b"")
+    line = 1
     for block in blocks:
         before, bracket, block = block.partition(b"[")
         line += before.count(b"\n")
         if bracket:
             break
-    nesting, first_line, held, size, rows = Nesting(), line, list[bytes](), 0, False
+    nesting = Nesting()
+    first_line = line
+    held = list[bytes]()
+    size = 0
+    rows = False
     for block in chain([block] if block else [], blocks):  # noqa: B020
         depths, commas = nesting.feed(block)
         closing = np.flatnonzero(depths < 0)[:1]
@@ -65,7 +74,8 @@ def element_runs(stream: BinaryIO, limit: int) -> Iterator[tuple[bytes, Array, i
             held.append(block)
             size += len(block)
             continue
-        text, rest = b"".join([*held, block[: ends[-1] + 1]]), block[ends[-1] + 1 :]
+        text = b"".join([*held, block[: ends[-1] + 1]])
+        rest = block[ends[-1] + 1 :]
         last = text[ends[-2] + size + 1 if len(ends) > 1 else 0 : -1]
         if len(closing) and any(more.strip() for more in chain([rest], blocks)):
             kind = MoreLines if line + text.count(b"\n") == first_line else ValueError
@@ -77,7 +87,10 @@ def element_runs(stream: BinaryIO, limit: int) -> Iterator[tuple[bytes, Array, i
         yield text, ends + size, line
         if len(closing):
             return
-        held, size, line, rows = [rest], len(rest), line + text.count(b"\n"), True
+        held = [rest]
+        size = len(rest)
+        line = line + text.count(b"\n")
+        rows = True
     raise ValueError("its array has no end, so the file is cut short or damaged.")
 
 

@@ -31,6 +31,7 @@ from jax_dataloader._sources.held import Items
 from jax_dataloader._storage.storage import File
 
 _DEEPEST = 200  # levels of nesting in a row; walking many more would exhaust Python's stack
+_LINE_BYTES = 128  # that Python takes to hold a line, besides its text
 _BLANK_LINES = 1_000_000  # in a file, besides a hundred for each row
 
 
@@ -45,6 +46,9 @@ class _Lines(Items):
     @property
     def kind(self) -> Hashable:
         return _Lines, self.fields
+
+    def held_bytes(self) -> int:
+        return sum(len(text) + _LINE_BYTES for text, _, _ in self.items)
 
     def samples(self, rows: Array, want: Want) -> list[Any]:
         lines = [self.items[i] for i in rows.tolist()]
@@ -75,7 +79,8 @@ def _parse(text: bytes, url: str, number: int) -> Any:
             raise ValueError(f"it is nested more than {_DEEPEST} deep")
         return json.loads(text.decode())
     except UnicodeDecodeError as error:
-        line, cause = text.count(b"\n", 0, error.start), "it is not UTF-8. Save the file as UTF-8"
+        line = text.count(b"\n", 0, error.start)
+        cause = "it is not UTF-8. Save the file as UTF-8"
     except json.JSONDecodeError as error:
         line = min(error.lineno - 1, text.rstrip().count(b"\n"))
         cause = (
@@ -83,7 +88,8 @@ def _parse(text: bytes, url: str, number: int) -> Any:
             "or one array or object"
         )
     except (ValueError, RecursionError) as error:
-        line, cause = 0, str(error)
+        line = 0
+        cause = str(error)
     raise ValueError(f"Cannot read line {number + line} of {url}: {cause}.")
 
 
@@ -91,14 +97,13 @@ class Json(Format):
     """An entry's `layout` is "lines", "array" or "object". Lines have `gaps`: each row that follows
     blank lines with its line number, or `None` if there are many."""
 
-    suffixes, compressible, options = (
-        ("jsonl", "ndjson", "json"),
-        True,
-        ("columns", "max_row_bytes"),
-    )
+    suffixes = ("jsonl", "ndjson", "json")
+    compressible = True
+    options = ("columns", "max_row_bytes")
 
     def __init__(self, columns: list[str] | None = None, max_row_bytes: int = ROW_BYTES) -> None:
-        self.fields, self.limit = columns and tuple(columns) or None, max_row_bytes
+        self.fields = columns and tuple(columns) or None
+        self.limit = max_row_bytes
         self.identity = f"json texts, rows up to {max_row_bytes} bytes"
 
     def _lines(
@@ -119,7 +124,8 @@ class Json(Format):
                     yield text, offset, number
                 elif number > last:
                     raise ValueError(f"it has over {_BLANK_LINES:,} blank lines. Remove them.")
-                offset, number = offset + len(line), number + 1
+                offset = offset + len(line)
+                number = number + 1
 
     def _count_array(self, file: File, head: bytes) -> Entry | None:
         "`None` if the file holds lines after all."

@@ -24,7 +24,8 @@ def npy_header(file: File) -> Entry:
     with file.open(0, 4096) as stream:
         first = np.lib.format.read_magic(stream) == (1, 0)
         read = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-        (shape, fortran, dtype), offset = read(stream), stream.tell()
+        shape, fortran, dtype = read(stream)
+        offset = stream.tell()
     if dtype.kind in "OV" or not shape:
         raise ValueError(
             f"it holds {dtype} values of shape {shape}, which are not rows of numbers. Load it "
@@ -36,7 +37,10 @@ def npy_header(file: File) -> Entry:
 
 
 class Npy(RandomFormat):
-    suffixes, yields, traits, identity = ("npy",), True, IN_COLUMNS, "npy"
+    suffixes = ("npy",)
+    yields = True
+    traits = IN_COLUMNS
+    identity = "npy"
 
     def count(self, file: File) -> Entry:
         entry = npy_header(file)
@@ -64,7 +68,8 @@ class Npy(RandomFormat):
         return Joined(parts) if len(parts) > 1 else parts[0]
 
     def _read(self, file: File, entry: Entry, start: int, stop: int) -> Array:
-        (rows, *shape), dtype = entry["shape"], np.dtype(entry["dtype"])
+        rows, *shape = entry["shape"]
+        dtype = np.dtype(entry["dtype"])
         width = math.prod(shape)
         spans = [(start * width, stop * width)]
         if entry["order"] == "F":

@@ -75,11 +75,10 @@ class Parquet(Tables):
 
     def count(self, file: File) -> Entry:
         reader = self._open(file, Handle(file))
-        schema, footer = reader.schema_arrow, reader.metadata
-        types, groups = (
-            self.types(schema),
-            list(map(footer.row_group, range(footer.num_row_groups))),
-        )
+        schema = reader.schema_arrow
+        footer = reader.metadata
+        types = self.types(schema)
+        groups = list(map(footer.row_group, range(footer.num_row_groups)))
         nulls: set[Path] = set()
         unsure: dict[tuple[str, bool], set[int]] = {}  # row groups, by column and whether of lists
         for i, (name, *inner) in enumerate(reader.reader.column_paths):
@@ -105,8 +104,10 @@ class Parquet(Tables):
 
     def _extent(self, file: File, chunk: int) -> tuple[int, int, int]:
         "Where a row group's columns start and stop, and how many of the bytes between are theirs."
-        reader, names = self._open(file, Handle(file)), set(self.names)
-        group, paths = reader.metadata.row_group(chunk), reader.reader.column_paths
+        reader = self._open(file, Handle(file))
+        names = set(self.names)
+        group = reader.metadata.row_group(chunk)
+        paths = reader.reader.column_paths
         columns = [group.column(i) for i, path in enumerate(paths) if path[0] in names]
         starts = [c.dictionary_page_offset or c.data_page_offset for c in columns]
         sizes = [c.total_compressed_size for c in columns]

@@ -39,13 +39,15 @@ class RandomFileSource(FileSource):
 
     @cached_property
     def _opened(self) -> Source:
-        self._check(filled := np.flatnonzero(np.diff(self.firsts)).tolist())
+        filled = np.flatnonzero(np.diff(self.firsts)).tolist()
+        self._check(filled)
         return self.format.open_local(
             [self.listed[i] for i in filled], [self.entries[i] for i in filled]
         )
 
     def _take(self, chunk: int, wanted: Array) -> list[Source]:
-        file = self.listed[number := int(self.table[chunk, 0])]
+        number = int(self.table[chunk, 0])
+        file = self.listed[number]
         try:
             self._check_unchanged(number, True)
             rows = wanted + (self.bounds[chunk] - self.firsts[number])
@@ -60,7 +62,8 @@ class RandomFileSource(FileSource):
         return in_threads(lambda group: self._take(*group), groups, self.threads, "jdl-fetch")
 
     def reader(self, want: Want) -> Reader:
-        by_chunks, readers = super().reader(want), list[Reader]()
+        by_chunks = super().reader(want)
+        readers = list[Reader]()
 
         def reader(rows: Array, visit: Visit | None) -> Any:
             self._check(

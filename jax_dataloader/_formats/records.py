@@ -21,7 +21,8 @@ def held_records(records: list[bytes]) -> Source:
 
 
 class Records(Format):
-    yields, traits = True, IN_COLUMNS
+    yields = True
+    traits = IN_COLUMNS
 
     @classmethod
     def claims(cls, file: File) -> bool:
@@ -34,7 +35,8 @@ class Records(Format):
     def check_listing(cls, listing: Listing) -> None:
         if listing.of != "folder":
             return
-        paths, sets = {file.path for file in listing.files}, dict[tuple[str, str, int], set[int]]()
+        paths = {file.path for file in listing.files}
+        sets = dict[tuple[str, str, int], set[int]]()
         for file in listing.files:
             folder = posixpath.dirname(file.path)
             if (

@@ -47,7 +47,9 @@ class _Place:
     "How far a chunk has been decoded for reads by number."
 
     def __init__(self, pieces: Iterator[Piece], start: int) -> None:
-        self.pieces, self.start, self.source = pieces, start, next(pieces)[0]
+        self.pieces = pieces
+        self.start = start
+        self.source = next(pieces)[0]
 
     def take(self, rows: Array) -> Iterator[Source]:
         "The sources of increasing rows of the chunk."
@@ -70,7 +72,9 @@ class FileSource(Source):
             raise ValueError(f"None of the files can be read. The first: {entries[0]['error']}")
         for url, cause in self.skipped.items():
             warnings.warn(f"Skipped {url}: {cause}. See dataset.skipped.", stacklevel=3)
-        self.listed, self.format, self.index = files, reader, index
+        self.listed = files
+        self.format = reader
+        self.index = index
         self.entries = [entry for entry in entries if "error" not in entry]
         reader.agree(files, self.entries)
 
@@ -118,7 +122,8 @@ class FileSource(Source):
         return all(file.at_hand(file.size * part // 32) for file, part in places)
 
     def _check_unchanged(self, number: int, opening: bool) -> None:
-        file, now = self.listed[number], time.monotonic()
+        file = self.listed[number]
+        now = time.monotonic()
         if (opening and file.local) or now - self.checked.get(number, -math.inf) > _TRUSTED[
             file.local
         ]:
@@ -127,7 +132,8 @@ class FileSource(Source):
 
     def _scan(self, chunk: int, skip: int, size: int) -> Iterator[Piece]:
         number, within, left = self.table[chunk].tolist()
-        file, left = self.listed[number], left - skip
+        file = self.listed[number]
+        left = left - skip
         owed = left
         try:
             self._check_unchanged(number, True)

@@ -35,11 +35,13 @@ def _type_name(kind: pa.DataType) -> str:
 
 
 class Tables(Format):
-    traits, options = IN_COLUMNS, ("columns",)
+    traits = IN_COLUMNS
+    options = ("columns",)
 
     def __init__(self, columns: list[str] | None = None) -> None:
         require("pyarrow", "files")
-        self.columns, self.identity = columns, f"{self.suffixes[0]} table, columns={columns}"
+        self.columns = columns
+        self.identity = f"{self.suffixes[0]} table, columns={columns}"
         self.names: list[str] = []
         self.nullable: frozenset[Path] = frozenset()
         self.widened: dict[str, pa.DataType] = {}  # the types of columns that some files leave open
@@ -49,7 +51,8 @@ class Tables(Format):
 
     def types(self, schema: pa.Schema) -> dict[str, str]:
         "The names of the types of the columns that are read."
-        counts, types = Counter(schema.names), dict(zip(schema.names, schema.types))
+        counts = Counter(schema.names)
+        types = dict(zip(schema.names, schema.types))
         for name in self.columns or counts:
             if name not in counts:
                 raise ValueError(f"it has no column {name!r}. Its columns are {schema.names}.")

@@ -29,8 +29,11 @@ class _Watched:
     reads a long name of any length, so its reads are checked here."""
 
     def __init__(self, stream: BinaryIO, limit: int) -> None:
-        self.stream, self.seek, self.tell = stream, stream.seek, stream.tell
-        self.limit, self.last = limit, b""
+        self.stream = stream
+        self.seek = stream.seek
+        self.tell = stream.tell
+        self.limit = limit
+        self.last = b""
 
     def read(self, size: int) -> bytes:
         if size > self.limit + 512:
@@ -40,10 +43,13 @@ class _Watched:
 
 
 class Tar(Format):
-    suffixes, compressible, options = ("tar",), True, ("max_row_bytes",)
+    suffixes = ("tar",)
+    compressible = True
+    options = ("max_row_bytes",)
 
     def __init__(self, max_row_bytes: int = ROW_BYTES) -> None:
-        self.limit, self.identity = max_row_bytes, f"tar, rows up to {max_row_bytes} bytes"
+        self.limit = max_row_bytes
+        self.identity = f"tar, rows up to {max_row_bytes} bytes"
 
     def _members(
         self, file: File, offset: int, stop: int | None, read: bool

@@ -21,7 +21,8 @@ from jax_dataloader._storage.index import Index
 from jax_dataloader._storage.listing import is_folder, walk
 from jax_dataloader._storage.storage import File, Store
 
-_INFO, _TEMPLATE = "dataset_info.json", "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_INFO = "dataset_info.json"
+_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _FORMATS: dict[str, type[Records]] = {"tfrecord": TFRecord, "array_record": ArrayRecord}
 _ENOUGH_SHARDS = 32  # to mix well, with one chunk for each
 
@@ -60,7 +61,8 @@ class _Lengths(Index):
 
 class TFDSFolder:
     def __init__(self, store: Store) -> None:
-        self.store, url = store, without_secrets(store.address(store.root))
+        self.store = store
+        url = without_secrets(store.address(store.root))
         store.fs.invalidate_cache()
         if not is_folder(store, store.root):
             raise FileNotFoundError(f"There is no folder {url!r}.")
@@ -92,10 +94,8 @@ class TFDSFolder:
     def open(self, split: str) -> tuple[FileSource, range]:
         "The shards that a split or a slice of it touches, and its rows among theirs."
         info = self.json(_INFO)
-        splits, suffix = (
-            {each["name"]: each for each in info.get("splits", ())},
-            info.get("fileFormat", "tfrecord"),
-        )
+        splits = {each["name"]: each for each in info.get("splits", ())}
+        suffix = info.get("fileFormat", "tfrecord")
         found = re.fullmatch(r"([\w-]+)(?:\[([^]]*)\])?", str(split).replace(" ", ""))
         if not found or found[1] not in splits:
             join = " Join splits with ConcatDataset." * ("+" in str(split))
@@ -103,7 +103,8 @@ class TFDSFolder:
         if suffix not in _FORMATS:
             raise ValueError(f"The shards are in {suffix}, but must be in one of {list(_FORMATS)}.")
         lengths = list(map(int, splits[found[1]].get("shardLengths", ())))
-        firsts, count = [0, *itertools.accumulate(lengths)], len(lengths)
+        firsts = [0, *itertools.accumulate(lengths)]
+        count = len(lengths)
         rows = _slice(":" if found[2] is None else found[2], firsts[-1])
         used = [
             i
@@ -121,7 +122,8 @@ class TFDSFolder:
             }
             return template.format(DATASET=info["name"], SPLIT=found[1], FILEFORMAT=suffix, **shard)
 
-        files, lengths = [self.file(name(i)) for i in used], [lengths[i] for i in used]
+        files = [self.file(name(i)) for i in used]
+        lengths = [lengths[i] for i in used]
         listed = len(files) >= _ENOUGH_SHARDS or suffix == "array_record"
         source = open_files(files, _FORMATS[suffix](), _Lengths(lengths) if listed else None)
         for file, has, should in zip(files, np.diff(source.firsts), lengths):

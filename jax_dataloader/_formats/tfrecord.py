@@ -33,11 +33,14 @@ def _is_head(head: bytes) -> bool:
 
 
 class TFRecord(Records):
-    suffixes, compressible, options = ("tfrecord", "tfrecords"), True, ("max_row_bytes",)
+    suffixes = ("tfrecord", "tfrecords")
+    compressible = True
+    options = ("max_row_bytes",)
 
     def __init__(self, max_row_bytes: int = ROW_BYTES) -> None:
         _checksum()
-        self.limit, self.identity = max_row_bytes, f"tfrecord, rows up to {max_row_bytes} bytes"
+        self.limit = max_row_bytes
+        self.identity = f"tfrecord, rows up to {max_row_bytes} bytes"
 
     def _gzipped(self, file: File) -> bool:
         "TensorFlow's writer leaves the name as it is when it compresses."
@@ -71,7 +74,8 @@ class TFRecord(Records):
                     )
                 if passed := (skip := skip - 1) >= 0:
                     stream.seek(length, 1)
-                data, tail = b"" if passed else stream.read(length), stream.read(4)
+                data = b"" if passed else stream.read(length)
+                tail = stream.read(4)
                 if len(tail) < 4:
                     raise ValueError(f"the record at byte {offset} is cut short.")
                 if not passed and checksum(data) != int.from_bytes(tail, "little"):

@@ -36,7 +36,9 @@ def _megatron(file: File, index: File) -> tuple[str, Runs]:
         or head[17] not in _MEGATRON
     ):
         raise ValueError(f"{index.name} is not Megatron-LM's index of integer tokens, version 1.")
-    dtype, count, expected = np.dtype(_MEGATRON[head[17]]), int.from_bytes(head[18:26], "little"), 0
+    dtype = np.dtype(_MEGATRON[head[17]])
+    count = int.from_bytes(head[18:26], "little")
+    expected = 0
     if index.size < 34 + 12 * count:
         raise ValueError(f"{index.name} is cut short.")
     if count:  # the lengths of the sequences come first, and then their offsets
@@ -59,7 +61,8 @@ def _declared(file: File) -> tuple[str, Runs] | None:
             )
         tokens = entry["tokens"] or {"dtype": "", "runs": []}
         return tokens["dtype"], [[entry["start"] + at, count] for at, count in tokens["runs"]]
-    head, index = file.read(0, min(12, file.size)), f"{file.path.removesuffix('.bin')}.idx"
+    head = file.read(0, min(12, file.size))
+    index = f"{file.path.removesuffix('.bin')}.idx"
     if head.startswith(NPY_MAGIC):
         entry = npy_header(file)
         if len(entry["shape"]) != 1 or np.dtype(entry["dtype"]).kind not in "iu":
@@ -98,7 +101,8 @@ def _mask_in_save(file: File) -> str | None:
 def token_files(listing: Listing) -> list[File]:
     "Those of the files that hold tokens. One that is named by itself may have any other suffix."
     Saved.check_listing(listing)
-    saves, first = list(filter(Saved.claims, listing.files)), listing.files[0]
+    saves = list(filter(Saved.claims, listing.files))
+    first = listing.files[0]
     flat = [
         file for file in listing.files if file.suffix in ("bin", "npy") and not file.compression
     ]
@@ -119,7 +123,9 @@ class Tokens(RandomFormat):
 
     def __init__(self, cut: Cut, dtype: np.dtype[Any] | None, ignores_masks: bool) -> None:
         self.ignores_masks = ignores_masks
-        self.cut, self.length, self.dtype = cut, cut.length, dtype
+        self.cut = cut
+        self.length = cut.length
+        self.dtype = dtype
         self.identity = f"tokens of {dtype} in rows of {cut.length}, {ignores_masks=}"
 
     def count(self, file: File) -> Entry:
@@ -129,7 +135,8 @@ class Tokens(RandomFormat):
                 "FileDataset and pack, which take a mask, or pass loss_mask=False to learn every token."
             )
         if (declared := _declared(file)) is not None:
-            dtype, runs = np.dtype(declared[0] or self.dtype or "i4"), declared[1]
+            dtype = np.dtype(declared[0] or self.dtype or "i4")
+            runs = declared[1]
             if self.dtype is not None and dtype.newbyteorder("=") != self.dtype:
                 raise ValueError(
                     f"it says that its tokens are {dtype}, but dtype is {self.dtype}. Omit dtype."
@@ -142,32 +149,38 @@ class Tokens(RandomFormat):
         elif file.size % self.dtype.itemsize:
             raise ValueError(f"its {file.size:,} bytes are no whole number of {self.dtype} tokens.")
         else:
-            dtype, runs = self.dtype, [[0, file.size // self.dtype.itemsize]]
+            dtype = self.dtype
+            runs = [[0, file.size // self.dtype.itemsize]]
         rows = max(0, sum(count for _, count in runs) - 1) // self.length
         counts = even_counts(rows, self.length * dtype.itemsize)
         return {"counts": counts, "dtype": dtype.str, "runs": [run for run in runs if run[1]]}
 
     def read(self, file: File, entry: Entry, start: int, stop: int) -> Array:
         "A file's tokens from `start` to `stop`, or to its end."
-        dtype, parts = np.dtype(entry["dtype"]), []
+        dtype = np.dtype(entry["dtype"])
+        parts = []
         for at, count in entry["runs"]:
-            low, high = max(start, 0), min(stop, count)
+            low = max(start, 0)
+            high = min(stop, count)
             parts.append(file.read(at + low * dtype.itemsize, at + high * dtype.itemsize))
-            start, stop = start - count, stop - count
+            start = start - count
+            stop = stop - count
         return np.frombuffer(b"".join(parts), dtype)
 
     def finds(self, token: int, files: list[File], entries: list[Entry]) -> bool:
         "Whether the first million tokens hold this one, or there are none."
         left = most = 10**6
         for file, entry in zip(files, entries):
-            for count in (min(left, 10**4), left) if left and entry.get("runs") else ():
-                if token in self.read(file, entry, 0, count):
-                    return True
-            left -= min(left, sum(count for _, count in entry.get("runs", ())))
+            count = min(left, sum(count for _, count in entry.get("runs", ())))
+            # It usually comes early, which saves the longer read.
+            if count and any(token in self.read(file, entry, 0, n) for n in (10**4, count)):
+                return True
+            left -= count
         return left == most
 
     def take(self, file: File, entry: Entry, rows: Array) -> Source:
-        length, windows = self.length, []
+        length = self.length
+        windows = []
         for start, stop in consecutive(rows):
             tokens = self.read(file, entry, start * length, stop * length + 1)
             windows.append(np.lib.stride_tricks.sliding_window_view(tokens, length + 1)[::length])
@@ -188,16 +201,20 @@ class _MappedTokens(ColumnSource):
     "The rows of local files of one dtype. Their tokens are numbered through all files."
 
     def __init__(self, cut: Cut, files: list[tuple[File, Entry]]) -> None:
-        runs, totals = list[Array](), [0]
+        runs = list[Array]()
+        totals = [0]
         for file, entry in files:
             memory = file.mapped()
             runs += [
                 np.frombuffer(memory, entry["dtype"], count, at) for at, count in entry["runs"]
             ]
             totals.append(totals[-1] + sum(count for _, count in entry["runs"]))
-        self.cut, self.tokens, self.bounds = cut, Pieces(runs), np.cumsum([0, *map(len, runs)])
+        self.cut = cut
+        self.tokens = Pieces(runs)
+        self.bounds = np.cumsum([0, *map(len, runs)])
         firsts = np.cumsum([0, *(sum(entry["counts"]) for _, entry in files)])
-        self.size, self.ends = int(firsts[-1]), firsts[1:]
+        self.size = int(firsts[-1])
+        self.ends = firsts[1:]
         self.shifts = totals - firsts * cut.length  # by file: the tokens that earlier ones left out
 
     def columns(self, rows: Array, want: Want) -> dict[str, Array]:

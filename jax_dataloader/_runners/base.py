@@ -33,7 +33,8 @@ class Job(Shared):
         pinned: bool = False,  # A task's `shard` is the number of the worker that must run it
     ) -> None:
         self.first, *self.rest = stages
-        self.group, self.pinned = group, pinned
+        self.group = group
+        self.pinned = pinned
 
     def read(self, task: Task) -> Any:
         return attempt(self.first, task)
@@ -95,14 +96,18 @@ class LoaderResources:
     "A loader's runners and threads."
 
     def __init__(self, make: Callable[[], Runner], workers: WorkerOptions | None) -> None:
-        self.make, self.workers, self.pid = make, workers, os.getpid()
+        self.make = make
+        self.workers = workers
+        self.pid = os.getpid()
         self.idle: list[Runner] = []
         self.all: weakref.WeakSet[Any] = weakref.WeakSet()
         self._ahead: Threads | None = None
 
     def take(self, resources: EpochResources) -> Runner:
         if self.pid != os.getpid():  # in a forked child, they are the parent's
-            self.idle, self.all, self.pid = [], weakref.WeakSet(), os.getpid()
+            self.idle = []
+            self.all = weakref.WeakSet()
+            self.pid = os.getpid()
         if self.idle and not resources.temporary:
             resources.runner = runner = self.idle.pop()
             if runner.begin(resources):
@@ -137,12 +142,10 @@ class EpochResources:
         key: tuple[int, ...],
         temporary: bool,
     ) -> None:
-        self.loader_resources, self.payload, self.key, self.temporary = (
-            loader_resources,
-            payload,
-            key,
-            temporary,
-        )
+        self.loader_resources = loader_resources
+        self.payload = payload
+        self.key = key
+        self.temporary = temporary
         self.runner: Runner | None = None
         self.pools: dict[int, Threads] = {}
         self.note_settings()
@@ -172,7 +175,9 @@ class EpochResources:
         return self.pools[count]
 
     def release(self, failed: bool = False) -> None:
-        runner, self.runner, workers = self.runner, None, self.loader_resources.workers
+        runner = self.runner
+        self.runner = None
+        workers = self.loader_resources.workers
         while self.pools:
             self.pools.popitem()[1].close()
         if runner is None or runner.closed:

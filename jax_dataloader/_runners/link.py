@@ -65,7 +65,8 @@ class Link:
         self.payload = SharedFile()  # its flag is the generation
         self.mailboxes = [SharedFile() for _ in range(count)]  # their flags say "started"
         self.lifeline, self.hold = context.Pipe(duplex=False)
-        self.parent, self.loads_torch = os.getpid(), loads_torch
+        self.parent = os.getpid()
+        self.loads_torch = loads_torch
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "hold"}
@@ -75,9 +76,9 @@ class Link:
     def collect(self, reply: Reply) -> list[Any]:
         "The parts of a result. Its slot is then free."
         content = reply.content
-        return (
-            self.mailboxes[reply.worker].read(content) if isinstance(content, Parcel) else content
-        )
+        if isinstance(content, Parcel):
+            return self.mailboxes[reply.worker].read(content)
+        return content
 
     def cancel(self) -> None:
         if not self.payload.file.closed:  # as it is when an iterator outlives the exit handlers
@@ -98,7 +99,8 @@ class Link:
     def start(self, number: int) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
         threading.Thread(target=self._watch, daemon=True).start()
-        self.number, self.cancels = number, True
+        self.number = number
+        self.cancels = True
 
     def _watch(self) -> None:
         while not self.lifeline.poll(1) and os.getppid() == self.parent:
@@ -116,7 +118,8 @@ class Link:
         payload = loads(self.payload.map(content) if isinstance(content, Parcel) else content)
         if self.loads_torch:
             import_module("torch")
-        self.dataset, self.introduced = payload.dataset, -1
+        self.dataset = payload.dataset
+        self.introduced = -1
         self._introduce(seed)
         seed += self.number
         self.mailboxes[self.number].flag = 1

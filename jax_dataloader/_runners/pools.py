@@ -24,7 +24,8 @@ class Pool(Runner):
     "Workers. Several maps may be under way at once, as a chain of datasets has jobs of its own."
 
     def __init__(self, workers: WorkerOptions) -> None:
-        self.workers, self.pid = workers, os.getpid()
+        self.workers = workers
+        self.pid = os.getpid()
         self.held = 0  # tasks that were submitted and not yet handed over
 
     def submit(self, job: Job, task: Task) -> Callable[[], Any]:
@@ -36,7 +37,8 @@ class Pool(Runner):
         return False
 
     def wait(self, poll: Callable[[], object]) -> Any:
-        since, timeout = time.monotonic(), self.workers.timeout
+        since = time.monotonic()
+        timeout = self.workers.timeout
         while not self.closed and self.pid == os.getpid():
             with suppress(queue.Empty):
                 return poll()
@@ -51,7 +53,8 @@ class Pool(Runner):
 
     def map(self, job: Job, tasks: Iterator[Task]) -> Results:
         pending: deque[tuple[Task, Callable[[], Any]]] = deque()
-        depth, failure = self.workers.count * self.workers.prefetch, None
+        depth = self.workers.count * self.workers.prefetch
+        failure = None
 
         def top_up() -> Failure | None:
             "The jobs of a mixture's many sources share one budget, and each keeps one task."
@@ -90,7 +93,8 @@ class ThreadPool(Pool):
             unwrap(self.wait(partial(outcome.get, timeout=POLL)))
 
     def begin(self, resources: EpochResources) -> bool:
-        self.call, init_fn = resources.call, resources.payload.init_fn
+        self.call = resources.call
+        init_fn = resources.payload.init_fn
         if (
             init_fn
             and not self.threads.threads
@@ -119,7 +123,9 @@ def run_ahead(
     items: Generator[T, None, None], depth: int, resources: EpochResources
 ) -> Iterator[T]:
     "Advance `items` in the loader's thread for that, at most `depth` ahead of the consumer."
-    thread, end, left = resources.loader_resources.ahead(), object(), threading.Event()
+    thread = resources.loader_resources.ahead()
+    end = object()
+    left = threading.Event()
 
     def advance(items: Iterator[T]) -> object:
         with until(left):

@@ -20,7 +20,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any, cast
 
-from jax_dataloader._base.permute import hash_key
+from jax_dataloader._base.permute import hash_seed
 from jax_dataloader._base.tasks import Shared, Task
 from jax_dataloader._base.threads import POLL, closed_error
 from jax_dataloader._runners.base import EpochResources, Job, WorkerOptions
@@ -82,7 +82,8 @@ class ProcessPool(Pool):
 
     def __init__(self, workers: WorkerOptions, context: Any, loads_torch: bool) -> None:
         super().__init__(workers)
-        self.link, self.context = Link(workers.count, context, loads_torch), context
+        self.link = Link(workers.count, context, loads_torch)
+        self.context = context
         self.checksums: list[int] = []  # of what the workers have
         self.settings: dict[str, Any] = {}
         # For each worker, the slots in use, each with the list that will get its result.
@@ -103,7 +104,8 @@ class ProcessPool(Pool):
             self.pipes.append(ours)
 
     def begin(self, resources: EpochResources) -> bool:
-        self.turn, self.seed = 0, int(hash_key(*resources.key, "workers").view("<u8")[0]) >> 2
+        self.turn = 0
+        self.seed = hash_seed(*resources.key, "workers") >> 2
         self.shared: list[Shared] = []
         what = "the dataset, collate_fn and worker_init_fn"
         parts = pack(what, resources.payload, True, found=self.shared)
@@ -118,7 +120,8 @@ class ProcessPool(Pool):
             content = list(map(bytearray, parts))
         else:
             return False
-        self.checksums, self.settings = checksums, resources.settings
+        self.checksums = checksums
+        self.settings = resources.settings
         for number in range(self.workers.count):
             self._request(number, Setup(content, resources.settings))
         return True
@@ -135,7 +138,8 @@ class ProcessPool(Pool):
         if self.pid != os.getpid():
             raise closed_error()
         number = task.shard if job.pinned else self.turn % self.workers.count
-        self.turn += not job.pinned
+        if not job.pinned:
+            self.turn += 1
         parts = pack("a stream's samples", (job, task), True, known=self.known)
         return partial(self._poll, self._request(number, list(map(bytearray, parts))))
 
@@ -161,8 +165,8 @@ class ProcessPool(Pool):
         from multiprocessing.connection import wait
 
         with suppress(EOFError, OSError, ValueError):
-            for pipe in wait(self.pipes, POLL):
-                return cast(Reply, cast(Any, pipe).recv())
+            if ready := wait(self.pipes, POLL):
+                return cast(Reply, cast(Any, ready[0]).recv())
         for process in self.processes:
             if process.exitcode is not None and not self.closed:
                 raise RuntimeError(

@@ -54,6 +54,7 @@ class TensorFlowLoop(Runner):
         for group in grouped(tasks, job.group):
             self.calls[:] = [partial(self.call, job.finish, job.read(task)) for task in group]
             next(self.steps)
-            results, self.calls[:] = self.calls[::-1], []
+            results = self.calls[::-1]
+            self.calls[:] = []
             for task in group:
                 yield task, results.pop()

@@ -52,7 +52,8 @@ def _view(memory: Any, offset: int, shape: Any, dtype: Any, strides: Any) -> Arr
 def _reduce_array(array: Array) -> Any:
     """A view of a mapped file travels as the file's path. Any other strided view travels as one
     buffer, which the workers can share, and overlapping windows are not expanded."""
-    layout, root = (array.shape, array.dtype, array.strides), mapped_file(array)
+    layout = (array.shape, array.dtype, array.strides)
+    root = mapped_file(array)
     if root is not None and root.filename and root.mode != "c" and os.path.exists(root.filename):
         file = str(root.filename), "r" if root.mode == "r" else "r+"
         return _view, (file, root.offset + array.ctypes.data - root.ctypes.data, *layout)
@@ -148,10 +149,14 @@ def dumps(
     found: list[Shared] | None = None,  # Gets those in `value`, which then replace the worker's
 ) -> list[Any]:
     "A pickle, then the buffers of its arrays."
-    file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    file = io.BytesIO()
+    buffers = list[pickle.PickleBuffer]()
     pickler = _pickler_class()(file, 5, buffers.append)
-    pickler.outward, pickler.classes, pickler.storages = outward, {}, {}
-    pickler.known, pickler.found = known or {}, [] if found is None else found
+    pickler.outward = outward
+    pickler.classes = {}
+    pickler.storages = {}
+    pickler.known = known or {}
+    pickler.found = [] if found is None else found
     pickler.dump(value)
     pickler.dump((dict(pickler.classes), found and list(found)))
     return [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
@@ -210,7 +215,8 @@ class SharedFile:
         os.pwrite(self.file.fileno(), value.to_bytes(8), 0)
 
     def write(self, parts: list[Any], slot: int) -> Parcel:
-        spans, offset = [], slot * _SLOT
+        spans = []
+        offset = slot * _SLOT
         for part in parts:
             done = 0
             while done < len(part):  # one call moves 2 GB at most

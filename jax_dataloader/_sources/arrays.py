@@ -100,7 +100,8 @@ def tree_reader(tree: object, take: Callable[[Any], Callable[[Array, int], Array
     """Reads each leaf of a tree with `take(leaf)`. A small batch takes microseconds, so the usual
     layouts skip the tree walk."""
     found = [leaf for leaf, _ in leaves(tree)]
-    takes, fields = list(map(take, found)), children(tree)
+    takes = list(map(take, found))
+    fields = children(tree)
     flat = fields is not None and all(children(field) is None for field in fields.values())
     if fields is None:
         return lambda rows, _: takes[0](rows, 0)

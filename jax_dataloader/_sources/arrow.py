@@ -86,7 +86,9 @@ class ArrowSource(ColumnSource):
         self.names = table.column_names
         if len(set(self.names)) < len(self.names):
             raise ValueError(f"The table repeats a column name: {self.names}. Rename the columns.")
-        self.table, self.indices, self.decoders = table, indices, decoders or {}
+        self.table = table
+        self.indices = indices
+        self.decoders = decoders or {}
         self.size = table.num_rows if indices is None else len(indices)
         self.traits = Traits(pure=not self.decoders, rereadable=True)
 
@@ -103,7 +105,8 @@ class ArrowSource(ColumnSource):
         import pyarrow as pa
 
         batches = [batch for batch in self.table.to_batches() if len(batch)]
-        bounds, indices = np.cumsum([0, *map(len, batches)]), self.indices
+        bounds = np.cumsum([0, *map(len, batches)])
+        indices = self.indices
 
         @cache
         def used() -> list[Any]:
@@ -113,7 +116,8 @@ class ArrowSource(ColumnSource):
             mask[indices] = True
             return np.split(mask, bounds[1:-1])
 
-        readers, nulls = {}, dict[str, set[Path]]()
+        readers = {}
+        nulls = dict[str, set[Path]]()
         for name, *inner in self.nullable:
             nulls.setdefault(name, set()).add(tuple(inner))
         for i, field in enumerate(self.table.schema):
@@ -196,7 +200,8 @@ class Table(ArrowSource, Held):
                 pa.schema([f.with_type(_without_views(f.type)) for f in table.schema])
             )
         super().__init__(table, None, decoders)
-        self.known, self.nullable = nullable, nullable or frozenset()
+        self.known = nullable
+        self.nullable = nullable or frozenset()
 
     @cached_property
     def _nulls_vary(self) -> bool:
@@ -232,7 +237,8 @@ class Table(ArrowSource, Held):
         "Chunk by chunk: `Table.take` first joins the chunks, which can overflow their offsets."
         import pyarrow as pa
 
-        batches, order = self.table.to_batches(), rows.argsort()
+        batches = self.table.to_batches()
+        order = rows.argsort()
         bounds = np.cumsum([0, *map(len, batches)])
         groups = np.split(rows[order], rows[order].searchsorted(bounds[1:-1]))
         taken = [b.take(g - start) for b, g, start in zip(batches, groups, bounds) if len(g)]

@@ -167,7 +167,8 @@ class ColumnSource(Source):
 
     def reader(self, want: Want) -> Reader:
         read = partial(self.samples if want.form == "samples" else self.columns, want=want)
-        plain, stacked = self.traits.pure, want.form == "batch"
+        plain = self.traits.pure
+        stacked = want.form == "batch"
 
         def reader(rows: Array, visit: Visit | None) -> Any:
             data = read(rows) if plain or visit is None else visit.call(read, rows)

@@ -27,12 +27,11 @@ Masks: TypeAlias = "Sequence[Array | None]"  # for each chunk, the entries in us
 
 def _buffer(chunk: pa.Array, dtype: Any) -> Array:
     "The second buffer, with the values or the offsets, from its very start."
-    buffer, dtype = chunk.buffers()[1], np.dtype(dtype)
-    return (
-        np.frombuffer(buffer, dtype, buffer.size // dtype.itemsize)
-        if buffer
-        else np.zeros(1, dtype)
-    )
+    buffer = chunk.buffers()[1]
+    dtype = np.dtype(dtype)
+    if buffer:
+        return np.frombuffer(buffer, dtype, buffer.size // dtype.itemsize)
+    return np.zeros(1, dtype)
 
 
 class ColumnReader:
@@ -55,18 +54,17 @@ class ColumnReader:
         "Runs of one width: stacked, unless the entries are ragged."
         lengths = np.full(len(chunk), width)
         values = self.runs(chunk, start, lengths)
-        return (
-            Ragged(values, lengths)
-            if isinstance(values, Ragged)
-            else values.reshape(len(chunk), width, *values.shape[1:])
-        )
+        if isinstance(values, Ragged):
+            return Ragged(values, lengths)
+        return values.reshape(len(chunk), width, *values.shape[1:])
 
 
 class Numbers(ColumnReader):
     "Values of a fixed width: numbers, and times stored as numbers."
 
     def __init__(self, chunks: list[pa.Array], dtype: Any, cast: Any = None) -> None:
-        self.values, self.cast = Pieces([_buffer(c, dtype) for c in chunks]), cast
+        self.values = Pieces([_buffer(c, dtype) for c in chunks])
+        self.cast = cast
         self.starts = self.values.starts + [c.offset for c in chunks]
 
     def _typed(self, values: Array) -> Array:
@@ -99,7 +97,9 @@ class Lists(ColumnReader):
     "Lists found through offsets. They are `Ragged`, unless all have one `width`."
 
     def __init__(self, offsets: Pieces, items: ColumnReader, width: int | None) -> None:
-        self.offsets, self.items, self.width = offsets, items, width
+        self.offsets = offsets
+        self.items = items
+        self.width = width
 
     def bounds(self, chunk: Array, position: Array) -> tuple[Array, Array]:
         "Where each list starts, and its length."
@@ -118,7 +118,8 @@ class FixedLists(ColumnReader):
 
     def __init__(self, chunks: list[pa.Array], items: ColumnReader) -> None:
         self.offsets = np.array([c.offset for c in chunks])
-        self.items, self.width = items, chunks[0].type.list_size
+        self.items = items
+        self.width = chunks[0].type.list_size
 
     def take(self, chunk: Array, position: Array) -> Any:
         return self.items.rows(
@@ -140,7 +141,8 @@ class Coded(ColumnReader):
     "Values that are stored as codes into a dictionary for each chunk."
 
     def __init__(self, codes: ColumnReader, dictionaries: ColumnReader) -> None:
-        self.codes, self.dictionaries = codes, dictionaries
+        self.codes = codes
+        self.dictionaries = dictionaries
 
     def take(self, chunk: Array, position: Array) -> Any:
         return self.dictionaries.take(chunk, self.codes.take(chunk, position).astype(np.int64))
@@ -150,7 +152,8 @@ class Converted(ColumnReader):
     "Another reader's values, passed through `fn`."
 
     def __init__(self, inner: ColumnReader, fn: Callable[[Any], Any]) -> None:
-        self.inner, self.fn = inner, fn
+        self.inner = inner
+        self.fn = fn
 
     def take(self, chunk: Array, position: Array) -> Any:
         return self.fn(self.inner.take(chunk, position))
@@ -180,11 +183,9 @@ def _lists(chunks: list[pa.Array], used: Callable[[], Masks], stream: bool) -> C
         if fixed:
             return np.arange(chunk.offset, chunk.offset + len(chunk) + 1) * int(kind.list_size)
         width = np.int64 if pa.types.is_large_list(kind) else np.int32
-        return (
-            _buffer(chunk, width)[chunk.offset : chunk.offset + len(chunk) + 1]
-            if len(chunk)
-            else np.zeros(1, width)
-        )
+        if len(chunk):
+            return _buffer(chunk, width)[chunk.offset : chunk.offset + len(chunk) + 1]
+        return np.zeros(1, width)
 
     def items_used() -> Masks:
         masks = []
@@ -235,13 +236,17 @@ def build_reader(
     "The reader for a column."
     import pyarrow as pa
 
-    kind, types = chunks[0].type, pa.types
+    kind = chunks[0].type
+    types = pa.types
     if () in nullable or _has_nulls(chunks, used):
         return ColumnReader(chunks)
     if isinstance(kind, pa.BaseExtensionType):
         return _tensors(chunks, used)
     if types.is_integer(kind) or types.is_floating(kind):
-        letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
+        if types.is_floating(kind):
+            letter = "f"
+        else:
+            letter = "i" if types.is_signed_integer(kind) else "u"
         return Numbers(chunks, f"{letter}{kind.bit_width // 8}")
     if types.is_boolean(kind):
         return Bits(chunks)

@@ -55,11 +55,10 @@ def _held(value: object) -> list[object]:
     ):
         return [object()]  # a frame hands out new objects for its columns, so it can't be compared
     # Another mapping's items may have to be read from a file.
-    fields = (
-        children(value)
-        if issubclass(type(value), tuple | dict | UserDict) and not is_sparse(value)
-        else None
-    )
+    if issubclass(type(value), tuple | dict | UserDict) and not is_sparse(value):
+        fields = children(value)
+    else:
+        fields = None
     return [value] if fields is None else [part for each in fields.values() for part in _held(each)]
 
 

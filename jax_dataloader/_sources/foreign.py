@@ -53,7 +53,8 @@ class _Nullable(ForeignColumn):
     "A pandas column that NumPy has no dtype for."
 
     def __init__(self, series: Any) -> None:
-        self.values, self.has_nulls = series.array, series.hasnans
+        self.values = series.array
+        self.has_nulls = series.hasnans
         in_arrow = is_a(self.values, "pandas", "arrays.ArrowExtensionArray")
         self.chunks = self.values.__arrow_array__() if in_arrow else None
 
@@ -75,7 +76,8 @@ class _OneColumn(ForeignColumn):
     "A column that is read as a table of its own."
 
     def __init__(self, values: Any, source: Source) -> None:
-        self.values, self.source = values, source
+        self.values = values
+        self.source = source
 
     def take(self, rows: Array, private: bool = False) -> Any:
         (leaf,) = self.source.reader(Want("columns"))(rows, None).values()
@@ -94,7 +96,8 @@ class Stored(ForeignColumn):
 
     def take(self, rows: Array, private: bool = False) -> Any:
         distinct, places = np.unique(rows, return_inverse=True)
-        first, last = int(distinct[0]), int(distinct[-1])
+        first = int(distinct[0])
+        last = int(distinct[-1])
         run = last - first + 1 == len(distinct)
         return array_column(self.read(slice(first, last + 1) if run else distinct)[places], rows)
 

@@ -64,7 +64,8 @@ class Items(Held):
     def holding(self, items: list[Any]) -> Items:
         "A source like this one, of other items."
         other = copy.copy(self)
-        other.items, other.size = items, len(items)
+        other.items = items
+        other.size = len(items)
         return other
 
     def samples(self, rows: Array, want: Want) -> list[Any]:
@@ -88,7 +89,8 @@ class Columns(Held):
     "A tree of arrays, `Ragged` values and `Column`s."
 
     def __init__(self, tree: Any, size: int) -> None:
-        self.tree, self.size = tree, size
+        self.tree = tree
+        self.size = size
         pure = all(not isinstance(leaf, Column) or leaf.as_list for leaf, _ in leaves(tree))
         self.traits = PURE if pure else Traits(rereadable=True)
 

@@ -33,7 +33,8 @@ class HuggingFaceSource(ArrowSource):
     "A dataset's table, through the indices that `select`, `shuffle` and `filter` leave."
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset, chosen = dataset, set(dataset.format["columns"])
+        self.dataset = dataset
+        chosen = set(dataset.format["columns"])
         everything = dataset.format["output_all_columns"]
         names = [name for name in dataset.column_names if everything or name in chosen]
         indices = dataset._indices
@@ -62,7 +63,8 @@ class TransformSource(ColumnSource):
     traits = Traits(code="rows")
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset, self.size = dataset, len(dataset)
+        self.dataset = dataset
+        self.size = len(dataset)
 
     def columns(self, rows: Array, want: Want) -> Any:
         if self.dataset.format["type"] != "custom":  # formatters treat a row and a batch apart

@@ -33,14 +33,16 @@ class PartsReader:
     "Reads rows that lie in several sources, and puts them back in the order asked for."
 
     def __init__(self, parts: list[Source], want: Want, layouts: list[Any]) -> None:
-        self.parts, self.want = parts, want
+        self.parts = parts
+        self.want = want
         self.each = want.unstacked()
         self.readers: dict[int, Reader] = {}
         conform = len(layouts) > 1 and want.form != "samples" and not want.exact
         self.layouts = layouts if conform else []
 
     def __call__(self, which: Array, rows: Array, visit: Visit | None) -> Any:
-        pieces, groups = [], group_by(which)
+        pieces = []
+        groups = group_by(which)
         for number, picks in groups:
             part = self.parts[number]
             if number not in self.readers:

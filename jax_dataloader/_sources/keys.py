@@ -21,7 +21,8 @@ _BLOCK = 65536
 
 def _column(source: Source, name: str) -> Iterator[Any]:
     only = frozenset({name, name.partition(".")[0]})
-    read, size = source.reader(Want("columns", only=only)), 256 if source.traits.code else _BLOCK
+    read = source.reader(Want("columns", only=only))
+    size = 256 if source.traits.code else _BLOCK
     for start in range(0, source.size, size):
         rows = np.arange(start, min(start + size, source.size))
         columns = keep_fields(read(rows, first_visit(rows)), only)
@@ -63,11 +64,10 @@ def read_keys(source: Source, by: object, relative: bool) -> Iterator[Array]:
         if keys.ndim != 1 or np.ndim(keys[0]):
             raise ValueError(f"by must give each row one value, but gives {block[0]!r:.60}.")
         # pandas' NA can't be compared, so objects are looked at one by one.
-        absent = (
-            [v is None or (v == v) is not True for v in _plain(keys)]
-            if keys.dtype == object
-            else keys != keys
-        )
+        if keys.dtype == object:
+            absent = [v is None or (v == v) is not True for v in _plain(keys)]
+        else:
+            absent = keys != keys
         if np.any(absent):
             row = start + np.argmax(absent)
             raise ValueError(f"by has no value for row {row}. Fill it in, or leave the row out.")
@@ -77,12 +77,15 @@ def read_keys(source: Source, by: object, relative: bool) -> Iterator[Array]:
 
 def episode_bounds(source: Source, by: object) -> Array:
     "The row at which each run of equal values starts, and then the end."
-    bounds, start, last = [np.zeros(1, np.int64)], 0, None
+    bounds = [np.zeros(1, np.int64)]
+    start = 0
+    last = None
     for keys in read_keys(source, by, False):
         if start and keys[0] != last:
             bounds.append(np.array([start]))
         bounds.append(np.flatnonzero(keys[1:] != keys[:-1]) + (start + 1))
-        start, last = start + len(keys), keys[-1]
+        start = start + len(keys)
+        last = keys[-1]
     return np.concatenate([*bounds, [source.size]])
 
 

@@ -32,7 +32,8 @@ def _fields(source: Source) -> dict[Path, Any] | None:
 def run_reader(source: Source) -> Reader | None:
     "A reader of columns, if the source is HDF5 data of one layout, or several such end to end, or a part of that."
     if type(source) is Selected:
-        read, select = run_reader(source.inner), source.select
+        read = run_reader(source.inner)
+        select = source.select
         return read and (lambda rows, visit: read(select(rows), visit))
     parts = source.parts if type(source) is Joined else [source]
     if source.traits.pure or None in (found := list(map(_fields, parts))):
@@ -41,7 +42,8 @@ def run_reader(source: Source) -> Reader | None:
     layouts = {frozenset((path, x.dtype, x.shape[1:]) for path, x in f.items()) for f in each}
     if len(layouts) > 1:
         return None
-    firsts, tree = np.cumsum([0, *(part.size for part in parts)]), cast(ArraySource, parts[0]).tree
+    firsts = np.cumsum([0, *(part.size for part in parts)])
+    tree = cast(ArraySource, parts[0]).tree
 
     def columns(rows: Array) -> Any:
         distinct, back = np.unique(rows, return_inverse=True)

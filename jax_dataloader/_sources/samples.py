@@ -37,7 +37,8 @@ class OwnMethods(Source):
     "A dataset that is asked for its rows at every read, so that only its length can go stale."
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset, self.size = dataset, len(dataset)
+        self.dataset = dataset
+        self.size = len(dataset)
 
     def resized(self) -> bool:
         return len(self.dataset) != self.size

@@ -20,7 +20,9 @@ class Spans:
 
 class ListedSpans(Spans):
     def __init__(self, rows: Array, is_pad: Array | None) -> None:
-        self.rows, self.is_pad, (self.size, self.length) = rows, is_pad, rows.shape
+        self.rows = rows
+        self.is_pad = is_pad
+        self.size, self.length = rows.shape
 
     def locate(self, windows: Array) -> tuple[Array, Array | None]:
         return self.rows[windows], None if self.is_pad is None else self.is_pad[windows]
@@ -32,13 +34,16 @@ class Episodes(Spans):
     def __init__(
         self, bounds: Array, length: int, stride: int, pad: tuple[int, int] | None
     ) -> None:
-        self.bounds, self.length, self.stride, self.pad = bounds, length, stride, pad
-        self.before, rows = pad[0] if pad else 0, np.diff(bounds)
+        self.bounds = bounds
+        self.length = length
+        self.stride = stride
+        self.pad = pad
+        self.before = pad[0] if pad else 0
+        rows = np.diff(bounds)
         self.counts = np.maximum(0, (rows + sum(pad or ()) - length) // stride + 1) * (rows > 0)
-        self.firsts = np.append(
-            0, self.counts.cumsum()
-        )  # the number of each episode's first window
-        self.size, self.plain = int(self.firsts[-1]), len(rows) == 1 and not pad
+        self.firsts = np.append(0, self.counts.cumsum())  # each episode's first window
+        self.size = int(self.firsts[-1])
+        self.plain = len(rows) == 1 and not pad
         # By episode: where window 0 would start, if all windows were in it; its first row; its last.
         starts = bounds[:-1] - self.before - self.firsts[:-1] * stride
         self.table = np.stack([starts, bounds[:-1], bounds[1:] - 1])

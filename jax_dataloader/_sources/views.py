@@ -122,10 +122,12 @@ class Sliced(Wrapper):
 
     def __init__(self, inner: Source, width: int, if_drawn: bool) -> None:
         super().__init__(inner, code=inner.traits.code if if_drawn else "row")
-        self.width, self.try_whole = width, if_drawn
+        self.width = width
+        self.try_whole = if_drawn
 
     def reader(self, want: Want) -> Reader:
-        read, width = self.inner.reader(want), self.width
+        read = self.inner.reader(want)
+        width = self.width
         read_part = self.inner.reader(want.unstacked())
 
         def reader(rows: Array, visit: Visit | None) -> Any:

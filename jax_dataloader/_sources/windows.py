@@ -55,7 +55,10 @@ class Windows(Source):
     "Each row is the inner rows that `spans` names."
 
     def __init__(self, inner: Source, spans: Spans) -> None:
-        self.inner, self.spans, self.size, self.length = inner, spans, spans.size, spans.length
+        self.inner = inner
+        self.spans = spans
+        self.size = spans.size
+        self.length = spans.length
         below = inner.traits
         self.traits = Traits(pure=below.pure, files=below.files, code=below.code and "steps")
 
@@ -66,7 +69,8 @@ class Windows(Source):
     @property
     def arrays(self) -> Any:
         "Windows of arrays are arrays themselves, with strides that overlap."
-        spans, inner = self.spans, self.inner.arrays
+        spans = self.spans
+        inner = self.inner.arrays
         if inner is None or not (isinstance(spans, Episodes) and spans.plain):
             return None
 
@@ -81,14 +85,16 @@ class Windows(Source):
         if (arrays := self.arrays) is not None:
             take = tree_reader(arrays, partial(gatherer, batch_size=want.batch_size))
             return (lambda rows, at: unstack(take(rows, at))) if want.form == "samples" else take
-        length, locate = self.length, self.spans.locate
+        length = self.length
+        locate = self.spans.locate
         inner = Want(
             "columns", batch_size=want.batch_size * length, only=want.only, private=want.private
         )
         read = run_reader(self.inner) or self.inner.reader(inner)
 
         def reader(rows: Array, visit: Visit | None) -> Any:
-            (within, is_pad), count = locate(rows), len(rows)
+            within, is_pad = locate(rows)
+            count = len(rows)
             columns = read(within.ravel(), visit and visit.spread(np.full(count, length), length))
             if type(columns) is dict and all(type(x) is np.ndarray for x in columns.values()):
                 # The usual case, where walking the tree would take as long as a small batch.
@@ -121,22 +127,20 @@ class Windows(Source):
         bounds = np.unique(cast(Episodes, self.spans).starting_before(inner.bounds))
 
         def scan(chunk: int, skip: int, size: int) -> Iterator[Piece]:
-            first, stop = int(bounds[chunk]) + skip, int(bounds[chunk + 1])
-            return (
-                self._scan(inner, first, stop, size)
-                if inner.threads
-                else iter([(self, np.arange(first, stop))])
-            )
+            first = int(bounds[chunk]) + skip
+            stop = int(bounds[chunk + 1])
+            if inner.threads:
+                return self._scan(inner, first, stop, size)
+            return iter([(self, np.arange(first, stop))])
 
         return Chunks(bounds, scan, None, inner.threads)
 
     def _scan(self, inner: Chunks, first: int, stop: int, size: int) -> Iterator[Piece]:
-        ends, stride = (
-            self.spans.locate(np.array([first, stop - 1]))[0],
-            cast(Episodes, self.spans).stride,
-        )
+        ends = self.spans.locate(np.array([first, stop - 1]))[0]
+        stride = cast(Episodes, self.spans).stride
         start = end = int(ends[0, 0])  # the inner rows that are held
-        pieces, held = inner.span(start, int(ends[1, -1]) + 1, size * stride), deque[Source]()
+        pieces = inner.span(start, int(ends[1, -1]) + 1, size * stride)
+        held = deque[Source]()
         for window in range(first, stop, size):
             within, is_pad = self.spans.locate(np.arange(window, min(window + size, stop)))
             while end <= within[-1, -1] or start + held[0].size <= within[0, 0]:

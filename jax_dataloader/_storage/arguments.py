@@ -35,8 +35,10 @@ class Storage:
         self.limit = check_optional_int(
             "cache_bytes", int(cache_bytes or 0) if whole else cache_bytes
         )
-        self.options, self.folder = dict(options or {}), None if cache is None else os.fspath(cache)
-        self.retries, self.caches = Retries(retry_for), dict[str, Cache]()
+        self.options = dict(options or {})
+        self.folder = None if cache is None else os.fspath(cache)
+        self.retries = Retries(retry_for)
+        self.caches = dict[str, Cache]()
 
     def cache_in(self, folder: str | None) -> Cache | None:
         if folder and folder not in self.caches:
@@ -50,9 +52,10 @@ class Storage:
         """The URL and options for fsspec, and the folder to cache in. fsspec's own caches are replaced,
         as they aren't safe across threads and don't see a file change."""
         kind, _, rest = url.partition("::")
-        settings = (
-            {**self.options, **self.options.get(kind, {})} if kind in _FSSPEC_CACHES else None
-        )
+        if kind in _FSSPEC_CACHES:
+            settings = {**self.options, **self.options.get(kind, {})}
+        else:
+            settings = None
         if settings is None or not rest or settings.get("compression"):
             return url, self.options, self.folder
         folder = settings.get("cache_storage")

@@ -26,13 +26,15 @@ from jax_dataloader._storage.private import make_private_folder, open_private
 _PAGE, _PAGES = 128 << 10, 8  # the bytes of a page, and the pages of a block
 _SUM = 8  # the bytes of a checksum
 _HEADER = _SUM * _PAGES
+_COUNT_BYTES = 64  # room for the file that holds the count
 _writers = threading.Lock()  # so that a process's threads don't all poll the lock file
 _OWN = re.compile(r"[0-9a-f]{32}\.(\d+|whole|part)")
 Fetch: TypeAlias = Callable[[int, int], bytes]  # a range of a file's bytes
 
 
 def _checksums(key: str, pages: range, data: memoryview) -> list[bytes]:
-    digest, seed = require("xxhash", "files").xxh3_64_digest, int(key[:16], 16)
+    digest = require("xxhash", "files").xxh3_64_digest
+    seed = int(key[:16], 16)
     return [digest(data[i * _PAGE :][:_PAGE], seed ^ page) for i, page in enumerate(pages)]
 
 
@@ -66,20 +68,25 @@ class Cache:
             return count if check == -count else None
         return None
 
+    def _evict(self, size: int) -> int:
+        "Count the files, and if `size` more bytes don't fit, remove the oldest. Gives what is left."
+        with os.scandir(self.folder) as entries:
+            own = {entry.path: entry.stat() for entry in entries if _OWN.fullmatch(entry.name)}
+        used = sum(stat.st_size for stat in own.values())
+        if used + size <= self.limit - _COUNT_BYTES:
+            return used
+        for path in sorted(own, key=lambda path: own[path].st_mtime):
+            if used + size <= 0.9 * self.limit - _COUNT_BYTES:
+                break
+            os.remove(path)
+            used -= own[path].st_size
+        return used
+
     def _make_room(self, size: int) -> None:
         "Count in `size` more bytes. If they don't fit, remove the oldest tenth."
-        if (used := self._used()) is None or used + size > self.limit - 64:
-            with os.scandir(self.folder) as entries:
-                own = sorted(
-                    (e.stat().st_mtime, e.stat().st_size, e.path)
-                    for e in entries
-                    if _OWN.fullmatch(e.name)
-                )
-            used = sum(length for _, length, _ in own)
-            for _, length, path in own if used + size > self.limit - 64 else ():
-                if used + size > 0.9 * self.limit - 64:
-                    os.remove(path)
-                    used -= length
+        used = self._used()
+        if used is None or used + size > self.limit - _COUNT_BYTES:
+            used = self._evict(size)
         with open(os.open(f"{self.folder}/used", os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
             file.write(b"%24d %24d" % (used + size, -used - size))
 
@@ -96,7 +103,9 @@ class Cache:
 
         if missing():
             with _writers, self._locked():
-                if (total := sum((needed := missing()).values())) > self.limit - 64:
+                needed = missing()
+                total = sum(needed.values())
+                if total > self.limit - _COUNT_BYTES:
                     raise OSError(errno.ENOSPC, f"it doesn't fit into cache_bytes={self.limit:,}")
                 self._make_room(total)
                 for path, size in needed.items():
@@ -145,7 +154,7 @@ class Cache:
         low = wanted.start * _PAGE
         out = np.empty(min(wanted.stop * _PAGE, size) - low, np.uint8).data
         missing = [page for each in _by_block(wanted, out) for page in self._load(key, *each)]
-        for first, end in consecutive(np.array(missing)) if missing else ():
+        for first, end in consecutive(np.array(missing)):
             data = memoryview(fetch(first * _PAGE, min(end * _PAGE, size)))
             if len(data) == len(out):
                 out = data
@@ -157,7 +166,8 @@ class Cache:
 
     def whole(self, key: str, size: int, fetch: Fetch, renew: bool = False) -> str:
         "The path of a plain copy, for a format that has checksums of its own."
-        path, partial = f"{self.folder}/{key}.whole", f"{self.folder}/{key}.part"
+        path = f"{self.folder}/{key}.whole"
+        partial = f"{self.folder}/{key}.part"
         if renew or not os.path.exists(path):
             with self._locked(f"lock-{key[:2]}"):
                 if renew or not os.path.exists(path):

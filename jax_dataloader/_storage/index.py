@@ -11,15 +11,17 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jax_dataloader._base.checks import require
 from jax_dataloader._base.failures import Failure, attempt, is_damage
 from jax_dataloader._base.secrets import without_passwords, without_secrets
 from jax_dataloader._base.threads import in_threads
-from jax_dataloader._formats.format import Entry, Format
 from jax_dataloader._storage.private import make_private_folder, open_private
 from jax_dataloader._storage.storage import File, Store, threads_for
+
+if TYPE_CHECKING:
+    from jax_dataloader._formats.format import Entry, Format
 
 _MARK = "jax_dataloader index"
 
@@ -32,7 +34,10 @@ class Index:
     "The index at a store's `root`. If the user has `given` it, a failure to write it is warned of."
 
     def __init__(self, store: Store, given: bool) -> None:
-        self.fs, self.path, self.local, self.given = store.fs, store.root, store.local, given
+        self.fs = store.fs
+        self.path = store.root
+        self.local = store.local
+        self.given = given
         self.holds_passwords = False  # as the first release wrote them; it is then written again
 
     @classmethod
@@ -68,7 +73,8 @@ class Index:
         entries = {
             key: value for key, value in {**self._load(), **changes}.items() if value is not None
         }
-        text, local = json.dumps({_MARK: entries}).encode(), self.local
+        text = json.dumps({_MARK: entries}).encode()
+        local = self.local
         unfinished = f"{posixpath.dirname(self.path)}/.{os.urandom(8).hex()}.tmp"
         try:
             if local:
@@ -76,8 +82,9 @@ class Index:
             else:  # an object appears whole or not at all
                 self.fs.pipe_file(self.path, text)
         except OSError as error:
-            with suppress(OSError):
-                os.remove(unfinished) if local else None
+            if local:
+                with suppress(OSError):
+                    os.remove(unfinished)
             if self.given:
                 warnings.warn(
                     "The index can't be written, so the files will be counted again: "
@@ -100,7 +107,9 @@ class Index:
 
     def entries(self, files: list[File], reader: Format, skip: bool = False) -> list[Entry]:
         "Each file's entry, counted now if it is missing or stale. With `skip`, a bad file's is an `error`."
-        saved, found, uncounted = self._load(), {}, {}
+        saved = self._load()
+        found = {}
+        uncounted = {}
         for file in files:
             key = f"{reader.identity} {file.key}"
             record: Any = saved.get(key) if file.version and file.size else None
@@ -118,7 +127,8 @@ class Index:
                     found[file] = entry
                     continue
                 record = [file.size, file.version, json.loads(json.dumps(entry))]
-                counted[key], found[file] = [*record, _checksum(record)], record[2]
+                counted[key] = [*record, _checksum(record)]
+                found[file] = record[2]
         finally:  # what was counted before an error or Ctrl-C is kept
             if counted or self.holds_passwords:
                 self._save(counted)

@@ -111,7 +111,8 @@ DOCUMENTS = ("", "md", "txt", "rst", "py", "ipynb", "log", "yaml", "yml")  # suf
 
 def _glob(store: Store, pattern: str) -> Iterator[tuple[str, Info]]:
     "What a pattern matches, with the files of the folders among that."
-    parts, wild = pattern.rstrip("/").split("/"), re.compile(r"[*\[]" if store.web else r"[*?\[]")
+    parts = pattern.rstrip("/").split("/")
+    wild = re.compile(r"[*\[]" if store.web else r"[*?\[]")
     # A folder that exists is taken literally, as a working directory with a `[` must be.
     first = next(
         i
@@ -119,7 +120,8 @@ def _glob(store: Store, pattern: str) -> Iterator[tuple[str, Info]]:
         if i == len(parts) - 1
         or (wild.search(part) and ("*" in part or not is_folder(store, "/".join(parts[: i + 1]))))
     )
-    root, rest = "/".join(parts[:first]), parts[first:]
+    root = "/".join(parts[:first])
+    rest = parts[first:]
     if not any(map(wild.search, rest)) or (store.local and not os.path.isdir(root or "/")):
         return
     # A glob that spells out a hidden name asks for it.

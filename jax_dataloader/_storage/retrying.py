@@ -33,7 +33,8 @@ class Retries:
     "One dataset's patience."
 
     def __init__(self, seconds: float) -> None:
-        self.seconds, self.warned = seconds, -math.inf
+        self.seconds = seconds
+        self.warned = -math.inf
 
     def _warn(self, url: str, cause: str) -> None:
         if (now := time.monotonic()) > self.warned + _WARN_EVERY:

@@ -61,7 +61,8 @@ def _version(info: Mapping[str, Any]) -> str:
 
 def common_folder(paths: Sequence[str]) -> str:
     "Unlike `commonpath`, this leaves URLs as they are."
-    low, high = min(paths), max(paths)
+    low = min(paths)
+    high = max(paths)
     same = next((i for i, (a, b) in enumerate(zip(low, high)) if a != b), len(low))
     return posixpath.dirname(low[:same])
 
@@ -81,9 +82,10 @@ def _with_defaults(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
 
 def describe_cause(error: Exception) -> str:
     "An HTTP file system reports any failure as a missing file, with the true one as its cause."
-    error = (
-        cast(Exception, error.__cause__ or error) if isinstance(error, FileNotFoundError) else error
-    )
+    if isinstance(error, FileNotFoundError):
+        error = cast(Exception, error.__cause__ or error)
+    else:
+        error = error
     return without_secrets(f"{type(error).__name__}: {error}").removesuffix(": ")
 
 
@@ -94,10 +96,8 @@ class Store:
         self.storage = storage or Storage()
         if not isinstance(url, str | os.PathLike):
             raise TypeError(f"A path must be a string or a Path, but got {url!r:.60}.")
-        (url, options, folder), fsspec = (
-            self.storage.resolve(os.fspath(url)),
-            require("fsspec", "files"),
-        )
+        url, options, folder = self.storage.resolve(os.fspath(url))
+        fsspec = require("fsspec", "files")
         self.fs, root = fsspec.core.url_to_fs(url, **_with_defaults(url, options))
         self.root: str = root
         self.local = is_a(self.fs, "fsspec.implementations.local", "LocalFileSystem")
@@ -202,7 +202,8 @@ class File(NamedTuple):
     @property
     def relative(self) -> str:
         "Its path under the folder that was given, or under the part of a pattern that is one."
-        path, root = without_secrets(self.path), without_secrets(self.store.root).rstrip("/")
+        path = without_secrets(self.path)
+        root = without_secrets(self.store.root).rstrip("/")
         return path[len(common_folder([path, f"{root}/"])) :].lstrip("/")
 
     @property
@@ -263,7 +264,8 @@ class File(NamedTuple):
 
     def open(self, start: int = 0, stop: int | None = None) -> BinaryIO:
         "Its bytes, decompressed. `stop` says where reading is expected to end."
-        compression, most = self.compression, 256 << 10 if self.local else 2 << 20
+        compression = self.compression
+        most = 256 << 10 if self.local else 2 << 20
         size = most if stop is None or compression else max(min(stop - start, most), 512)
         stream: Any = io.BufferedReader(Handle(self, start), size)
         if compression == "zstd":  # fsspec's choice may take a cut file for a whole one
@@ -280,8 +282,10 @@ class Handle(io.RawIOBase):
     "A file object that asks for each range of bytes anew."
 
     def __init__(self, file: File, position: int = 0) -> None:
-        self.file, self.position = file, position
-        self.ahead, self.ahead_start = memoryview(b""), 0
+        self.file = file
+        self.position = position
+        self.ahead = memoryview(b"")
+        self.ahead_start = 0
 
     def readable(self) -> bool:
         return True
@@ -295,15 +299,15 @@ class Handle(io.RawIOBase):
 
     def fetch_ahead(self, start: int, stop: int) -> None:
         "Get these bytes in one request, since they will be read in many pieces."
-        self.ahead, self.ahead_start = (
-            memoryview(self.file.view(start, min(stop, self.file.size))),
-            start,
-        )
+        self.ahead = memoryview(self.file.view(start, min(stop, self.file.size)))
+        self.ahead_start = start
 
     def _next(self, size: int) -> bytes | memoryview:
-        start, end = self.position, self.file.size
+        start = self.position
+        end = self.file.size
         stop = max(start, end if size < 0 else min(start + size, end))
-        self.position, first = stop, self.ahead_start
+        self.position = stop
+        first = self.ahead_start
         if first <= start and stop <= first + len(self.ahead):
             return self.ahead[start - first : stop - first]
         return self.file.view(start, stop)

@@ -55,11 +55,14 @@ def window(
     left: int,
     shape: tuple[int, int],
 ) -> Crop:
-    y0, y1 = max(top, 0), min(top + shape[0], scaled[0])
-    x0, x1 = max(left, 0), min(left + shape[1], scaled[1])
+    y0 = max(top, 0)
+    y1 = min(top + shape[0], scaled[0])
+    x0 = max(left, 0)
+    x1 = min(left + shape[1], scaled[1])
     if y0 >= y1 or x0 >= x1:  # all padding
         return Crop(Box(0, 0, 1, 1), shape, (slice(0), slice(0)))
-    (height, width), (rows, columns) = image, scaled
+    height, width = image
+    rows, columns = scaled
     box = Box(y0 * height / rows, x0 * width / columns, y1 * height / rows, x1 * width / columns)
     if (y1 - y0, x1 - x0) == shape:
         return Crop(box, shape)
@@ -82,11 +85,14 @@ def random_box(
     for i in range(2, len(draws) - 1, 2):
         area = height * width * (scale[0] + (scale[1] - scale[0]) * draws[i])
         aspect = ratio[0] * (ratio[1] / ratio[0]) ** draws[i + 1]
-        rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        rows = round(math.sqrt(area / aspect))
+        columns = round(math.sqrt(area * aspect))
         if 0 < rows <= height and 0 < columns <= width:
-            top, left = int(draws[0] * (height - rows + 1)), int(draws[1] * (width - columns + 1))
+            top = int(draws[0] * (height - rows + 1))
+            left = int(draws[1] * (width - columns + 1))
             return Box(top, left, top + rows, left + columns)
     rows = max(1, min(height, round(width / ratio[0])))
     columns = max(1, min(width, round(height * ratio[1])))
-    top, left = (height - rows) // 2, (width - columns) // 2
+    top = (height - rows) // 2
+    left = (width - columns) // 2
     return Box(top, left, top + rows, left + columns)

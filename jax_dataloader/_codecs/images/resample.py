@@ -41,9 +41,11 @@ def nearest(image: Array, box: Box, out: Array) -> None:
 
 def resample(image: Array, box: Box, out: Array) -> None:
     "Resize a box of `image` into `out`. Both have a channel axis."
-    cv2, (rows, columns) = opencv(), out.shape[:2]
+    cv2 = opencv()
+    rows, columns = out.shape[:2]
     y0, x0, y1, x1 = edges = box.pixels(*image.shape[:2])
-    image, exact = image[y0:y1, x0:x1], edges == box
+    image = image[y0:y1, x0:x1]
+    exact = edges == box
     if exact and image.shape == out.shape:
         out[...] = image
         return
@@ -59,14 +61,19 @@ def resample(image: Array, box: Box, out: Array) -> None:
         resample(image.astype(float), box.moved(-y0, -x0), wide)
         out[...] = wide.round() if out.dtype.kind in "biu" else wide
         return
-    top, left = box.top - y0, box.left - x0
-    down, across = (box.bottom - box.top) / rows, (box.right - box.left) / columns
+    top = box.top - y0
+    left = box.left - x0
+    down = (box.bottom - box.top) / rows
+    across = (box.right - box.left) / columns
     halved = False
     while down >= 2 or across >= 2:
-        fy, fx = 0.5 if down >= 2 else 1, 0.5 if across >= 2 else 1
+        fy = 0.5 if down >= 2 else 1
+        fx = 0.5 if across >= 2 else 1
         image = cv2.resize(image, None, None, fx, fy, cv2.INTER_AREA)
-        top, down = top * fy, down * fy
-        left, across = left * fx, across * fx
+        top = top * fy
+        down = down * fy
+        left = left * fx
+        across = across * fx
         exact = False
         halved = True
     if min(down, across) > 1.7:  # the taps are about 1, 2, 1, for which there is a quicker kernel
@@ -95,8 +102,10 @@ def mirror(image: Array) -> None:
 def cut_windows(images: Array, tops: Array, lefts: Array, shape: tuple[int, int]) -> Array:
     "One window of each image of a batch, in one gather. Outside the images it has zeros."
     count, height, width, channels = images.shape
-    above, before = max(0, -int(tops.min())), max(0, -int(lefts.min()))
-    rows, columns = max(height, int(tops.max()) + shape[0]), max(width, int(lefts.max()) + shape[1])
+    above = max(0, -int(tops.min()))
+    before = max(0, -int(lefts.min()))
+    rows = max(height, int(tops.max()) + shape[0])
+    columns = max(width, int(lefts.max()) + shape[1])
     if (above + rows, before + columns) != (height, width):
         padded = np.zeros((count, above + rows, before + columns, channels), images.dtype)
         padded[:, above : above + height, before : before + width] = images

@@ -89,8 +89,10 @@ class ImageTransform(Transform):
             flat = values.ndim == 3
             if (done := self.batch(values[..., None] if flat else values, draws)) is not None:
                 return done[..., 0] if flat else done
-        images, results = unstack(values), list[Array]()
-        batch, in_batch = np.empty(0), 0
+        images = unstack(values)
+        results = list[Array]()
+        batch = np.empty(0)
+        in_batch = 0
         for i, (image, numbers) in enumerate(zip(images, draws.tolist())):
             try:
                 picture = open_picture(image, self.mode, self.exif)

@@ -48,13 +48,16 @@ def _candidates() -> Iterator[str]:
 @cache
 def turbo_library() -> ctypes.CDLL | None:
     "`None` if there is no TurboJPEG 3."
-    pointer, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    pointer = ctypes.c_void_p
+    size = ctypes.c_size_t
+    number = ctypes.c_int
     for path in _candidates():
         with suppress(OSError, AttributeError):
             # Calls that take microseconds keep the GIL: getting it back would take longer.
             library = ctypes.PyDLL(path)
             library.tj3Decompress8 = ctypes.CDLL(path).tj3Decompress8  # type: ignore[attr-defined]
-            library.tj3Init.restype, library.tj3GetErrorStr.restype = pointer, ctypes.c_char_p
+            library.tj3Init.restype = pointer
+            library.tj3GetErrorStr.restype = ctypes.c_char_p
             library.tj3DecompressHeader.argtypes = pointer, ctypes.c_char_p, size
             library.tj3Decompress8.argtypes = (
                 pointer,
@@ -72,7 +75,8 @@ class Decompressor:
     "One thread's handle."
 
     def __init__(self, library: ctypes.CDLL) -> None:
-        self.library, self.handle = library, ctypes.c_void_p(library.tj3Init(1))
+        self.library = library
+        self.handle = ctypes.c_void_p(library.tj3Init(1))
         weakref.finalize(self, library.tj3Destroy, self.handle).atexit = False
 
     @staticmethod
@@ -85,7 +89,8 @@ class Decompressor:
 
     def header(self, data: bytes) -> tuple[int, int] | None:
         "The height and width; or `None` for a file that is left to Pillow, such as one in CMYK."
-        get, handle = self.library.tj3Get, self.handle
+        get = self.library.tj3Get
+        handle = self.handle
         if self.library.tj3DecompressHeader(handle, data, len(data)):
             _local.decompressor = None  # a failure can leave the handle in the middle of a file
             return None
@@ -108,7 +113,9 @@ class Decompressor:
         After any complaint the result is `None`. TurboJPEG calls a fatal error a warning if a warning
         came first, and has then left the pixels unwritten.
         """
-        library, handle, (top, left, bottom, right) = self.library, self.handle, edges
+        library = self.library
+        handle = self.handle
+        top, left, bottom, right = edges
         left -= left % (_BLOCK_WIDTHS[self.subsampling] // reduction)
         out = np.empty((bottom - top, right - left, channels), np.uint8)
         # Fast upsampling stays off: with a region, the wheel's build gives wrong pixels, or crashes.

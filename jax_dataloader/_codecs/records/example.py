@@ -52,9 +52,8 @@ def example_type() -> Any:
         require(f"google.protobuf.{name}", "records")
         for name in ("descriptor_pb2", "descriptor_pool", "message_factory", "text_format")
     )
-    (pool := pools.DescriptorPool()).Add(
-        text.Parse(_DECLARATION, descriptors.FileDescriptorProto())
-    )
+    pool = pools.DescriptorPool()
+    pool.Add(text.Parse(_DECLARATION, descriptors.FileDescriptorProto()))
     return factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
 
 
@@ -62,7 +61,9 @@ class Examples:
     "Some parsed records."
 
     def __init__(self, records: list[Any]) -> None:
-        parse, self.maps, self.sequences = example_type().FromString, [], False
+        parse = example_type().FromString
+        self.maps = []
+        self.sequences = False
         for record in records:
             if not isinstance(record, bytes):
                 raise TypeError(
@@ -99,7 +100,8 @@ class Examples:
             )
         kind = kinds.pop() if kinds else "int64"
         lists = [getattr(feature, kind).value for feature in features]
-        counts, dtype = np.fromiter(map(len, lists), np.int64), object if kind == "bytes" else kind
+        counts = np.fromiter(map(len, lists), np.int64)
+        dtype = object if kind == "bytes" else kind
         if kind != "bytes" and counts.sum() > 16 * len(counts):
             return np.concatenate([np.asarray(values, dtype) for values in lists]), counts
         return np.fromiter(itertools.chain.from_iterable(lists), dtype), counts
@@ -107,7 +109,8 @@ class Examples:
 
 def shaped(name: str, values: Array, counts: Array, shape: Shape) -> Array | Ragged | Column:
     "A column whose rows have that shape. With a -1 in it, the column is a list in every batch."
-    cells, free = abs(math.prod(shape)), -1 in shape
+    cells = abs(math.prod(shape))
+    free = -1 in shape
     if (wrong := counts % max(cells, 1) != 0 if free else counts != cells).any():
         raise ValueError(
             f"the feature {name!r} has {counts[wrong][0]} values, which don't fit the shape {shape}."
@@ -119,11 +122,9 @@ def shaped(name: str, values: Array, counts: Array, shape: Shape) -> Array | Rag
     if shape[0] == -1 and not objects:
         return Ragged(values.reshape(-1, *shape[1:]), counts // cells)
     rows = [row.reshape(shape) for row in np.split(values, counts.cumsum()[:-1])]
-    return (
-        Column([row.tolist() for row in rows], as_list=True)
-        if objects
-        else Column(rows, lists="apart")
-    )
+    if objects:
+        return Column([row.tolist() for row in rows], as_list=True)
+    return Column(rows, lists="apart")
 
 
 class Parser(Transform):

@@ -39,8 +39,13 @@ class Leaf:
         encoding: str = "none",
         classes: int | None = None,  # If it is a label
     ) -> None:
-        self.path, self.key, self.outer, self.shape = path, "/".join(path), outer, shape
-        self.dtype, self.encoding, self.classes = dtype, encoding, classes
+        self.path = path
+        self.key = "/".join(path)
+        self.outer = outer
+        self.shape = shape
+        self.dtype = dtype
+        self.encoding = encoding
+        self.classes = classes
 
     def column(self, examples: Examples) -> Any:
         if self.encoding != "none":
@@ -130,11 +135,10 @@ class ParseFeatures(Parser):
         fields = features.get("featuresDict", {}).get("features", {})
         for name in set(columns or ()) - fields.keys():
             raise ValueError(f"There is no feature {name!r}. The features are {sorted(fields)}.")
-        self.tree = (
-            {name: _tree(fields[name], (name,), ()) for name in columns}
-            if columns
-            else _tree(features, (), ())
-        )
+        if columns:
+            self.tree = {name: _tree(fields[name], (name,), ()) for name in columns}
+        else:
+            self.tree = _tree(features, (), ())
 
     def __repr__(self) -> str:
         return "TFDSDataset"

@@ -14,11 +14,14 @@ def best_fit(lengths: Array, capacity: int) -> tuple[Array, Array]:
     documents = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
     gaps: list[int] = []  # the distinct amounts of room left, in order
     rows_with: dict[int, list[int]] = {}
-    homes, count = [], 0
+    homes = []
+    count = 0
     for length in lengths[documents].tolist():
         i = bisect_left(gaps, length)
         if i == len(gaps):
-            gap, row, count = capacity, count, count + 1
+            gap = capacity
+            row = count
+            count = count + 1
         else:
             gap = gaps[i]
             row = rows_with[gap].pop()

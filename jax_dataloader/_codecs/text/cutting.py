@@ -17,21 +17,24 @@ class Cut:
 
     def __call__(self, windows: Array) -> dict[str, Array]:
         "The fields of rows, from `length + 1` tokens for each."
-        count, length = len(windows), self.length
+        count = len(windows)
+        length = self.length
         if not np.can_cast(windows.dtype, np.int32):
             for token in windows.min(initial=0), windows.max(initial=0):
                 if not -(2**31) <= token < 2**31:
                     raise ValueError(
                         f"it has the token {token}, which is past int32. Is dtype right?"
                     )
-        inputs, targets = windows[:, :-1].astype(np.int32), windows[:, 1:].astype(np.int32)
+        inputs = windows[:, :-1].astype(np.int32)
+        targets = windows[:, 1:].astype(np.int32)
         starts = np.zeros(count * length + 1, bool)  # of segments
         if self.eos_token_id is not None:
             np.equal(inputs.ravel(), self.eos_token_id, out=starts[1:])
             targets.ravel()[np.flatnonzero(starts[1:])] = self.ignore_index
         starts[::length] = True
         bounds = np.flatnonzero(starts)
-        firsts, lengths = bounds[:-1], bounds[1:] - bounds[:-1]
+        firsts = bounds[:-1]
+        lengths = bounds[1:] - bounds[:-1]
         numbers = np.arange(1, len(bounds)) - bounds.searchsorted(firsts - firsts % length)
         positions = (firsts % length).astype(np.int32).repeat(lengths).reshape(count, length)
         np.subtract(np.arange(length, dtype=np.int32), positions, out=positions)

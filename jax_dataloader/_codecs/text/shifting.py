@@ -169,7 +169,8 @@ class Shift:
             raise TypeError(
                 "Each sample must be a flat sequence of integer tokens, or a dict with one as 'input_ids'."
             )
-        tokens, lengths = cast(Array, found.values), found.lengths
+        tokens = cast(Array, found.values)
+        lengths = found.lengths
         lasts = _last_places(lengths)
         end_token = self.pad_token_id if self.eos_token_id is None else self.eos_token_id
         targets = np.roll(_holding(tokens, end_token, self.ignore_index, copy=False), -1)
@@ -184,12 +185,11 @@ class Shift:
             self._refuse_unused_masks(columns, targets, lengths)
         inputs = _holding(tokens, self.pad_token_id)
         if not self.append_eos:
-            inputs, targets, lengths = (
-                np.delete(inputs, lasts),
-                np.delete(targets, lasts),
-                self.lengths(lengths),
-            )
-        self._warn_of_no_targets(kept := truncate(Ragged(targets, lengths), limit))
+            inputs = np.delete(inputs, lasts)
+            targets = np.delete(targets, lasts)
+            lengths = self.lengths(lengths)
+        kept = truncate(Ragged(targets, lengths), limit)
+        self._warn_of_no_targets(kept)
         return truncate(Ragged(inputs, lengths), limit), kept
 
     def lengths(self, tokens: Array) -> Array:

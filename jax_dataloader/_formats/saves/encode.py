@@ -71,19 +71,24 @@ def _dtype(values: Array) -> str:
 
 def _flat(values: Array, shapes: Array) -> tuple[list[pa.Array], Field]:
     "Rows of these shapes, whose values lie end to end."
-    rank, varies = shapes.shape[1], bool((shapes != shapes[0]).any())
+    rank = shapes.shape[1]
+    varies = bool((shapes != shapes[0]).any())
     field = Field(_dtype(values), rank, rank > 1, None if varies else shapes[0].tolist(), varies)
     arrays = [_lists(_numbers(values), shapes.prod(1)) if rank else _numbers(values)]
-    return arrays + [_lists(_numbers(shapes), np.full(len(shapes), rank))] * (rank > 1), field
+    if rank > 1:
+        arrays.append(_lists(_numbers(shapes), np.full(len(shapes), rank)))
+    return arrays, field
 
 
 def _nested(ragged: Ragged, typed: bool) -> tuple[list[pa.Array], Field]:
     "Lists of lists. Unless they are `typed`, lists that are all empty say nothing of their numbers."
     import pyarrow as pa
 
-    levels, values = list[Array](), cast(Any, ragged)
+    levels = list[Array]()
+    values = cast(Any, ragged)
     while (inner := as_ragged(values, ())) is not None:
-        levels, values = [*levels, inner.lengths], inner.values
+        levels = [*levels, inner.lengths]
+        values = inner.values
     known = bool(typed or len(values))
     array = _numbers(values) if known else pa.nulls(0)
     for lengths in reversed(levels):
@@ -99,7 +104,10 @@ def _python(values: list[Any]) -> tuple[list[pa.Array], Field]:
     import pyarrow as pa
 
     kinds = set(map(type, values))
-    kind = pa.large_string() if kinds == {str} else pa.large_binary() if kinds == {bytes} else None
+    if kinds == {str}:
+        kind = pa.large_string()
+    else:
+        kind = pa.large_binary() if kinds == {bytes} else None
     array = pa.array(values, kind)
     if kind is None and not same_values(values, array.to_pylist()):
         raise ValueError(

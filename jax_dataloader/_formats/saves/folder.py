@@ -29,12 +29,10 @@ class Folder:
     "Nothing is touched until it is `claimed`."
 
     def __init__(self, store: Store, resume: bool) -> None:
-        self.store, self.fs, self.root, self.resume = (
-            store,
-            store.fs,
-            store.root.rstrip("/"),
-            resume,
-        )
+        self.store = store
+        self.fs = store.fs
+        self.root = store.root.rstrip("/")
+        self.resume = resume
         self.url = without_secrets(store.address(self.root))
         self.parts, self.marked = self._look()
 
@@ -78,7 +76,8 @@ class Folder:
             if self.store.local and sys.platform != "win32":
                 import fcntl
 
-                stack.callback(os.close, handle := os.open(self.root, os.O_RDONLY))
+                handle = os.open(self.root, os.O_RDONLY)
+                stack.callback(os.close, handle)
                 try:
                     fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except OSError as error:  # some network file systems have no locks
@@ -94,7 +93,8 @@ class Folder:
             yield
 
     def write(self, name: str, fill: Callable[[BinaryIO], object]) -> None:
-        path, partial = f"{self.root}/{name}", f"{self.root}/{_PARTIAL}"
+        path = f"{self.root}/{name}"
+        partial = f"{self.root}/{_PARTIAL}"
         if self.store.local:
             with open(partial, "wb") as file:
                 fill(file)
@@ -102,9 +102,8 @@ class Folder:
                 os.fsync(file.fileno())
             os.replace(partial, path)
             return
-        with (
-            tempfile.TemporaryDirectory() as scratch
-        ):  # a remote file that is closed early would stay
+        # A remote file that is closed early would stay, so it is written here first.
+        with tempfile.TemporaryDirectory() as scratch:
             with open(f"{scratch}/part", "wb") as file:
                 fill(file)
             if self.fs.async_impl:  # an object appears whole or not at all

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-SAVE_FORMAT, SAVE_KEY, SAVE_SUFFIX = 1, b"jax_dataloader", ".jdl.arrow"
+SAVE_FORMAT = 1
+SAVE_KEY = b"jax_dataloader"
+SAVE_SUFFIX = ".jdl.arrow"
 UNFINISHED = "UNFINISHED.save"  # the file that marks a folder while it is being written
 
 
@@ -50,7 +52,8 @@ class Field:
         "Of the values of both."
         if self == other:
             return self
-        python, numeric = self.python or other.python, [f for f in (self, other) if f.dtype]
+        python = self.python or other.python
+        numeric = [f for f in (self, other) if f.dtype]
         dtypes = [named_dtype(cast(str, field.dtype)) for field in numeric]
         viewed = any(stored_dtype(dtype) != dtype for dtype in dtypes)
         plain = [f for f in (self, other) if f.shape is not None or f.varies or f.python]
@@ -133,7 +136,9 @@ class Layout:
         "A column in the type of all the rows, and its shapes if it is flat."
         import pyarrow as pa
 
-        column, field, shapes = batch[name], self.fields[name], f"{name}.shape"
+        column = batch[name]
+        field = self.fields[name]
+        shapes = f"{name}.shape"
         if (kind := field.arrow_type()) is not None and column.type != kind:
             column.validate(full=True)
             column = column.cast(kind)

@@ -66,17 +66,16 @@ def _batches(table: pa.Table) -> Iterator[pa.RecordBatch]:
 
 
 def _token_column(layout: Layout) -> str | None:
-    name = (
-        layout.structure.get("input_ids")
-        if isinstance(layout.structure, dict)
-        else layout.structure
-    )
+    if isinstance(layout.structure, dict):
+        name = layout.structure.get("input_ids")
+    else:
+        name = layout.structure
     if not isinstance(name, str) or (field := layout.fields[name]).nulls or field.python:
         return None
     empty = field.dtype is None and field.shape == [0]
-    return (
-        name if empty or (field.rank == 1 and named_dtype(field.dtype or "").kind in "iu") else None
-    )
+    if empty or (field.rank == 1 and named_dtype(field.dtype or "").kind in "iu"):
+        return name
+    return None
 
 
 def write_part(sink: BinaryIO, pieces: list[Encoded], facts: Mapping[str, object]) -> None:
@@ -84,8 +83,11 @@ def write_part(sink: BinaryIO, pieces: list[Encoded], facts: Mapping[str, object
     import pyarrow as pa
 
     layout = merged(piece.layout for piece in pieces) if pieces else Layout({}, {})
-    table, tokens = _table(pieces, layout), _token_column(layout)
-    counts, ends, runs = [], [0], []
+    table = _table(pieces, layout)
+    tokens = _token_column(layout)
+    counts = []
+    ends = [0]
+    runs = []
     for batch in _batches(table):
         message = batch.serialize()
         if tokens and len(values := pa.ipc.read_record_batch(message, table.schema)[tokens].values):

@@ -42,7 +42,8 @@ _END_OF_BATCHES = b"\xff\xff\xff\xff\0\0\0\0"
 
 def save_header(file: File) -> Entry:
     "A file's metadata, with its `schema` and the byte at which its batches `start`."
-    pa, head = require("pyarrow", "files"), file.read(0, min(16, file.size))
+    pa = require("pyarrow", "files")
+    head = file.read(0, min(16, file.size))
     start = 16 + int.from_bytes(head[12:], "little")
     if not head.startswith(b"ARROW1") or start > file.size:
         raise ValueError("it is cut short, or is no Arrow file.")
@@ -70,7 +71,8 @@ def record_batches(
     import pyarrow as pa
 
     schema = pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(entry["schema"])))
-    bounds, memory = [entry["start"] + end for end in (0, *entry["ends"])], mapped and file.mapped()
+    bounds = [entry["start"] + end for end in (0, *entry["ends"])]
+    memory = mapped and file.mapped()
     batches = []
     for number in numbers:
         start, stop = bounds[number : number + 2]
@@ -96,7 +98,8 @@ class _SavedColumn:
     def __init__(self, batches: list[pa.RecordBatch], layout: Layout, name: str) -> None:
         self.field = field = layout.fields[name]
         self.chunks, shapes = map(list, zip(*(layout.conform(batch, name) for batch in batches)))
-        self.values, self.width = ColumnReader(self.chunks), math.prod(field.shape or ())
+        self.values = ColumnReader(self.chunks)
+        self.width = math.prod(field.shape or ())
         if field.arrow_type() is None:
             return
         valid = [
@@ -105,13 +108,11 @@ class _SavedColumn:
         ]
         masks = valid if field.nulls else [None] * len(batches)
         self.valid = Pieces(valid) if field.nulls else None
-        self.values, self.dtype = (
-            build_reader(self.chunks, lambda: masks, True),
-            named_dtype(field.dtype or ""),
-        )
-        self.shapes = (
-            build_reader(shapes, lambda: masks, True) if field.flat and field.varies else None
-        )
+        self.values = build_reader(self.chunks, lambda: masks, True)
+        self.dtype = named_dtype(field.dtype or "")
+        self.shapes = None
+        if field.flat and field.varies:
+            self.shapes = build_reader(shapes, lambda: masks, True)
         if isinstance(self.values, Lists) and not field.varies and (field.flat or field.rank == 1):
             self.values.width = self.width
 
@@ -128,7 +129,8 @@ class _SavedColumn:
             raise ValueError("a row has another shape than the file's metadata says.")
 
     def _numbers(self, chunk: Array, position: Array) -> Any:
-        leaf, shape = _viewed(self.values.take(chunk, position), self.dtype), self.field.shape
+        leaf = _viewed(self.values.take(chunk, position), self.dtype)
+        shape = self.field.shape
         if self.shapes:
             shapes = self.shapes.take(chunk, position).tolist()
             return Column(list(map(np.reshape, leaf.tolist(), shapes)), lists="apart")
@@ -151,8 +153,10 @@ class SavedRows(ColumnSource):
     "The rows of some record batches. Each batch is checked when it is first read."
 
     def __init__(self, batches: list[pa.RecordBatch], layout: Layout) -> None:
-        self.batches, self.structure = batches, layout.structure
-        self.starts, self.unchecked = np.cumsum([0, *map(len, batches)]), set(range(len(batches)))
+        self.batches = batches
+        self.structure = layout.structure
+        self.starts = np.cumsum([0, *map(len, batches)])
+        self.unchecked = set(range(len(batches)))
         self.size = int(self.starts[-1])
         self.readers = {
             name: _SavedColumn(batches, layout, name) for name, _ in leaves(self.structure)
@@ -165,12 +169,16 @@ class SavedRows(ColumnSource):
             for reader in self.readers.values():
                 reader.check(number)
             self.unchecked.discard(number)
-        position, structure = rows - self.starts.take(chunk), keep_fields(self.structure, want.only)
+        position = rows - self.starts.take(chunk)
+        structure = keep_fields(self.structure, want.only)
         return tree_map(lambda name, _: self.readers[name].take(chunk, position), structure)
 
 
 class Saved(RandomFormat):
-    suffixes, options, traits, identity = (SAVE_SUFFIX[1:],), ("columns",), IN_COLUMNS, "save"
+    suffixes = (SAVE_SUFFIX[1:],)
+    options = ("columns",)
+    traits = IN_COLUMNS
+    identity = "save"
 
     def __init__(self, columns: list[str] | None = None) -> None:
         self.columns = columns
@@ -186,7 +194,8 @@ class Saved(RandomFormat):
             if file.name == UNFINISHED or cls.claims(file):
                 folders.setdefault(posixpath.dirname(file.path), []).append(file)
         for folder, files in folders.items():
-            store, url = files[0].store, posixpath.dirname(files[0].url)
+            store = files[0].store
+            url = posixpath.dirname(files[0].url)
             if store.fs.exists(f"{folder}/{UNFINISHED}"):
                 raise ValueError(
                     f"The save in {url} is unfinished. Wait for it, or if it was stopped, complete "
