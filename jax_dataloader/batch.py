@@ -26,7 +26,9 @@ _registering = threading.Lock()
 def _register(cls: Any) -> None:
     import jax
 
-    names = ["data", "label", "index", "mask", *["source"] * issubclass(cls, MixedBatch)]
+    names = ["data", "label", "index", "mask"]
+    if issubclass(cls, MixedBatch):
+        names.append("source")
     jax.tree_util.register_dataclass(cls, names, ["bucket_key"])
 
 
@@ -35,7 +37,9 @@ def _shapes(tree: Any) -> Any:
         return is_list(node) and not (node and all(map(is_array, node)))
 
     def shape(leaf: Any, _: Path) -> tuple[int, ...] | None:
-        return None if leaf is None else (len(leaf),) if is_list(leaf) else tuple(np.shape(leaf))
+        if leaf is None:
+            return None
+        return (len(leaf),) if is_list(leaf) else tuple(np.shape(leaf))
 
     return tree_map(shape, tree, is_leaf=is_leaf)
 

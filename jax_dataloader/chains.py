@@ -159,7 +159,8 @@ def _processed(
 ) -> Processed:
     "Small blocks spread slow samples over the workers, and large ones suit batched functions."
     opener.shared.append(work)
-    work.skip, work.where = opener.skip, opener.addresses
+    work.skip = opener.skip
+    work.where = opener.addresses
     small = (per_sample or stream.traits.runs_code) and not any(
         step.batched for step in opener.steps
     )
@@ -190,18 +191,17 @@ def _pack(
 
 def _repeat(opener: Opener, dataset: object) -> Stream:
     stream = repeatable(opener, dataset, "the dataset")
-    return (
-        stream
-        if stream.traits.endless
-        else mix(opener, [stream], Schedule([0], np.ones((1, 1))), None)
-    )
+    if stream.traits.endless:
+        return stream
+    return mix(opener, [stream], Schedule([0], np.ones((1, 1))), None)
 
 
 class _Link:
     "A dataset, and the function that opens it with one more step on top."
 
     def __init__(self, dataset: Any, step: Callable[[Opener, Any], Any]) -> None:
-        self.dataset, self._step = dataset, step
+        self.dataset = dataset
+        self._step = step
 
     def _open(self, opener: Opener) -> Any:
         return self._step(opener, self.dataset)

@@ -84,7 +84,8 @@ class Wrapped(Collate):
     def __init__(self, fn: Callable[[Any], Any], form: Form) -> None:
         check_callable("collate_fn", fn)
         update_wrapper(self, fn, updated=())
-        self.fn, self.form = fn, form
+        self.fn = fn
+        self.form = form
 
     def apply(self, data: Any) -> Any:
         return self.fn(data)
@@ -224,7 +225,8 @@ class Compose(Collate):
             step = as_collate(f"Step {i} of Compose", fn, "batch" if i else "samples")
             for part in step.steps if type(step) is Compose else [step]:
                 self.steps = part.after(self.steps)
-        self.form, self.exact = self.steps[0].form, self.steps[0].exact
+        self.form = self.steps[0].form
+        self.exact = self.steps[0].exact
         self.builtin = all(step.builtin for step in self.steps)
         self.makes_targets = any(step.makes_targets for step in self.steps)
 

@@ -176,7 +176,8 @@ class DataLoader:
         "Make the next `iter()` go on from `state`, with its seed. Also `set_state`."
         self.dataloader.load_state_dict(state, strict=strict)
 
-    get_state, set_state = state_dict, load_state_dict
+    get_state = state_dict
+    set_state = load_state_dict
 
     def close(self) -> None:
         "End the workers, as `with` and garbage collection do. A later epoch starts new ones."

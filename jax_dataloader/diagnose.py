@@ -21,6 +21,7 @@ from ._base.checks import check_int, is_a
 from ._base.tasks import Task
 from ._base.threads import count_cores
 from ._codecs.images.transform import ImageTransform
+from ._columns.joining import take_rows
 from ._columns.tree import dotted, is_array, leaves
 from ._loader.base import BaseDataLoader
 from ._loader.pipeline import Pipeline
@@ -99,7 +100,8 @@ class _Timed(Stage):
             and work.count
             and self.stage.collate.form == "columns"
         ):
-            log["real"], log["cells"] = self.stage.collate.real_cells(work.data)
+            without_filler = take_rows(work.data, np.arange(work.count))
+            log["real"], log["cells"] = self.stage.collate.real_cells(without_filler)
         start = perf_counter()
         result = self.stage(work)
         if isinstance(self.stage, Place):
@@ -135,23 +137,28 @@ class _Timing(_Counting, Stage):
         return list(map(_Timed, remote)), [*map(_Timed, local), self]
 
     def __call__(self, work: Work) -> Work:
-        log, data = work.log, work.data.data if isinstance(work.data, Batch) else work.data
+        log = work.log
+        data = work.data.data if isinstance(work.data, Batch) else work.data
         ids = data.get("segment_ids") if isinstance(data, dict) else None
         if log["cells"]:
             log["cells"] *= work.size / work.count
         elif work.count and is_array(ids):
             ids = np.asarray(ids).reshape(work.size, -1)
-            log["real"], log["cells"] = np.count_nonzero(ids[: work.count]), ids.size
-        log["rows"], log["filled"] = work.count, work.size
+            log["real"] = np.count_nonzero(ids[: work.count])
+            log["cells"] = ids.size
+        log["rows"] = work.count
+        log["filled"] = work.size
         self.totals.update(log)
         return work
 
 
 def _measure(loader: BaseDataLoader, steps: int) -> tuple[Report, Pipeline]:
-    pipeline, batches = loader.rehearse(steps, timing := _Timing())
+    timing = _Timing()
+    pipeline, batches = loader.rehearse(steps, timing)
     if not (shapes := Counter(map(_shapes, batches))):
         raise ValueError("The loader has no batches to diagnose.")
-    totals, padding = timing.totals, None
+    totals = timing.totals
+    padding = None
     if totals["cells"] or (pipeline.options.pad_batches and totals["filled"]):
         padding = 1 - (
             totals["real"] / totals["cells"]
@@ -159,21 +166,23 @@ def _measure(loader: BaseDataLoader, steps: int) -> tuple[Report, Pipeline]:
             else totals["rows"] / totals["filled"]
         )
     seconds = {stage: float(totals[stage]) for stage in ("plan", "read", "collate", "place")}
-    batches = loader.rehearse(steps, counting := _Counting())[1]
+    counting = _Counting()
+    _, batches = loader.rehearse(steps, counting)
     times = [perf_counter(), *(perf_counter() for _ in batches)]
     # Each worker's first batch is start-up, and they arrive together. So do those of a block.
-    skip = (
-        0
-        if pipeline.builtin_only
-        else min(max(1, pipeline.options.num_workers), max(0, len(times) - 2))
-    )
+    if pipeline.builtin_only:
+        skip = 0
+    else:
+        skip = min(max(1, pipeline.options.num_workers), max(0, len(times) - 2))
     rate = sum(counting.rows[skip : len(times) - 1]) / max(times[-1] - times[skip], 1e-9)
     return Report(shapes.total(), rate, seconds, dict(shapes.most_common()), padding, []), pipeline
 
 
 def _shape_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
-    options, plan = pipeline.options, pipeline.plan
-    bucketed, axis = hasattr(options.batch_sampler, "boundaries"), 2 if options.microbatches else 1
+    options = pipeline.options
+    plan = pipeline.plan
+    bucketed = hasattr(options.batch_sampler, "boundaries")
+    axis = 2 if options.microbatches else 1
     trailing = {tuple(shape[axis:] for _, shape in shapes) for shapes in report.shapes}
     widths = pipeline.collate.widths() if pipeline.collate else []
     if len(trailing) > 1 and (not widths or None in widths):
@@ -181,32 +190,29 @@ def _shape_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
         yield f"Batches have {len(trailing)} widths, and jit compiles for each. Pad with {fix} in the collate."
     seen = {shapes[0][1][:axis] for shapes in report.shapes if shapes}
     if len(plan.row_counts() or seen) > 1 and not options.pad_batches:
-        fix = (
-            "pad_batches=True or drop_last=True"
-            if plan.limits
-            else "pad_batches=64, or another multiple"
-        )
+        if plan.limits:
+            fix = "pad_batches=True or drop_last=True"
+        else:
+            fix = "pad_batches=64, or another multiple"
         yield f"The number of rows varies, and jit compiles for each. Pass {fix}."
     if widths and (report.padding or 0) > 0.2:
         fix = "batch_sampler=jdl.BucketBatchSampler(jdl.sequence_lengths(dataset), batch_size)"
         fix = "a larger num_buckets" if bucketed else fix
-        fix = (
-            f"{fix}, or jdl.PackedDataset"
-            if plan.source and not plan.traits.endless
-            else "the dataset's pack"
-        )
+        if plan.source and not plan.traits.endless:
+            fix = f"{fix}, or jdl.PackedDataset"
+        else:
+            fix = "the dataset's pack"
         yield f"{report.padding:.0%} of the cells are padding. Try {fix}."
 
 
 def _speed_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
-    plan, workers, seconds = pipeline.plan, pipeline.parts.workers, report.seconds
-    has_jobs = (
-        bool(pipeline.opener.steps) and not plan.traits.counted
-    )  # a filter or a pack runs in "plan"
-    work, slow = (
-        seconds["read"] + seconds["collate"] + seconds["plan"] * has_jobs,
-        1e-3 * report.steps,
-    )
+    plan = pipeline.plan
+    workers = pipeline.parts.workers
+    seconds = report.seconds
+    # A filter or a pack runs in "plan".
+    has_jobs = bool(pipeline.opener.steps) and not plan.traits.counted
+    work = seconds["read"] + seconds["collate"] + seconds["plan"] * has_jobs
+    slow = 1e-3 * report.steps
     if work > slow and not pipeline.builtin_only:
         transforms = any(
             isinstance(step.transform, ImageTransform) for step in pipeline.opener.steps

@@ -50,7 +50,8 @@ class RowsOfFiles(View, Composable):
     _first = 0  # the row of the files that is this dataset's first
 
     def __init__(self, source: FileSource) -> None:
-        self.files, self._source = [file.url for file in source.listed], source
+        self.files = [file.url for file in source.listed]
+        self._source = source
 
     def _open(self, opener: Opener) -> Source:
         return self._source
@@ -103,11 +104,10 @@ class FileDataset(RowsOfFiles):
             if kind and issubclass(kind, Records):
                 kind.check_listing(listing)
         files = choose_split(groups, split)
-        reader = (
-            choose_format(files, given, options)
-            if read is None
-            else Custom(check_callable("read", read))
-        )
+        if read is None:
+            reader = choose_format(files, given, options)
+        else:
+            reader = Custom(check_callable("read", read))
         source = open_files(files, reader, Index(kept, True) if kept else None, skip)
         rows = dict(zip(source.listed, np.diff(source.firsts).tolist()))
         for listing in () if given else listings:

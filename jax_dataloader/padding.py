@@ -67,11 +67,9 @@ def _innermost(ragged: Array | Ragged) -> Array:
 
 
 def _ones(ragged: Array | Ragged) -> Any:
-    return (
-        Ragged(_ones(ragged.values), ragged.lengths)
-        if isinstance(ragged, Ragged)
-        else np.ones(ragged.shape, bool)
-    )
+    if isinstance(ragged, Ragged):
+        return Ragged(_ones(ragged.values), ragged.lengths)
+    return np.ones(ragged.shape, bool)
 
 
 @lru_cache(256)
@@ -134,11 +132,10 @@ class PadCollate(Collate):
             raise TypeError(
                 f"pad_value must be a number or a dict of numbers, but got {pad_value!r}."
             )
-        self.fields = (
-            None
-            if fields is None
-            else [str(f) for f in ([fields] if isinstance(fields, str | int) else fields)]
-        )
+        if fields is None:
+            self.fields = None
+        else:
+            self.fields = [str(f) for f in ([fields] if isinstance(fields, str | int) else fields)]
         self.max_length = check_optional_int("max_length", max_length)
         self.rule = Widths.checked(pad_to_multiple_of, buckets)
         self.same_length = check_flag("same_length", same_length)
@@ -148,7 +145,8 @@ class PadCollate(Collate):
                 "Pass one, or omit fields."
             )
         check_choice("side", side, ("right", "left"))
-        self.left, self.return_mask = side == "left", check_flag("return_mask", return_mask)
+        self.left = side == "left"
+        self.return_mask = check_flag("return_mask", return_mask)
 
     def _value(self, path: Path) -> Any:
         name = _lookup(self.values, path) if self.values else None
@@ -171,7 +169,8 @@ class PadCollate(Collate):
         "The batch, and the mask of each padded field."
         for name in (*self.values, *(self.fields or ())):
             find_field(columns, name)
-        least, masks = self._longest(columns) if self.same_length else 0, {}
+        least = self._longest(columns) if self.same_length else 0
+        masks = {}
 
         def pad_leaf(leaf: object, path: Path) -> Any:
             value = self._value(path)
@@ -179,7 +178,9 @@ class PadCollate(Collate):
             if whole is None:
                 return stack(leaf, path)
             _check_fits(value, _innermost(whole).dtype, path)
-            ragged, width, limit = whole, None, None
+            ragged = whole
+            width = None
+            limit = None
             if self._applies(path):
                 ragged = truncate(whole, limit := self.max_length)
                 width = self.rule.fit(int(ragged.lengths.max(initial=least)), path)
@@ -227,7 +228,8 @@ class _PadAgain(Compose):
     "Padding steps in a row, which hand their masks on to the last."
 
     def __init__(self, earlier: list[Collate], last: PadCollate) -> None:
-        self.steps, self.last = [*earlier, last], last
+        self.steps = [*earlier, last]
+        self.last = last
 
     def apply(self, data: Any) -> Any:
         masks: dict[Path, Array] = {}

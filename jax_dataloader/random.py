@@ -83,7 +83,8 @@ def to_seed(generator: Any) -> int:
         return int(generator.initial_seed())
     if isinstance(generator, np.random.Generator):
         return int.from_bytes(copy.deepcopy(generator).bytes(16))
-    words, typed = generator, False
+    words = generator
+    typed = False
     if is_a(generator, "jax", "Array"):
         import jax
 

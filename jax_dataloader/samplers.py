@@ -35,9 +35,7 @@ class Group(NamedTuple):
     rows: Array
     limit: int | None = None  # the most rows that one shard takes
     bucket_key: int | None = None
-    bounds: Array | None = (
-        None  # where each shard's rows start, and then the end, if the sampler decides that
-    )
+    bounds: Array | None = None  # where each shard's rows start, if the sampler decides that
 
 
 class Sampler:
@@ -145,11 +143,13 @@ def _best_boundaries(lengths: Array, count: int) -> tuple[int, ...]:
     if len(widths) <= count:
         return tuple(widths.tolist()) or (1,)
     kept = np.linspace(0, len(widths) - 1, min(len(widths), 2048)).round().astype(int)
-    widths, below = widths[kept], rows.cumsum()[kept].astype(float)
+    widths = widths[kept]
+    below = rows.cumsum()[kept].astype(float)
     # cost[i, j]: the cells of a bucket that starts above width i and ends at width j
     cost = (below - below[:, None]) * widths
     cost[np.tril_indices_from(cost)] = np.inf
-    best, choices = below * widths, []
+    best = below * widths
+    choices = []
     for _ in range(min(count, len(widths)) - 1):
         totals = best[:, None] + cost
         choices.append(totals.argmin(0))
@@ -218,8 +218,10 @@ class BucketBatchSampler(BatchSampler):
         return int(self._batch_counts(num_shards).sum())
 
     def groups(self, seed: int, epoch: int, start: int, num_shards: int) -> Iterator[Group]:
-        counts, limits = self._batch_counts(num_shards), self.limits()
-        rows, batches = np.arange(self.size), np.arange(counts.sum())
+        counts = self._batch_counts(num_shards)
+        limits = self.limits()
+        rows = np.arange(self.size)
+        batches = np.arange(counts.sum())
         if self.shuffle:
             rows = permutation(len(rows), hash_key(seed, epoch, "bucket rows"))(rows)
             batches = permutation(len(batches), hash_key(seed, epoch, "bucket batches"))(batches)
@@ -243,9 +245,8 @@ class BucketBatchSampler(BatchSampler):
 def _filled(sizes: Array, budget: Array, limit: int | None) -> list[int]:
     "The bounds of batches that each take rows until the next one doesn't fit."
     count = sizes.shape[1]
-    reach = np.minimum(
-        np.arange(count) + (limit or count), count
-    )  # by the row at which a batch starts
+    # Where a batch ends, by the row at which it starts.
+    reach = np.minimum(np.arange(count) + (limit or count), count)
     for each, most in zip(sizes, budget):
         ends = each.cumsum()
         reach = np.minimum(reach, ends.searchsorted(ends - each + most, "right"))
@@ -265,9 +266,10 @@ def _evened(bounds: list[int], num_shards: int) -> list[int]:
     for _ in range(missing):
         longest = int(np.diff(tail).argmax())
         start, stop = tail[longest : longest + 2]
-        tail.insert(
-            *((longest + 1, (start + stop + 1) // 2) if stop - start > 1 else (len(tail), tail[-1]))
-        )
+        if stop - start > 1:
+            tail.insert(longest + 1, (start + stop + 1) // 2)
+        else:  # some shard gets an empty batch
+            tail.append(tail[-1])
     return bounds[:first] + tail
 
 
@@ -304,16 +306,16 @@ class BudgetBatchSampler(BatchSampler):
                 f"sizes must have a number for each row under every key, but has {lengths}."
             )
         for key, each in counts.items():
-            for row in np.flatnonzero((each < 0) | (each > self.budget[key]))[:1]:
+            outside = (each < 0) | (each > self.budget[key])
+            if outside.any():
+                row = outside.argmax()
                 raise ValueError(
                     f"Row {row} has {each[row]} {key}, which is not within the budget of "
                     f"{self.budget[key]}. Raise that, or leave the row out with Subset."
                 )
         self._sizes = np.stack(list(counts.values()))
-        self.size, self.batch_size = (
-            self._sizes.shape[1],
-            check_optional_int("batch_size", batch_size),
-        )
+        self.size = self._sizes.shape[1]
+        self.batch_size = check_optional_int("batch_size", batch_size)
         self.shuffle, self._digest = check_flag("shuffle", shuffle), zlib.crc32(self._sizes.data)
         self._latest: tuple[object, Array, Array] | None = None
 
@@ -380,8 +382,10 @@ class PoissonBatchSampler(BatchSampler):
         "The gaps between taken rows are geometric, so a draw costs its own size."
         if self.sample_rate == 1:
             return np.arange(self.size)
-        bits, mean = np.random.PCG64(key), self.size * self.sample_rate
-        parts, last = [], -1
+        bits = np.random.PCG64(key)
+        mean = self.size * self.sample_rate
+        parts = []
+        last = -1
         while last < self.size:
             draws = unit_interval(bits.random_raw(int(mean + 3 * mean**0.5) + 2))
             gaps = np.minimum(np.log(draws) / math.log1p(-self.sample_rate), 2.0 * self.size)

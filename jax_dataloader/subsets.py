@@ -44,7 +44,8 @@ class Subset(View, Composable):
 def _split_by(source: Source, lengths: list[float], seed: int, by: object) -> list[Array]:
     if not math.isclose(sum(lengths), 1, rel_tol=1e-6) or min(lengths) < 0:
         raise ValueError(f"With by, lengths must be fractions that add up to 1, but got {lengths}.")
-    ends, small = np.cumsum(lengths)[:-1] / sum(lengths), np.min_scalar_type(len(lengths))
+    ends = np.cumsum(lengths)[:-1] / sum(lengths)
+    small = np.min_scalar_type(len(lengths))
     blocks = [ends.searchsorted(draws, "right").astype(small) for draws in hashed(source, by, seed)]
     chosen = np.concatenate(blocks or [np.zeros(0)])
     parts = [np.flatnonzero(chosen == number) for number in range(len(lengths))]
@@ -64,7 +65,8 @@ def random_split(
     by: object = None,  # Keep equal values together: a column's name, a value for each row, or `"__file__"`
 ) -> list[Subset]:
     "Deal every row into one of several subsets."
-    source, lengths = Opener().source(dataset, "random_split"), list(lengths)
+    source = Opener().source(dataset, "random_split")
+    lengths = list(lengths)
     if by is not None:
         return [
             Subset(dataset, rows) for rows in _split_by(source, lengths, to_seed(generator), by)

@@ -60,7 +60,8 @@ class CausalLMCollate(Collate):
             eos_token_id,
             append_eos,
         )
-        self.pad_token_id, self.ignore_index = self.shift.pad_token_id, self.shift.ignore_index
+        self.pad_token_id = self.shift.pad_token_id
+        self.ignore_index = self.shift.ignore_index
         self.limit = check_optional_int("allowed_max_length", allowed_max_length)
         self.rule = Widths.checked(pad_to_multiple_of, buckets)
 
@@ -139,8 +140,12 @@ class _Packed(Source):
     def __init__(self, inner: Source, packed: PackedDataset) -> None:
         self.inner = inner
         self.traits = Traits(files=inner.traits.files, code=inner.traits.code and "steps")
-        self.documents, self.starts, self.kept = packed.documents, packed.starts, packed.lengths
-        self.size, self.width, self.shift = len(packed.starts) - 1, packed.length, packed.shift
+        self.documents = packed.documents
+        self.starts = packed.starts
+        self.kept = packed.lengths
+        self.size = len(packed.starts) - 1
+        self.width = packed.length
+        self.shift = packed.shift
         if inner.size != len(self.kept):
             raise ValueError(
                 f"The dataset had {len(self.kept)} documents when it was packed, and now has "
@@ -184,7 +189,8 @@ class PackedDataset(View, Composable):
         eos_token_id: int | None = None,  # Each document's last target; by default `pad_token_id`
         append_eos: bool = True,  # With `False`, a document's last token is only a target
     ) -> None:
-        self.dataset, self.length = dataset, check_int("length", length)
+        self.dataset = dataset
+        self.length = check_int("length", length)
         self.shift = Shift(
             required_token(pad_token_id),
             ignore_index,
@@ -193,7 +199,8 @@ class PackedDataset(View, Composable):
             eos_token_id,
             append_eos,
         )
-        self.pad_token_id, self.ignore_index = self.shift.pad_token_id, self.shift.ignore_index
+        self.pad_token_id = self.shift.pad_token_id
+        self.ignore_index = self.shift.ignore_index
         source = Opener().source(dataset, "PackedDataset")
         if source.size:  # samples of the wrong kind fail here, not in the first batch
             self.shift(_read(source, np.arange(1)))

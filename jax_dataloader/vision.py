@@ -59,7 +59,8 @@ class ImageFolder(View, Composable):
     ) -> None:
         store = Store(root, storage := Storage(storage_options, cache, cache_bytes, retry_for))
         storage.check_needed(not store.local)
-        (found, loose), url = list_images(store), without_secrets(os.fspath(root))
+        found, loose = list_images(store)
+        url = without_secrets(os.fspath(root))
         if not (any(found.values()) or loose):
             raise FileNotFoundError(f"There are no images under {url!r}.")
         if isinstance(classes, str) or classes is not None and len(set(classes)) < len(classes):
@@ -88,7 +89,8 @@ class ImageFolder(View, Composable):
         counts = list(map(len, found.values()))
         labels = np.repeat([numbers[name] for name in found], counts) if found else None
         self._source = ImageFiles(store, list(found.values()) or [loose], labels)
-        self.files, self.labels = self._source.urls(), None if labels is None else labels.copy()
+        self.files = self._source.urls()
+        self.labels = None if labels is None else labels.copy()
 
     def _open(self, opener: Opener) -> Source:
         return self._source
@@ -177,7 +179,8 @@ class RandomCrop(ImageTransform):
         exif: bool = True,
     ) -> None:
         super().__init__(mode, exif)
-        self.size, self.padding = check_shape(size), check_int("padding", padding, 0)
+        self.size = check_shape(size)
+        self.padding = check_int("padding", padding, 0)
         self.flip = check_flag("flip", flip)
 
     def _corners(self, height: int, width: int, draws: Array) -> Array:
@@ -223,8 +226,10 @@ class RandomResizedCrop(ImageTransform):
         exif: bool = True,
     ) -> None:
         super().__init__(mode, exif)
-        self.size, self.flip = check_shape(size), check_flag("flip", flip)
-        self.scale, self.ratio = check_range("scale", scale), check_range("ratio", ratio)
+        self.size = check_shape(size)
+        self.flip = check_flag("flip", flip)
+        self.scale = check_range("scale", scale)
+        self.ratio = check_range("ratio", ratio)
         if not self.ratio[0]:
             raise ValueError(f"ratio must be above 0, but got {ratio!r}.")
 

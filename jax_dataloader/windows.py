@@ -37,11 +37,9 @@ class WindowDataset(View, Composable):
         pad: tuple[int, int]
         | None = None,  # How often an episode's first and last rows stand again
     ) -> None:
-        self.data, self.length, self.stride = (
-            data,
-            check_int("length", length),
-            check_int("stride", stride),
-        )
+        self.data = data
+        self.length = check_int("length", length)
+        self.stride = check_int("stride", stride)
         if pad is not None and not (
             np.shape(pad) == (2,) and max(check_int("pad", n, 0) for n in pad) < length
         ):
@@ -74,4 +72,5 @@ class WindowDataset(View, Composable):
         return Episodes(bounds, self.length, self.stride, self._pad)
 
     def _open(self, opener: Opener) -> Source:
-        return Windows(source := opener.source(self.data, "WindowDataset"), self._episodes(source))
+        source = opener.source(self.data, "WindowDataset")
+        return Windows(source, self._episodes(source))

@@ -261,7 +261,8 @@ def test_memory_follows_the_buffer_and_not_the_row_groups(tmp_path):
     script = """
 import sys, jax_dataloader as jdl
 from tests.support import peak_memory
-for step, _ in zip(range(3125), jdl.DataLoader(jdl.FileDataset(sys.argv[1]), batch_size=128, shuffle=True)):
+loader = jdl.DataLoader(jdl.FileDataset(sys.argv[1]), batch_size=128, shuffle=True, shuffle_buffer=10_000)
+for step, _ in zip(range(3125), loader):
     pass
 print(peak_memory() // 10**6)
 """

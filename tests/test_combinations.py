@@ -103,6 +103,9 @@ def reference(rows, sampler, shard, shards, limit, pad, collate, stream):
         return collate(mine)
     size = limit if pad is True else pad * max(1, -(-max(map(len, parts)) // pad))
     data = collate((mine * size)[:size]) if mine else zeroed(collate([]), size)
+    if isinstance(data, tuple):  # tokens, whose filler has no targets
+        data = collate(((mine or rows[:1] or [0]) * size)[:size])
+        data[1][len(mine) :] = -100
     index = np.int64(mine + [-1] * (size - len(mine)))
     data, label = data if isinstance(data, tuple) else (data, None)
     return jdl.Batch(

@@ -206,7 +206,7 @@ try:
 except ValueError as error:
     print("blank lines" in str(error))
 dataset = jdl.FileDataset("{tmp_path}/b.json")
-print(len(dataset), next(jdl.DataLoader(dataset, shuffle=True))["a"], peak_memory() < 200e6)
+print(len(dataset), next(jdl.DataLoader(dataset, shuffle=True, shuffle_buffer=10_000))["a"], peak_memory() < 200e6)
 """
     assert python("-c", script, timeout=60) == "True\n25000001 [1] True\n"
     os.remove(tmp_path / "b.json")

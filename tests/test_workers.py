@@ -268,7 +268,7 @@ def test_threads_end_with_their_loader():
     def workers():
         return {thread for thread in threading.enumerate() if thread.name.startswith("jdl-worker")}
 
-    before, loader = workers(), jdl.DataLoader(Rows(9), num_workers=3)
+    before, loader = workers(), jdl.DataLoader(list(range(9)), num_workers=3)
     next(loader)
     assert len(workers() - before) == 3
     del loader

@@ -48,8 +48,7 @@ class DataLoaderTensorflow(BaseDataLoader):
         return TracedCollate(collate.fn)
 
     def _runner(self, workers: WorkerOptions | None, **native: object) -> Callable[[], Runner]:
-        if workers or isinstance(
-            self._parts.options.collate_fn, Traced
-        ):  # that has a map of its own
+        traced = isinstance(self._parts.options.collate_fn, Traced)  # that has a map of its own
+        if workers or traced:
             return super()._runner(workers)
         return TensorFlowLoop
