@@ -15,7 +15,7 @@ from tests.object_store import Proxy, free_ports, options_for, s3_server
 from tests.support import assert_same_tree, first, saved, whole
 from tests.test_files import FORMATS, numbers, write
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The data has only")]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -177,3 +177,21 @@ def test_fsspecs_own_caches_are_replaced(proxy, tables, tmp_path):
         dataset = jdl.FileDataset(f"{kind}::s3://data/tables", storage_options=options)
         assert numbers(shuffled(dataset)) == numbers(shuffled(jdl.FileDataset(tables)))
         assert (proxy.sent - before > 5e6) == (kind == "simplecache")
+
+
+def test_a_replaced_object_is_never_read(port, store):
+    from tests.borders.test_stores import parquet
+
+    store.pipe_file("data/replaced/a.parquet", parquet(0))
+    dataset = remote("replaced", port)
+    assert dataset[0] == {"n": 0}
+    for rows in (400, 3):
+        store.pipe_file("data/replaced/a.parquet", parquet(1000, rows))
+        with pytest.raises(ValueError, match="a.parquet: it has changed"):
+            whole(dataset)
+
+
+def test_wrong_keys_give_their_status(port):
+    for path in ("s3://data/tables", "s3://data/tables/*.parquet"):
+        with pytest.raises(OSError, match="Cannot read.*403"):
+            jdl.FileDataset(path, storage_options={**options_for(port), "secret": "wrong"})

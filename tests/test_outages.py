@@ -19,8 +19,6 @@ from tests.pictures import write_folder
 from tests.support import ROOT, assert_same_tree, eventually, first, saved, whole
 from tests.web import web_server
 
-pytestmark = pytest.mark.filterwarnings("ignore:The data has only")
-
 
 def write_table(path, start):
     noise = pa.FixedSizeListArray.from_arrays(np.random.default_rng(start).random(400 * 128), 128)
@@ -113,7 +111,7 @@ def test_what_cant_pass_fails_at_once(server, folder):
         whole(dataset, on_error="skip")
     server.busy_until = float("inf")
     with pytest.raises(OSError):
-        jdl.FileDataset(server.url)
+        jdl.FileDataset(server.url, retry_for=0)
     assert time.monotonic() - start < 30
 
 
@@ -229,8 +227,7 @@ print(sum(b["x"].sum() * b["n"][0] for b in jdl.DataLoader(dataset, "jax", 50, T
 
 def test_storage_arguments_that_could_have_no_effect(server, folder, tmp_path):
     for path, options in [
-        (folder, {"cache": tmp_path / "c"}),
-        (folder, {"retry_for": 5}),
+        (folder, {"storage_options": {"anon": True}}),
         (server.url, {"cache_bytes": 5}),
         (server.url, {"retry_for": -1}),
         (server.url, {"cache": "s3://bucket"}),

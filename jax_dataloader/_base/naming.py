@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import posixpath
+from collections.abc import Callable, Collection
 from typing import TypeAlias
 
 import numpy as np
@@ -32,6 +33,13 @@ class FileRows:
 
 
 Rows: TypeAlias = "Array | FileRows"  # as the user numbers them
+
+
+def common_folder(paths: Collection[str]) -> str:
+    "Unlike `commonpath`, this leaves URLs as they are."
+    low, high = min(paths), max(paths)
+    same = next((i for i, (a, b) in enumerate(zip(low, high)) if a != b), len(low))
+    return posixpath.dirname(low[:same])
 
 
 def name_files(rows: Rows | None) -> str:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from typing import Any, TypeVar, cast
+from typing import Any, BinaryIO, TypeVar, cast
 
 import numpy as np
 
@@ -34,19 +35,52 @@ def _open(path: str, version: str) -> Any:
     return reader
 
 
+def _most_open() -> int:
+    return min(os.sysconf("SC_OPEN_MAX") // 4, 4096)
+
+
 @cache
 def _readers() -> Callable[[str, str], Any]:
     "Each reader holds its file open, so only the latest are kept."
-    return lru_cache(min(os.sysconf("SC_OPEN_MAX") // 4, 4096))(_open)
+    return lru_cache(_most_open())(_open)
+
+
+class _Copies:
+    "The readers of copies in the cache. One whose copy was evicted is closed, to free the disk."
+
+    def __init__(self) -> None:
+        self.open: dict[int, tuple[BinaryIO, Any]] = {}  # by inode
+        self.lock = threading.Lock()
+
+    def reader(self, copy: BinaryIO) -> Any:
+        inode = os.fstat(copy.fileno()).st_ino
+        with self.lock:
+            if inode in self.open:
+                copy.close()
+                return self.open[inode][1]
+            reader = _open(f"/dev/fd/{copy.fileno()}", "")
+            self.open[inode] = copy, reader
+            oldest = list(self.open)[: -(_most_open() // 2)]
+            evicted = [i for i, (held, _) in self.open.items() if not _is_linked(held)]
+            for each in {*oldest, *evicted}:
+                self.open.pop(each)[0].close()
+            return reader
+
+
+def _is_linked(copy: BinaryIO) -> bool:
+    return os.fstat(copy.fileno()).st_nlink > 0
+
+
+_copies = _Copies()
 
 
 def _using(file: File, use: Callable[[Any], T]) -> T:
     "What `use` makes of the file's reader."
     if file.local:
         return use(_readers()(file.path, file.version))
-    with suppress(RuntimeError, FileNotFoundError):  # the copy may be damaged, or just removed
-        return use(_readers()(path := file.copy(), str(os.stat(path).st_mtime_ns)))
-    return use(_readers()(path := file.copy(renew=True), str(os.stat(path).st_mtime_ns)))
+    with suppress(RuntimeError):  # the copy may be damaged
+        return use(_copies.reader(file.copy()))
+    return use(_copies.reader(file.copy(renew=True)))
 
 
 def _read(file: File, entry: Entry, rows: Array) -> list[bytes]:

@@ -20,7 +20,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numpy as np
 
 from jax_dataloader._base.checks import Array
-from jax_dataloader._base.failures import Changed, Outage, annotate
+from jax_dataloader._base.failures import Changed, Misuse, Outage, annotate
 from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._base.threads import closed_error
 from jax_dataloader._columns.tree import snapshot
@@ -63,7 +63,8 @@ def _code_digest(value: object, depth: int = 3) -> str:
     elif not isinstance(value, type | ModuleType):
         parts = vars(type(value)).get("__call__"), *getattr(value, "__dict__", {}).items()
     named = value if hasattr(value, "__qualname__") else type(value)
-    return f"{named.__module__}.{named.__qualname__} {[_code_digest(p, depth - 1) for p in parts]}"
+    module = getattr(named, "__module__", None)
+    return f"{module}.{named.__qualname__} {[_code_digest(p, depth - 1) for p in parts]}"
 
 
 Entry: TypeAlias = dict[str, Any]
@@ -118,6 +119,8 @@ class Format:
         kind: type[Exception]
         if outage:
             kind = Outage
+        elif isinstance(error, Misuse):
+            kind = Misuse
         else:
             kind = Changed if isinstance(error, Changed) else ValueError
         cause = without_secrets(str(error)) or type(error).__name__
@@ -157,6 +160,7 @@ class RandomFormat(Format):
 def even_counts(rows: int, row_bytes: int, multiple: int = 1) -> list[int]:
     "Chunks of about a megabyte, for a file that has none of its own."
     length = max(1, min((1 << 20) // max(row_bytes, 1), max(rows // _MOST_CHUNKS, 64)))
+    length = max(length, rows >> 22)  # a header may claim any number of rows
     length = -(-length // multiple) * multiple
     return [min(length, rows - first) for first in range(0, rows, length)]
 

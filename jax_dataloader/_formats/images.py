@@ -17,8 +17,9 @@ from jax_dataloader._columns.columns import Column, convert
 from jax_dataloader._formats.format import Format
 from jax_dataloader._sources.base import Reader, Source, Want
 from jax_dataloader._sources.traits import Files, Traits
-from jax_dataloader._storage.listing import Info, describe_all, is_folder, walk
-from jax_dataloader._storage.storage import REQUESTS, File, Store
+from jax_dataloader._storage.clients import REQUESTS
+from jax_dataloader._storage.listing import Info, describe_all, walk
+from jax_dataloader._storage.storage import File, Store
 
 _SUFFIXES = (
     ".jpg",
@@ -47,20 +48,25 @@ def _images(store: Store, found: Iterable[tuple[str, Info]]) -> Images:
 
 def list_images(store: Store) -> tuple[dict[str, Images], Images]:
     "The images under each subfolder of a store's root, by its name, and those beside the subfolders."
-    store.fs.invalidate_cache()
-    if not is_folder(store, store.root):
+    if not store.is_folder(store.root):
         raise FileNotFoundError(
             f"There is no folder {without_secrets(store.address(store.root))!r}."
         )
     top = list(walk(store, store.root, _HIDDEN, 1))
     folders = {path.split("/")[-2]: path for path, _ in top if path.endswith("/")}
 
-    def search(name: str) -> Images:
-        return _images(store, walk(store, folders[name], _HIDDEN))
-
-    names = sorted(folders)
-    found = map(search, names) if store.local else in_threads(search, names, 16, "jdl-list")
-    return dict(zip(names, found)), _images(store, top)
+    if not (store.client.lists_trees and folders):
+        found = {
+            name: _images(store, walk(store, folders[name], _HIDDEN)) for name in sorted(folders)
+        }
+        return found, _images(store, top)
+    # One listing of the whole tree, in place of one for each class.
+    groups: dict[str, list[tuple[str, Info]]] = {name: [] for name in sorted(folders)}
+    for path, info in walk(store, store.root, _HIDDEN):
+        name, slash, _ = path[len(store.root.rstrip("/")) + 1 :].partition("/")
+        if slash:
+            groups.setdefault(name, []).append((path, info))
+    return {name: _images(store, group) for name, group in groups.items()}, _images(store, top)
 
 
 def _read_local(path: str) -> bytes:

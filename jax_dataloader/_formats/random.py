@@ -13,11 +13,13 @@ from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.threads import in_threads
 from jax_dataloader._formats.format import Format, RandomFormat
-from jax_dataloader._formats.source import FileSource, check_unchanged
+from jax_dataloader._formats.source import FileSource
 from jax_dataloader._sources.base import Reader, Source, Want
 from jax_dataloader._sources.traits import Files
 from jax_dataloader._storage.index import Index
 from jax_dataloader._storage.storage import File
+
+_MOST_MAPPED = 16_384  # files; Linux allows a process 65,530 mappings in all
 
 
 class RandomFileSource(FileSource):
@@ -35,7 +37,7 @@ class RandomFileSource(FileSource):
     def _check(self, numbers: Iterable[int]) -> None:
         "Reading a mapped file that was cut short would kill the process."
         for number in numbers:
-            self.format.explained(check_unchanged, self.listed[number])
+            self.format.explained(File.check_unchanged, self.listed[number])
 
     @cached_property
     def _opened(self) -> Source:
@@ -57,7 +59,7 @@ class RandomFileSource(FileSource):
         return [taken] if taken else super()._take(chunk, wanted)
 
     def _take_each(self, groups: list[tuple[int, Array]]) -> Iterable[list[Source]]:
-        if len(groups) == 1:
+        if len(groups) == 1 or self.local:
             return super()._take_each(groups)
         return in_threads(lambda group: self._take(*group), groups, self.threads, "jdl-fetch")
 
@@ -76,7 +78,7 @@ class RandomFileSource(FileSource):
             except ValueError:  # the slower way names the file, if one of these rows' is to blame
                 return by_chunks(rows, visit)
 
-        return reader if self.local else by_chunks
+        return reader if self.local and len(self.listed) <= _MOST_MAPPED else by_chunks
 
 
 def open_files(

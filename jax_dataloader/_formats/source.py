@@ -22,9 +22,10 @@ import numpy as np
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.failures import Changed, is_damage
+from jax_dataloader._base.naming import common_folder
 from jax_dataloader._base.runs import group_by
 from jax_dataloader._base.secrets import without_secrets
-from jax_dataloader._formats.format import Format
+from jax_dataloader._formats.format import Entry, Format
 from jax_dataloader._sources.base import Chunks, Piece, Reader, Source, Want
 from jax_dataloader._sources.held import whole
 from jax_dataloader._sources.joined import Joined, PartsReader
@@ -32,15 +33,27 @@ from jax_dataloader._sources.skipping import Unreadable
 from jax_dataloader._sources.traits import Files
 from jax_dataloader._sources.views import Selected
 from jax_dataloader._storage.index import Index
-from jax_dataloader._storage.storage import File, changed, common_folder, threads_for
+from jax_dataloader._storage.storage import File, threads_for
 
 _OPEN_CHUNKS = 16  # that reads by number keep their place in
-_TRUSTED = {True: 0.05, False: 5.0}  # seconds after a look at a local or remote file until the next
+_TRUSTED = 0.05  # seconds after a look at a local file until the next
+_MOST_ROWS_IN_BYTE = 10_000  # more than any compression gives
 
 
-def check_unchanged(file: File) -> None:
-    if file.has_changed():
-        raise changed()
+def _check_counts(file: File, entry: Entry) -> None:
+    rows = sum(entry["counts"])
+    if rows > _MOST_ROWS_IN_BYTE * file.size or min(entry["counts"], default=0) < 0:
+        raise ValueError(
+            f"Cannot read {file.url}: its metadata gives it {rows:,} rows, in {file.size:,} bytes. "
+            "Write it again."
+        )
+
+
+def _size_up_cache(files: list[File]) -> None:
+    "Tell a cache if it can't hold the files."
+    total = sum(file.size for file in files if file.cache)
+    for cache in {file.cache for file in files if file.cache}:
+        cache.too_small = total > cache.limit
 
 
 class _Place:
@@ -64,6 +77,7 @@ class _Place:
 class FileSource(Source):
     def __init__(self, files: list[File], reader: Format, index: Index, skip: bool = False) -> None:
         reader.check_files(files)
+        _size_up_cache(files)
         entries = index.entries(files, reader, skip)
         self.skipped = {
             file.url: entry["error"] for file, entry in zip(files, entries) if "error" in entry
@@ -76,6 +90,8 @@ class FileSource(Source):
         self.format = reader
         self.index = index
         self.entries = [entry for entry in entries if "error" not in entry]
+        for file, entry in zip(files, self.entries):
+            _check_counts(file, entry)
         reader.agree(files, self.entries)
 
         self.threads = threads_for(files)
@@ -114,7 +130,8 @@ class FileSource(Source):
         return np.array([file.relative if relative else file.key for file in files], object)[back]
 
     def chunks(self) -> Chunks:
-        return Chunks(self.bounds, self._scan, None, self.threads, at_hand=self._cached)
+        stored = sum(file.size for file in self.listed) // max(self.size, 1)
+        return Chunks(self.bounds, self._scan, None, self.threads, list, self._cached, stored)
 
     def _cached(self) -> bool:
         "Whether the cache has the files, to judge by a few places spread through them."
@@ -124,10 +141,8 @@ class FileSource(Source):
     def _check_unchanged(self, number: int, opening: bool) -> None:
         file = self.listed[number]
         now = time.monotonic()
-        if (opening and file.local) or now - self.checked.get(number, -math.inf) > _TRUSTED[
-            file.local
-        ]:
-            check_unchanged(file)
+        if opening or now - self.checked.get(number, -math.inf) > _TRUSTED:
+            file.check_unchanged()
             self.checked[number] = now
 
     def _scan(self, chunk: int, skip: int, size: int) -> Iterator[Piece]:

@@ -18,7 +18,7 @@ from jax_dataloader._formats.records import Records
 from jax_dataloader._formats.source import FileSource
 from jax_dataloader._formats.tfrecord import TFRecord
 from jax_dataloader._storage.index import Index
-from jax_dataloader._storage.listing import is_folder, walk
+from jax_dataloader._storage.listing import walk
 from jax_dataloader._storage.storage import File, Store
 
 _INFO = "dataset_info.json"
@@ -63,8 +63,7 @@ class TFDSFolder:
     def __init__(self, store: Store) -> None:
         self.store = store
         url = without_secrets(store.address(store.root))
-        store.fs.invalidate_cache()
-        if not is_folder(store, store.root):
+        if not store.is_folder(store.root):
             raise FileNotFoundError(f"There is no folder {url!r}.")
         self.found = dict(walk(store, store.root, (".",), 3))
         roots = sorted(posixpath.dirname(path) for path in self.found if path.endswith(f"/{_INFO}"))
@@ -91,15 +90,20 @@ class TFDSFolder:
     def json(self, name: str) -> Any:
         return Format().explained(lambda _: json.loads(self.text(name)), self.file(name))
 
-    def open(self, split: str) -> tuple[FileSource, range]:
+    def open(self, split: str) -> list[tuple[FileSource, range]]:
+        "Each of the splits or slices that `split` adds up."
+        if split == "all":
+            split = "+".join(each["name"] for each in self.json(_INFO).get("splits", ()))
+        return [self._open_one(part) for part in str(split).split("+")]
+
+    def _open_one(self, split: str) -> tuple[FileSource, range]:
         "The shards that a split or a slice of it touches, and its rows among theirs."
         info = self.json(_INFO)
         splits = {each["name"]: each for each in info.get("splits", ())}
         suffix = info.get("fileFormat", "tfrecord")
         found = re.fullmatch(r"([\w-]+)(?:\[([^]]*)\])?", str(split).replace(" ", ""))
         if not found or found[1] not in splits:
-            join = " Join splits with ConcatDataset." * ("+" in str(split))
-            raise ValueError(f"There is no split {split!r}. The splits are {list(splits)}.{join}")
+            raise ValueError(f"There is no split {split!r}. The splits are {list(splits)}.")
         if suffix not in _FORMATS:
             raise ValueError(f"The shards are in {suffix}, but must be in one of {list(_FORMATS)}.")
         lengths = list(map(int, splits[found[1]].get("shardLengths", ())))

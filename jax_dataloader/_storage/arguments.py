@@ -40,6 +40,15 @@ class Storage:
         self.retries = Retries(retry_for)
         self.caches = dict[str, Cache]()
 
+        self.silence = min(max(retry_for, 10), 60)  # seconds, after which a request is made again
+        self.refreshed: set[int] = set()
+
+    def forget_listings(self, fs: Any) -> None:
+        "A file system keeps its listings, which may be stale. Once for each dataset is enough."
+        if id(fs) not in self.refreshed:
+            self.refreshed.add(id(fs))
+            fs.invalidate_cache()
+
     def cache_in(self, folder: str | None) -> Cache | None:
         if folder and folder not in self.caches:
             path = tempfile.mkdtemp() if folder == "TMP" else folder  # as fsspec has it
@@ -71,15 +80,11 @@ class Storage:
         )
 
     def check_needed(self, remote: bool) -> None:
-        "Refuse arguments that would have no effect."
-        given = {
-            "storage_options": self.options,
-            "cache": self.folder,
-            "retry_for": self.retries.seconds != RETRY_FOR,
-        }
-        for name in () if remote else filter(given.get, given):
-            raise ValueError(f"{name} is for remote files, but these are local. Omit it.")
-        if self.limit and not self.caches:
+        """Refuse arguments that would have no effect. Local files take `cache` and `retry_for`, so
+        that one script runs on a copy of remote data too."""
+        if self.options and not remote:
+            raise ValueError("storage_options is for remote files, but these are local. Omit it.")
+        if self.limit and not (self.folder or self.caches):
             raise ValueError("cache_bytes has no effect without cache. Pass that too, or omit it.")
 
 

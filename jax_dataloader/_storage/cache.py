@@ -15,7 +15,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
-from typing import TypeAlias, cast
+from typing import BinaryIO, TypeAlias, cast
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from jax_dataloader._storage.private import make_private_folder, open_private
 _PAGE, _PAGES = 128 << 10, 8  # the bytes of a page, and the pages of a block
 _SUM = 8  # the bytes of a checksum
 _HEADER = _SUM * _PAGES
+_DOWNLOAD = 16 << 20  # bytes in a request for a whole copy
 _COUNT_BYTES = 64  # room for the file that holds the count
 _writers = threading.Lock()  # so that a process's threads don't all poll the lock file
 _OWN = re.compile(r"[0-9a-f]{32}\.(\d+|whole|part)")
@@ -55,6 +56,7 @@ class Cache:
         )
         make_private_folder(self.folder)
         self.limit = limit or (shutil.disk_usage(self.folder).free + (self._used() or 0)) // 2
+        self.too_small = False  # for the dataset
         with suppress(OSError), self._locked():  # an earlier run may have had a higher limit
             self._make_room(0)
 
@@ -154,6 +156,8 @@ class Cache:
         low = wanted.start * _PAGE
         out = np.empty(min(wanted.stop * _PAGE, size) - low, np.uint8).data
         missing = [page for each in _by_block(wanted, out) for page in self._load(key, *each)]
+        if missing and self.too_small and stop - start < _PAGE:
+            return memoryview(fetch(start, stop))  # the rest of a page would be evicted unread
         for first, end in consecutive(np.array(missing)):
             data = memoryview(fetch(first * _PAGE, min(end * _PAGE, size)))
             if len(data) == len(out):
@@ -164,18 +168,31 @@ class Cache:
                 self._keep(key, size, range(first, end), data)
         return out[start - low : stop - low]
 
-    def whole(self, key: str, size: int, fetch: Fetch, renew: bool = False) -> str:
-        "The path of a plain copy, for a format that has checksums of its own."
+    def whole(self, key: str, size: int, fetch: Fetch, renew: bool = False) -> BinaryIO:
+        "A plain copy, opened, for a format that has checksums of its own."
         path = f"{self.folder}/{key}.whole"
-        partial = f"{self.folder}/{key}.part"
-        if renew or not os.path.exists(path):
-            with self._locked(f"lock-{key[:2]}"):
-                if renew or not os.path.exists(path):
-                    self._reserve({f"{key}.part": size})
-                    with open(partial, "r+b") as file:
-                        file.writelines(
-                            fetch(at, min(at + (16 << 20), size)) for at in range(0, size, 16 << 20)
-                        )
-                    with self._locked():
-                        os.replace(partial, path)
-        return path
+        if not renew and (copy := _opened(path)):
+            return copy
+        # No more copies are made at once than half the cache holds.
+        locks = min(max(self.limit // (2 * size), 1), 256)
+        with self._locked(f"lock-{int(key[:8], 16) % locks}"):
+            if not renew and (copy := _opened(path)):
+                return copy
+            return self._download(key, size, fetch)
+
+    def _download(self, key: str, size: int, fetch: Fetch) -> BinaryIO:
+        part = f"{self.folder}/{key}.part"
+        while not (copy := _opened(part, "r+b")) or os.fstat(copy.fileno()).st_size != size:
+            self._reserve({f"{key}.part": size})
+        for start in range(0, size, _DOWNLOAD):
+            copy.write(fetch(start, min(start + _DOWNLOAD, size)))
+        copy.flush()
+        with self._locked(), suppress(FileNotFoundError):  # it may have been evicted meanwhile
+            os.replace(part, f"{self.folder}/{key}.whole")
+        return copy
+
+
+def _opened(path: str, mode: str = "rb") -> BinaryIO | None:
+    with suppress(FileNotFoundError):
+        return cast(BinaryIO, open(path, mode))
+    return None

@@ -14,11 +14,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from jax_dataloader._base.checks import require
-from jax_dataloader._base.failures import Failure, attempt, is_damage
+from jax_dataloader._base.failures import Failure, Outage, attempt, is_damage
 from jax_dataloader._base.secrets import without_passwords, without_secrets
 from jax_dataloader._base.threads import in_threads
 from jax_dataloader._storage.private import make_private_folder, open_private
+from jax_dataloader._storage.retrying import may_pass
 from jax_dataloader._storage.storage import File, Store, threads_for
+from jax_dataloader._storage.versions import bare
 
 if TYPE_CHECKING:
     from jax_dataloader._formats.format import Entry, Format
@@ -34,6 +36,7 @@ class Index:
     "The index at a store's `root`. If the user has `given` it, a failure to write it is warned of."
 
     def __init__(self, store: Store, given: bool) -> None:
+        self.store = store
         self.fs = store.fs
         self.path = store.root
         self.local = store.local
@@ -50,8 +53,10 @@ class Index:
     def _load(self) -> dict[str, Any]:
         try:
             self.fs.invalidate_cache(self.path)
-            text = self.fs.cat_file(self.path)
-        except OSError:
+            text = self.store.ask(partial(self.fs.cat_file, self.path), self.path)
+        except Outage as error:
+            if may_pass(error):
+                raise
             return {}
         saved = attempt(json.loads, text)
         if isinstance(saved, dict) and isinstance(saved.get(_MARK), dict):
@@ -81,7 +86,7 @@ class Index:
                 self._write_local(unfinished, text)
             else:  # an object appears whole or not at all
                 self.fs.pipe_file(self.path, text)
-        except OSError as error:
+        except Exception as error:  # each client has types of its own
             if local:
                 with suppress(OSError):
                     os.remove(unfinished)
@@ -114,7 +119,7 @@ class Index:
             key = f"{reader.identity} {file.key}"
             record: Any = saved.get(key) if file.version and file.size else None
             whole = isinstance(record, list) and record[3:] == [_checksum(record[:3])]
-            if whole and record[:2] == [file.size, file.version]:
+            if whole and (record[0], bare(record[1])) == (file.size, bare(file.version)):
                 found[file] = record[2]
             else:
                 uncounted[file] = key

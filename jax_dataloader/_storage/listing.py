@@ -12,7 +12,9 @@ import posixpath
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from importlib import import_module
+from itertools import chain
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -20,7 +22,8 @@ import numpy as np
 from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._base.threads import in_threads
 from jax_dataloader._storage.arguments import Storage
-from jax_dataloader._storage.storage import REQUESTS, File, Store
+from jax_dataloader._storage.clients import REQUESTS, Hub
+from jax_dataloader._storage.storage import File, Store
 
 Info: TypeAlias = Mapping[str, Any] | None  # fsspec's description of a file, if listing gave one
 
@@ -52,7 +55,7 @@ def _walk_web(
     store: Store, folder: str, depth: float, hidden: tuple[str, ...]
 ) -> Iterator[tuple[str, Info]]:
     "Follows the links of a server's index pages, as far as they lead down."
-    for path in store.fs.ls(f"{folder}/", detail=False):
+    for path in store.ask(partial(store.fs.ls, f"{folder}/", detail=False), folder):
         name = path.removeprefix(f"{folder}/").removeprefix("./")
         if not re.fullmatch(r"[^/?#]+/?", name) or name.startswith(".."):
             continue
@@ -62,6 +65,44 @@ def _walk_web(
             yield from _walk_web(store, f"{folder}/{name[:-1]}", depth - 1, hidden)
         else:
             yield f"{folder}/{name}", None
+
+
+def _walk_by_levels(
+    store: Store, folder: str, depth: float, hidden: tuple[str, ...]
+) -> Iterator[tuple[str, Info]]:
+    "Lists no deeper than is asked. With `maxdepth`, gcsfs lists it all, and others hide errors."
+
+    def entries(path: str) -> list[Mapping[str, Any]]:
+        listed = store.ask(partial(store.fs.ls, path, detail=True), path)
+        return [info for info in listed if info["name"].strip("/") != path.strip("/")]
+
+    folders = [folder]
+    while folders:
+        found = list(chain.from_iterable(in_threads(entries, folders, 16, "jdl-list")))
+        folders = []
+        depth -= 1
+        for info in found:
+            path = info["name"].rstrip("/")
+            is_folder = info["type"] == "directory" or info["name"].endswith("/")
+            if _is_hidden(posixpath.basename(path), is_folder, hidden):
+                continue
+            if not is_folder:
+                yield path, info
+            elif depth:
+                folders.append(path)
+            else:
+                yield f"{path}/", None
+
+
+def _walk_at_once(store: Store, folder: str, hidden: tuple[str, ...]) -> Iterator[tuple[str, Info]]:
+    for path, info in store.ask(partial(store.fs.find, folder, detail=True), folder).items():
+        *folders, name = path[len(folder) :].lstrip("/").split("/")
+        if not name or info["type"] == "directory":  # an object that only marks a folder
+            continue
+        if not (
+            any(each.startswith(hidden) for each in folders) or _is_hidden(name, False, hidden)
+        ):
+            yield path, info
 
 
 def walk(
@@ -76,31 +117,16 @@ def walk(
         yield from _walk_local(folder or "/", depth, hidden)
     elif store.web:
         yield from _walk_web(store, folder, depth, hidden)
-    else:  # an object store lists a whole tree in one go
-        limits = {} if depth == math.inf else {"maxdepth": depth, "withdirs": True}
-        for path, info in store.fs.find(folder, detail=True, **limits).items():
-            names = path[len(folder) :].strip("/").split("/")
-            *folders, last = names
-            if not last or any(name.startswith(hidden) for name in folders):
-                continue
-            if _is_hidden(last, info["type"] == "directory", hidden):
-                continue
-            if info["type"] != "directory":
-                yield path, info
-            elif len(names) == depth:
-                yield f"{path.rstrip('/')}/", None
-
-
-def is_folder(store: Store, path: str) -> bool:
-    "On the web, a folder is a page of links."
-    if store.web:
-        return store.fs.exists(path) and store.fs.info(path).get("mimetype") == "text/html"  # type: ignore[no-any-return]
-    return bool(store.fs.isdir(path))
+    elif depth == math.inf and store.client.lists_trees:
+        yield from _walk_at_once(store, folder, hidden)
+    else:
+        yield from _walk_by_levels(store, folder, depth, hidden)
 
 
 def describe_all(store: Store, found: Iterable[tuple[str, Info]]) -> list[File]:
     "The files at these paths. A remote store is asked about many at once."
-    if store.local:
+    found = list(found)
+    if store.local or all(info for _, info in found):
         return [store.file(*each) for each in found]
     return list(in_threads(lambda each: store.file(*each), found, REQUESTS, "jdl-list"))
 
@@ -118,11 +144,11 @@ def _glob(store: Store, pattern: str) -> Iterator[tuple[str, Info]]:
         i
         for i, part in enumerate(parts)
         if i == len(parts) - 1
-        or (wild.search(part) and ("*" in part or not is_folder(store, "/".join(parts[: i + 1]))))
+        or (wild.search(part) and ("*" in part or not store.is_folder("/".join(parts[: i + 1]))))
     )
     root = "/".join(parts[:first])
     rest = parts[first:]
-    if not any(map(wild.search, rest)) or (store.local and not os.path.isdir(root or "/")):
+    if not any(map(wild.search, rest)) or not store.is_folder(root or "/"):
         return
     # A glob that spells out a hidden name asks for it.
     hidden = () if any(part.startswith(_HIDDEN) for part in rest) else _HIDDEN
@@ -166,25 +192,21 @@ class Listing(NamedTuple):
 def list_files(store: Store) -> Listing:
     "The files that a store's `root` names."
     path = store.root
-    store.fs.invalidate_cache()
-    try:
-        if is_folder(store, path):
-            files = describe_all(store, sorted(dict(walk(store, path, _HIDDEN)).items()))
-            return Listing(_without_markers(files), "folder")
-        if store.fs.exists(path):
-            return Listing([store.file(path)], "file")
-        if next(_numbered(path), "") != path:
-            return Listing(
-                describe_all(store, ((each, None) for each in _numbered(path))), "pattern"
-            )
-        if not re.search(r"[*?\[]", without_secrets(path)):
-            raise FileNotFoundError(path)
-        files = describe_all(store, sorted(dict(_glob(store, path)).items()))
-        asks_for_markers = posixpath.basename(path).startswith("_")
-        return Listing(files if asks_for_markers else _without_markers(files), "pattern")
-    except FileNotFoundError as error:
-        missing = without_secrets(store.address(error.filename or str(error)))
-        raise FileNotFoundError(f"There is no file or folder {missing!r}.") from None
+    surely_a_glob = "*" in without_secrets(path) and not store.local
+    info = None if surely_a_glob else store.info(path)
+    if info and info["type"] == "directory":
+        files = describe_all(store, sorted(dict(walk(store, path, _HIDDEN)).items()))
+        return Listing(_without_markers(files), "folder")
+    if info:
+        return Listing([store.file(path, info)], "file")
+    if next(_numbered(path), "") != path:
+        return Listing(describe_all(store, ((each, None) for each in _numbered(path))), "pattern")
+    if not re.search(r"[*?\[]", without_secrets(path)):
+        missing = without_secrets(store.address(path))
+        raise FileNotFoundError(f"There is no file or folder {missing!r}.")
+    files = describe_all(store, sorted(dict(_glob(store, path)).items()))
+    asks_for_markers = posixpath.basename(path).startswith("_")
+    return Listing(files if asks_for_markers else _without_markers(files), "pattern")
 
 
 def list_paths(paths: object, storage: Storage, index: Store | None = None) -> list[Listing]:
@@ -193,8 +215,11 @@ def list_paths(paths: object, storage: Storage, index: Store | None = None) -> l
     if not (each := [paths] if one else list(cast("Iterable[Any]", paths))):
         raise ValueError("paths is empty. Pass at least one file, folder or glob.")
     listings = []
-    for path in cast("list[str]", each):
-        found, of = list_files(Store(path, storage))
+    stores = [Store(path, storage) for path in cast("list[str]", each)]
+    threads = 1 if stores[0].local or isinstance(stores[0].client, Hub) else REQUESTS
+    for path, (found, of) in zip(
+        cast("list[str]", each), in_threads(list_files, stores, threads, "jdl-list")
+    ):
         if index and (
             not index.root.endswith(".json") or (of == "file" and found[0].path == index.root)
         ):

@@ -14,7 +14,9 @@ from jax_dataloader._base.failures import http_status
 from jax_dataloader._base.threads import pause
 
 T = TypeVar("T")
-_PASSING = re.compile("Connect|Timeout|Payload|IncompleteRead|Streaming|EOFError|gaierror")
+_PASSING = re.compile(
+    "Connect|Timeout|Payload|IncompleteRead|Streaming|Transport|EOFError|gaierror"
+)
 _WARN_EVERY = 600  # seconds
 
 
@@ -23,7 +25,8 @@ def may_pass(error: BaseException | None) -> bool:
     while isinstance(error, Exception):
         if any(_PASSING.search(kind.__name__) for kind in type(error).__mro__):
             return True
-        if (status := http_status(error) or 0) >= 400:
+        status = http_status(error) or 0
+        if status >= 400 and status != 401:  # a token may not have been renewed, for any cause
             return status >= 500 or status in (408, 429)
         error = error.__cause__
     return False

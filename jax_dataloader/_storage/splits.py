@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from jax_dataloader._base.checks import check_names
-from jax_dataloader._storage.storage import File, common_folder
+from jax_dataloader._base.naming import common_folder
+from jax_dataloader._storage.storage import File
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),

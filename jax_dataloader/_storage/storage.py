@@ -13,80 +13,38 @@ import hashlib
 import io
 import os
 import posixpath
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar, cast
 
-from jax_dataloader._base.checks import is_a, require
-from jax_dataloader._base.failures import Changed, Outage, Unskippable, is_damage
+from jax_dataloader._base.checks import require
+from jax_dataloader._base.failures import Outage, Unskippable, http_status, is_damage
+from jax_dataloader._base.naming import common_folder
 from jax_dataloader._base.secrets import without_passwords, without_secrets
 from jax_dataloader._base.threads import count_cores
 from jax_dataloader._storage.arguments import Storage
 from jax_dataloader._storage.cache import Cache
+from jax_dataloader._storage.clients import REQUESTS, Local, Web, client_for, with_defaults
+from jax_dataloader._storage.compression import COMPRESSIONS, decompressed
 from jax_dataloader._storage.retrying import may_pass
+from jax_dataloader._storage.versions import Stamps, changed
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 
-COMPRESSIONS = {
-    "gz": "gzip",
-    "gzip": "gzip",
-    "zst": "zstd",
-    "zstd": "zstd",
-    "bz2": "bz2",
-    "xz": "xz",
-}
-REQUESTS = 64  # that run at once on a remote store, as they mostly wait
-_WHOLE_REPLY = 32 << 20  # the largest file that may come whole each time a range of it is asked for
-_VERSIONS = ("ETag", "etag", "generation", "blob_id", "CRC", "mtime", "LastModified")
-_VERSIONS_OF_LAST_RESORT = ("last_modified", "Last-Modified", "Content-MD5", "Digest", "created")
-
-
 T = TypeVar("T")
-
-
-def changed() -> Changed:
-    return Changed("it has changed since its rows were counted. Build the FileDataset again.")
-
-
-def _version(info: Mapping[str, Any]) -> str:
-    "What changes when a file is written: its time, or the tag that its store gives it."
-    found = map(info.get, (*_VERSIONS, *_VERSIONS_OF_LAST_RESORT))
-    value = next((each for each in found if each is not None), "")
-    return str(value.timestamp() if hasattr(value, "timestamp") else value)
-
-
-def common_folder(paths: Sequence[str]) -> str:
-    "Unlike `commonpath`, this leaves URLs as they are."
-    low = min(paths)
-    high = max(paths)
-    same = next((i for i, (a, b) in enumerate(zip(low, high)) if a != b), len(low))
-    return posixpath.dirname(low[:same])
-
-
-def _with_defaults(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    if url.startswith(("http://", "https://")):  # ranges must count the bytes as they are stored
-        return {**options, "headers": {"Accept-Encoding": "identity", **options.get("headers", {})}}
-    if url.startswith(("s3://", "s3a://")):  # botocore's own pool holds ten connections
-        config = {
-            "max_pool_connections": REQUESTS,
-            "retries": {"total_max_attempts": 1},
-        }  # we retry
-        config |= options.get("config_kwargs", {})
-        return {**options, "config_kwargs": config}
-    return dict(options)
+_ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
 def describe_cause(error: Exception) -> str:
-    "An HTTP file system reports any failure as a missing file, with the true one as its cause."
-    if isinstance(error, FileNotFoundError):
-        error = cast(Exception, error.__cause__ or error)
-    else:
-        error = error
-    return without_secrets(f"{type(error).__name__}: {error}").removesuffix(": ")
+    "With the HTTP status, which a client may have left in the error's cause."
+    text = without_secrets(f"{type(error).__name__}: {error}").removesuffix(": ")
+    text = " ".join(text.split())
+    status = http_status(error) or (error.__cause__ and http_status(error.__cause__))
+    if text.startswith("OSError: Forbidden"):  # gcsfs keeps no status
+        status = 403
+    return f"{text} (HTTP {status})" if status and str(status) not in text.split() else text
 
 
 class Store:
@@ -97,71 +55,88 @@ class Store:
         if not isinstance(url, str | os.PathLike):
             raise TypeError(f"A path must be a string or a Path, but got {url!r:.60}.")
         url, options, folder = self.storage.resolve(os.fspath(url))
-        fsspec = require("fsspec", "files")
-        self.fs, root = fsspec.core.url_to_fs(url, **_with_defaults(url, options))
+        options = with_defaults(url, options, self.storage.silence)
+        self.fs, root = require("fsspec", "files").core.url_to_fs(url, **options)
         self.root: str = root
-        self.local = is_a(self.fs, "fsspec.implementations.local", "LocalFileSystem")
-        self.web = is_a(self.fs, "fsspec.implementations.http", "HTTPFileSystem")
+        self.client = client_for(self.fs, self.storage.silence)
+        self.local = isinstance(self.client, Local)
+        self.web = isinstance(self.client, Web)
         self.cache = None if self.local else self.storage.cache_in(folder)
         # As in zip://member::archive.zip, where the member's path alone names no file.
         self.archive = "".join(url.partition("::")[1:]) if hasattr(self.fs, "fo") else ""
-        # fsspec's own `cat_file` opens the file, which would then read megabytes ahead.
-        inherited = type(self.fs).cat_file is fsspec.AbstractFileSystem.cat_file
-        self.unbuffered = {"cache_type": "none"} if inherited and not self.fs.async_impl else {}
+        self.storage.forget_listings(self.fs)
 
     def address(self, path: str) -> str:
         "What opens a path outside this package."
         return path if self.local else f"{self.fs.unstrip_protocol(path)}{self.archive}"
 
+    def info(self, path: str) -> Mapping[str, Any] | None:
+        "`None` only if nothing is there. fsspec's `exists` and `isdir` say so of any failure."
+        try:
+            return self.ask(partial(self.client.info, path), path, _ABSENT)
+        except _ABSENT:
+            return None
+
+    def is_folder(self, path: str) -> bool:
+        info = self.info(path)
+        return info is not None and info["type"] == "directory"
+
     def file(self, path: str, info: Mapping[str, Any] | None = None) -> File:
         "A file as it is now, or as a listing has described it."
         if info is None or info["size"] is None:
-            info = self.fs.info(path)
+            info = self.info(path)
+        if info is None:
+            raise FileNotFoundError(f"There is no file {without_secrets(self.address(path))!r}.")
         if info["size"] is None:
             raise ValueError(
                 f"Cannot read {without_secrets(path)}: its server doesn't say how large it is. "
                 "Download it, or serve it with a Content-Length."
             )
-        return File(self, path, info["size"], _version(info))
+        return File(self, path, info["size"], self.client.stamps(info))
 
-    def ask(self, request: Callable[[], T], path: str) -> T:
-        "The answer to a request about a file. What keeps it from coming is an `Outage`."
+    def ask(
+        self, request: Callable[[], T], path: str, answers: tuple[type[Exception], ...] = ()
+    ) -> T:
+        """The answer to a request about a path, which may be an error of the types `answers`.
+        What keeps it from coming is an `Outage`."""
         url = without_secrets(self.address(path))
         try:
             return request() if self.local else self.storage.retries(request, url, describe_cause)
         except Exception as error:  # each client has types of its own
-            if isinstance(error, Unskippable) or (
-                self.archive and not may_pass(error) and is_damage(error)
-            ):
+            passing = may_pass(error) and not self.local
+            damaged_archive = self.archive and not passing and is_damage(error)
+            if isinstance(error, (Unskippable, *answers)) or damaged_archive:
                 raise
-            hint = " Raise retry_for to wait longer. A saved state resumes." * (
-                may_pass(error) and not self.local
-            )
-            raise Outage(f"Cannot read {url}: {describe_cause(error)}.{hint}") from (
-                error if url == self.address(path) else None
-            )
+            message = f"Cannot read {url}: {describe_cause(error)}."
+            if passing:
+                message += " Raise retry_for to wait longer. A saved state resumes."
+            has_secrets = url != self.address(path)
+            raise Outage(message) from (None if has_secrets else error)
 
     def _request(self, file: File, start: int, stop: int) -> bytes:
-        data: bytes = self.fs.cat_file(file.path, start=start, end=stop, **self.unbuffered)
-        if len(data) not in (stop - start, file.size):
-            self.fs.invalidate_cache(file.path)
-            if self.file(file.path) != file:
-                raise changed()
-            raise ConnectionError(
-                f"asked for {stop - start} bytes at offset {start}, but got {len(data)}"
-            )
-        return data
+        try:
+            data = self.client.fetch(file, start, stop)
+        except Exception as error:
+            # A range or a version that is gone: the file may have been replaced.
+            if not (isinstance(error, Unskippable) or may_pass(error)):
+                self._refuse_if_changed(file)
+            raise
+        if len(data) == stop - start:
+            return data
+        if len(data) == file.size:
+            return data[start:stop]
+        self._refuse_if_changed(file)
+        raise ConnectionError(
+            f"asked for {stop - start} bytes at offset {start}, but got {len(data)}"
+        )
+
+    def _refuse_if_changed(self, file: File) -> None:
+        if self.client.has_changed(file):
+            raise changed()
 
     def read(self, file: File, start: int, stop: int) -> bytes:
         "A range of a file's bytes, from the store itself."
-        if (
-            len(data := self.ask(partial(self._request, file, start, stop), file.path))
-            == stop - start
-        ):
-            return data
-        if file.size > _WHOLE_REPLY:
-            raise ValueError("its server sends the whole file when asked for a part. Download it.")
-        return data[start:stop]
+        return self.ask(partial(self._request, file, start, stop), file.path)
 
 
 class File(NamedTuple):
@@ -170,7 +145,12 @@ class File(NamedTuple):
     store: Store
     path: str
     size: int
-    version: str  # empty if its store has no way to tell that it was replaced
+    stamps: Stamps
+
+    @property
+    def version(self) -> str:
+        "Empty if its store has no way to tell that it was replaced."
+        return self.stamps[0][1] if self.stamps else ""
 
     @property
     def local(self) -> bool:
@@ -215,14 +195,12 @@ class File(NamedTuple):
     @property
     def compression(self) -> str | None:
         _, dot, last = self.name.lower().rpartition(".")
-        return COMPRESSIONS.get("gz" if last == "tgz" else last) if dot else None
+        return COMPRESSIONS.get(last) if dot else None
 
-    def has_changed(self) -> bool:
-        if self.local:  # this runs for every batch of mapped files
-            now = os.stat(self.path)
-            return (now.st_size, str(now.st_mtime)) != (self.size, self.version)
-        self.store.fs.invalidate_cache(self.path)
-        return self.store.ask(partial(self.store.file, self.path), self.path) != self
+    def check_unchanged(self) -> None:
+        "Each read of a remote file is tied to its version, so only a local one needs this."
+        if self.local and self.store.client.has_changed(self):
+            raise changed()
 
     @property
     def cache(self) -> Cache | None:
@@ -251,8 +229,8 @@ class File(NamedTuple):
         "Whether the cache has this byte."
         return bool(self.cache and self.cache.holds(self._cache_key(), offset))
 
-    def copy(self, renew: bool = False) -> str:
-        "The path of a whole copy in the cache."
+    def copy(self, renew: bool = False) -> BinaryIO:
+        "A whole copy in the cache. While it is open, it can be read even if it is evicted."
         return cast(Cache, self.cache).whole(
             self._cache_key(), self.size, partial(self.store.read, self), renew
         )
@@ -267,15 +245,7 @@ class File(NamedTuple):
         compression = self.compression
         most = 256 << 10 if self.local else 2 << 20
         size = most if stop is None or compression else max(min(stop - start, most), 512)
-        stream: Any = io.BufferedReader(Handle(self, start), size)
-        if compression == "zstd":  # fsspec's choice may take a cut file for a whole one
-            home = "compression" if sys.version_info >= (3, 14) else "backports"
-            zstd = require(f"{home}.zstd", "files")
-            window = zstd.DecompressionParameter.window_log_max
-            stream = zstd.ZstdFile(stream, options={window: window.bounds()[1]})
-        elif compression:
-            stream = import_module("fsspec.compression").compr[compression](stream, mode="rb")
-        return cast(BinaryIO, stream)
+        return decompressed(io.BufferedReader(Handle(self, start), size), compression)
 
 
 class Handle(io.RawIOBase):

@@ -196,7 +196,7 @@ class Saved(RandomFormat):
         for folder, files in folders.items():
             store = files[0].store
             url = posixpath.dirname(files[0].url)
-            if store.fs.exists(f"{folder}/{UNFINISHED}"):
+            if store.info(f"{folder}/{UNFINISHED}"):
                 raise ValueError(
                     f"The save in {url} is unfinished. Wait for it, or if it was stopped, complete "
                     "it with save(..., resume=True)."
