@@ -9,50 +9,65 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ._base.checks import check_int, check_names
+from ._base.checks import check_int, check_names, check_rows
 from ._codecs.records.example import Examples, Parser, Shape, example_type, shaped
 from ._codecs.records.features import ParseFeatures
-from ._columns.tree import dotted, leaves
 from ._formats.tfds import TFDSFolder
+from ._loader.datasets import View
 from ._loader.opener import Opener
 from ._sources.base import Source
+from ._sources.joined import Joined
 from ._sources.traits import Files
 from ._sources.views import Selected
 from ._steps.map import Step
 from ._storage.arguments import Storage
 from ._storage.storage import Store
-from .files import RowsOfFiles
+from .chains import Composable
 
 # %% auto #0
 __all__ = ["TFDSDataset", "ParseExample"]
 
 
 # %% ../nbs/records.ipynb #1d5463e9
-class TFDSDataset(RowsOfFiles):
+class TFDSDataset(View, Composable):
     "One split of a prepared TFDS folder, in the order of its shards."
 
     def __init__(
         self,
         path: str | os.PathLike[str],  # The version's folder, or its parent if there is only one
-        split: str,  # A name, or a slice in rows or percent, such as `"train[:90%]"`
+        split: str,  # A name, a slice such as `"train[:90%]"`, a sum such as `"train+test"`, or `"all"`
         *,
-        columns: Sequence[str] | None = None,  # Read only these top-level features
+        columns: Sequence[str] | None = None,  # Read only the features at these dotted paths
         storage_options: Mapping[str, Any]
         | None = None,  # This and the next three: as for `FileDataset`
         cache: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
         retry_for: float = 120,
     ) -> None:
-        store = Store(path, storage := Storage(storage_options, cache, cache_bytes, retry_for))
+        storage = Storage(storage_options, cache, cache_bytes, retry_for)
+        store = Store(path, storage)
         storage.check_needed(not store.local)
         self._folder = folder = TFDSFolder(store)
         self._parser = ParseFeatures(folder.json("features.json"), check_names("columns", columns))
-        source, rows = folder.open(split)
-        super().__init__(source)
+        self._parts = folder.open(split)
+        self.files = [file.url for source, _ in self._parts for file in source.listed]
+        slices: list[Source] = []
+        for source, rows in self._parts:
+            files = source.traits.files + Files(f"[{rows.start}:{rows.stop}]")
+            slices.append(Selected(source, rows, files=files))
         self._step = Step(self._parser, False, "parse", 0)
-        self._first = rows.start
-        files = source.traits.files + Files(f"[{rows.start}:{rows.stop}]")
-        self._rows = self._step(Selected(source, rows, files=files))
+        self._rows = self._step(Joined(slices) if len(slices) > 1 else slices[0])
+
+    def locate(self, row: int) -> tuple[str, int]:
+        "The path of the shard that holds a row, and the row's number in that shard."
+        row = int(check_rows("row", [row], len(self))[0])
+        parts = iter(self._parts)
+        source, rows = next(parts)
+        while row >= len(rows):
+            row -= len(rows)
+            source, rows = next(parts)
+        number, within = source.locate(rows[row])
+        return source.listed[number].url, within
 
     def _open(self, opener: Opener) -> Source:
         opener.shared.append(self._step)
@@ -61,7 +76,7 @@ class TFDSDataset(RowsOfFiles):
     def class_names(self, field: str) -> list[str]:
         "The names of the classes of a label, which is given by its dotted path."
         labels = {
-            dotted(at): leaf for leaf, at in leaves(self._parser.tree) if leaf.classes is not None
+            name: leaf for name, leaf in self._parser.leaves.items() if leaf.classes is not None
         }
         if field not in labels:
             raise ValueError(f"There is no label {field!r}. The labels are {list(labels)}.")
@@ -109,4 +124,7 @@ class ParseExample(Parser):
         shapes = self.shapes or dict.fromkeys(examples.names(), (-1,))
         if not shapes:
             raise ValueError("the record has no features.")
-        return {name: shaped(name, *examples.values(name), shape) for name, shape in shapes.items()}
+        return {
+            name: shaped(name, *examples.values(name, optional=-1 in shape), shape)
+            for name, shape in shapes.items()
+        }

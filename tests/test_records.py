@@ -14,7 +14,6 @@ import jax_dataloader as jdl
 from tests.support import assert_same_tree, python, saved, whole
 from tests.test_tokens import in_memory
 
-pytestmark = pytest.mark.filterwarnings("ignore:The data has only")
 RECORDS = [b"%d\0" % i * (i % 4) for i in range(300)]
 
 
@@ -121,8 +120,6 @@ def test_refusals(tmp_path):
         jdl.FileDataset(tmp_path / "train-*", format="tfrecord", max_row_bytes=8)
     with pytest.raises(ValueError, match="format must be one of"):
         jdl.FileDataset(tmp_path, format="csv")
-    with pytest.raises(ValueError, match="z.tfrecord.*compressed"):
-        jdl.FileDataset(tfrecord(tmp_path / "z.tfrecord", RECORDS, "ZLIB"))
 
 
 @settings(max_examples=150)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,6 @@ from tests.support import ROOT, assert_same_tree, whole
 from tests.test_tokens import in_memory
 from tests.web import web_server
 
-pytestmark = pytest.mark.filterwarnings("ignore:The data has only")
 F = tfds.features
 FEATURES = {
     "id": np.int32,
@@ -176,13 +176,12 @@ def test_refusals(builder, tmp_path):
 
 
 def test_other_features_are_refused_by_name(tmp_path):
-    features = {"id": np.int64, "deep": F.Sequence(F.Sequence(np.int64)), "sound": F.Audio()}
-    folder = prepare(
-        tmp_path, features, {"train": [{"id": 7, "deep": [[1]], "sound": np.arange(3)}]}, shards=1
-    ).data_dir
-    for name in ("deep", "sound"):
-        with pytest.raises(ValueError, match=f"feature '{name}'.*columns="):
-            jdl.TFDSDataset(folder, "train", columns=["id", name])
+    features = {"id": np.int64, "own": F.Text()}
+    folder = prepare(tmp_path, features, {"train": [{"id": 7, "own": "a"}]}, shards=1).data_dir
+    described = Path(folder, "features.json")
+    described.write_text(described.read_text().replace("text_feature.Text", "mine.OwnKind"))
+    with pytest.raises(ValueError, match="feature 'own', of type OwnKind.*columns="):
+        jdl.TFDSDataset(folder, "train")
     assert jdl.TFDSDataset(folder, "train", columns=["id"])[0] == {"id": 7}
 
 

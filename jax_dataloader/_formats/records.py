@@ -26,7 +26,7 @@ class Records(Format):
 
     @classmethod
     def claims(cls, file: File) -> bool:
-        gz = r"(\.gz|\.gzip)?" if cls.compressible else ""
+        gz = r"(\.gz|\.gzip|\.zz|\.zlib)?" if cls.compressible else ""
         return bool(
             re.search(rf"\.({'|'.join(cls.suffixes)}){gz}(-\d+-of-\d+)?{gz}$", file.name.lower())
         )

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import cache
 
 from jax_dataloader._base.checks import require
 from jax_dataloader._formats.format import ROW_BYTES, Entry, in_lists, rows_of_run, runs_of
 from jax_dataloader._formats.records import Records, held_records
 from jax_dataloader._sources.base import Source
+from jax_dataloader._storage.compression import decompressed
 from jax_dataloader._storage.storage import File
 
 _HEAD = struct.Struct("<8sI")
@@ -42,27 +42,20 @@ class TFRecord(Records):
         self.limit = max_row_bytes
         self.identity = f"tfrecord, rows up to {max_row_bytes} bytes"
 
-    def _gzipped(self, file: File) -> bool:
+    def _hidden_compression(self, file: File) -> str | None:
         "TensorFlow's writer leaves the name as it is when it compresses."
         if file.compression or _is_head(head := file.read(0, min(12, file.size))):
-            return False
+            return None
         if head[:1] == b"\x78" and int.from_bytes(head[:2]) % 31 == 0:
-            raise ValueError(
-                "it is damaged, or compressed with ZLIB. Write it with GZIP, or uncompressed."
-            )
-        return head.startswith(b"\x1f\x8b")
+            return "zlib"
+        return "gzip" if head.startswith(b"\x1f\x8b") else None
 
     def _records(
-        self, file: File, gzipped: bool, offset: int, stop: int | None, skip: float
+        self, file: File, compression: str | None, offset: int, stop: int | None, skip: float
     ) -> Iterator[tuple[int, bytes]]:
         "Each record's offset, and after the first `skip` its bytes."
-        import gzip
-
         checksum = _checksum()
-        with (
-            file.open(offset, stop) as raw,
-            gzip.open(raw) if gzipped else nullcontext(raw) as stream,
-        ):
+        with file.open(offset, stop) as raw, decompressed(raw, compression) as stream:
             while head := stream.read(12):
                 if not _is_head(head):
                     raise ValueError(
@@ -72,9 +65,13 @@ class TFRecord(Records):
                     raise ValueError(
                         f"the record at byte {offset} is larger than max_row_bytes={self.limit}."
                     )
-                if passed := (skip := skip - 1) >= 0:
+                passed = skip > 0
+                skip -= 1
+                if passed and stream.seekable():
+                    data = b""
                     stream.seek(length, 1)
-                data = b"" if passed else stream.read(length)
+                else:
+                    data = stream.read(length)
                 tail = stream.read(4)
                 if len(tail) < 4:
                     raise ValueError(f"the record at byte {offset} is cut short.")
@@ -84,17 +81,19 @@ class TFRecord(Records):
                 offset += length + 16
 
     def count(self, file: File) -> Entry:
-        records = self._records(file, gzipped := self._gzipped(file), 0, None, math.inf)
-        runs = runs_of((offset for offset, _ in records), 64, gzipped or bool(file.compression))
-        return {**runs, "gzipped": gzipped}
+        hidden = self._hidden_compression(file)
+        offsets = (offset for offset, _ in self._records(file, hidden, 0, None, math.inf))
+        runs = runs_of(offsets, 64, bool(hidden or file.compression))
+        return {**runs, "gzipped": hidden == "gzip", "zlib": hidden == "zlib"}
 
     def of_length(self, file: File, rows: int) -> Entry:
         return {"counts": [rows], "starts": [0], "gzipped": False}
 
     def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
         start, *following = entry["starts"][chunk : chunk + 2]
-        records = self._records(
-            file, entry["gzipped"], start, following[0] if following else None, skip
-        )
+        hidden = "gzip" if entry["gzipped"] else None
+        if entry.get("zlib"):
+            hidden = "zlib"
+        records = self._records(file, hidden, start, following[0] if following else None, skip)
         rows = rows_of_run((data for _, data in records), entry, chunk, skip)
         return map(held_records, in_lists(rows, size))

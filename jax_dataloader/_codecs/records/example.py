@@ -85,11 +85,16 @@ class Examples:
             )
         return sorted({name for each in self.maps for name in each})
 
-    def values(self, name: str, kind: str | None = None) -> tuple[Array, Array]:
-        "A feature's values in all records, end to end, and how many each has. Bytes are objects."
+    def values(
+        self, name: str, kind: str | None = None, optional: bool = False
+    ) -> tuple[Array, Array]:
+        """A feature's values in all records, end to end, and how many each has. Bytes are objects.
+        A record that lacks an `optional` feature has none."""
         features = [each.get(name) for each in self.maps]
-        for feature, each in zip(features, self.maps):
-            if feature is None:
+        for i, each in enumerate(self.maps):
+            if features[i] is None and optional:
+                features[i] = example_type()().features.feature[name]
+            elif features[i] is None:
                 raise ValueError(
                     f"the record has no feature {name!r}. Its features are {sorted(each)}."
                 )
