@@ -55,6 +55,7 @@ Modules:
 - `jax_dataloader._steps.mix.opening`: Repeat and mix indexed sources without reading them as streams.
 - `jax_dataloader._steps.pack`: Pack documents into rows as they come.
 - `jax_dataloader._storage.cache`: What was fetched, in a local folder that processes share.
+- `jax_dataloader._storage.clients`: What differs between stores: their time-outs, and how a read is tied to a file's version.
 - `jax_dataloader._storage.listing`: Find the files that a path, folder, glob or range of numbers names.
 - `jax_dataloader._storage.storage`: Read the bytes of a file, locally or in an object store, through fsspec.
 - `jax_dataloader._streams.base`: The interface of data that is read in order.

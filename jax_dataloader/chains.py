@@ -164,7 +164,7 @@ def _processed(
     small = (per_sample or stream.traits.runs_code) and not any(
         step.batched for step in opener.steps
     )
-    return Processed(stream, work, name, 64 if small else 512)
+    return Processed(stream, work, name, opener.block_rows or (64 if small else 512))
 
 
 def _filter(fn: Any, batched: bool, opener: Opener, dataset: object) -> Stream:

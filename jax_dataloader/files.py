@@ -24,6 +24,7 @@ from jax_dataloader._formats.detect import (
     format_of,
     named_format,
     refuse_metadata,
+    without_readme,
 )
 from ._formats.format import ROW_BYTES, Custom
 from ._formats.random import open_files
@@ -47,8 +48,6 @@ __all__ = ["FileDataset"]
 class RowsOfFiles(View, Composable):
     "What the datasets of files share."
 
-    _first = 0  # the row of the files that is this dataset's first
-
     def __init__(self, source: FileSource) -> None:
         self.files = [file.url for file in source.listed]
         self._source = source
@@ -58,9 +57,7 @@ class RowsOfFiles(View, Composable):
 
     def locate(self, row: int) -> tuple[str, int]:
         "The path of the file that holds a row, and the row's number in that file."
-        number, within = self._source.locate(
-            int(check_rows("row", [row], len(self))[0]) + self._first
-        )
+        number, within = self._source.locate(int(check_rows("row", [row], len(self))[0]))
         return self.files[number], within
 
 
@@ -73,7 +70,7 @@ class FileDataset(RowsOfFiles):
         paths: Any,  # A file, folder or glob, local or any fsspec URL, or a list of those
         *,
         split: str | Sequence[str] | None = None,  # Such as `"train"`, where the paths name several
-        columns: Sequence[str] | None = None,  # Read only these columns, or these fields of JSON
+        columns: Sequence[str] | None = None,  # Read only these columns, fields or members
         format: str | None = None,  # A format's suffix, for files that have none
         read: Callable[[str], Iterable[Any]] | None = None,  # Gives the rows of another format
         storage_options: Mapping[str, Any] | None = None,  # For fsspec, such as a store's keys
@@ -98,7 +95,7 @@ class FileDataset(RowsOfFiles):
         skip = check_choice("on_error", on_error, ("raise", "skip")) == "skip"
         kept = None if index is None else Store(index, storage if "://" in str(index) else None)
         listings = list_paths(paths, storage, kept)
-        groups = [each.files if read else data_files(each, given) for each in listings]
+        groups = [without_readme(each) if read else data_files(each, given) for each in listings]
         for listing, group in zip(listings, groups):
             kind = None if read else given or format_of(group[0])
             if kind and issubclass(kind, Records):
@@ -110,7 +107,8 @@ class FileDataset(RowsOfFiles):
             reader = Custom(check_callable("read", read))
         source = open_files(files, reader, Index(kept, True) if kept else None, skip)
         rows = dict(zip(source.listed, np.diff(source.firsts).tolist()))
-        for listing in () if given else listings:
-            refuse_metadata(listing.files, rows)
+        if not given:
+            for listing in listings:
+                refuse_metadata(listing.files, rows)
         super().__init__(source)
         self.skipped = list(source.skipped)

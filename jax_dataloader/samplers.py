@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -210,7 +210,7 @@ class BucketBatchSampler(BatchSampler):
         return [min(filter(None, pair)) for pair in caps]
 
     def _batch_counts(self, num_shards: int) -> Array:
-        sizes = np.array(self.limits()) * num_shards
+        sizes = np.array([min(limit * num_shards, self.size + 1) for limit in self.limits()])
         counts: Array = self._counts // sizes if self.drop_last else -(-self._counts // sizes)
         return counts
 
@@ -242,14 +242,14 @@ class BucketBatchSampler(BatchSampler):
 
 
 # %% ../nbs/samplers.ipynb #f79f9b52
-def _filled(sizes: Array, budget: Array, limit: int | None) -> list[int]:
+def _filled(sizes: Array, budget: Iterable[int], limit: int | None) -> list[int]:
     "The bounds of batches that each take rows until the next one doesn't fit."
     count = sizes.shape[1]
     # Where a batch ends, by the row at which it starts.
-    reach = np.minimum(np.arange(count) + (limit or count), count)
+    reach = np.minimum(np.arange(count) + min(limit or count, count), count)
     for each, most in zip(sizes, budget):
         ends = each.cumsum()
-        reach = np.minimum(reach, ends.searchsorted(ends - each + most, "right"))
+        reach = np.minimum(reach, ends.searchsorted(ends - each + min(most, each.sum()), "right"))
     bounds = [0]
     while bounds[-1] < count:
         bounds.append(int(reach[bounds[-1]]))
@@ -325,9 +325,7 @@ class BudgetBatchSampler(BatchSampler):
             rows = np.arange(self.size)
             if self.shuffle:
                 rows = permutation(self.size, hash_key(seed, epoch, "budget"))(rows)
-            bounds = _filled(
-                self._sizes[:, rows], np.array(list(self.budget.values())), self.batch_size
-            )
+            bounds = _filled(self._sizes[:, rows], self.budget.values(), self.batch_size)
             self._latest = latest = (
                 (seed, epoch, num_shards),
                 rows,

@@ -20,7 +20,6 @@ import jax_dataloader as jdl
 from tests.support import BACKENDS, ROOT, assert_same_tree, count_calls, first, python, saved
 from tests.test_files import numbers, write
 
-pytestmark = pytest.mark.filterwarnings("ignore:The data has only")
 N = np.arange(3000)
 
 

@@ -18,8 +18,6 @@ from tests.test_files import numbers, write
 from tests.test_formats import write_table
 from tests.web import web_server
 
-pytestmark = pytest.mark.filterwarnings("ignore:The data has only")
-
 
 def test_counting_parquet_fetches_little(tmp_path):
     rng = np.random.default_rng(0)

@@ -14,8 +14,6 @@ import jax_dataloader as jdl
 from tests.support import Rows, assert_same_tree, count_calls, first, saved, whole
 from tests.web import web_server
 
-pytestmark = pytest.mark.filterwarnings("ignore:The data has only")
-
 
 def test_windows_start_afresh_in_each_episode(backend):
     windows = jdl.WindowDataset(np.arange(7), 3, by=[0, 0, 0, 1, 1, 1, 1])

@@ -22,7 +22,6 @@ from hypothesis import strategies as st
 import jax_dataloader as jdl
 from tests.support import BACKENDS, assert_same_tree, python, whole
 
-pytestmark = pytest.mark.filterwarnings("ignore:The data has only")
 FORMATS = [
     "parquet",
     "arrow",

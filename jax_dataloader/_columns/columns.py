@@ -21,6 +21,7 @@ from jax_dataloader._columns.tree import (
     children,
     dotted,
     field_name,
+    is_array,
     is_array_like,
     is_list,
     is_number_type,
@@ -92,7 +93,7 @@ def split(node: Any, path: Path = ()) -> tuple[Any, Mapping[Any, Any] | None]:
     kinds = set(map(type, node.values))
     if node.as_list or type(None) in kinds or kinds <= COMMON_LEAVES:
         return node, None
-    if list in kinds and node.lists != "structure":
+    if list in kinds and (node.lists != "structure" or any(map(_is_chat, node.values))):
         return node, None
     if kinds == {tuple} and len(set(map(len, node.values))) == 1:
         return node.values[0], {i: node.holding(list(v)) for i, v in enumerate(zip(*node.values))}
@@ -122,7 +123,7 @@ def _other_structure(
     if is_list(column.values[row]):
         message += " A list is one array only if it holds numbers."
     if isinstance(column.rows, FileRows):
-        message += " For JSON, pass FileDataset the columns= to keep."
+        message += " For JSON or tar, pass FileDataset the columns= to keep."
     return ValueError(message)
 
 
@@ -136,6 +137,14 @@ def _template(samples: list[Any], fields: Mapping[Any, object]) -> Any:
             if any(value is not values[0] for value in values):
                 vars(template)[name] = values
     return template
+
+
+def _is_chat(value: Any) -> bool:
+    "A list of dicts with text and no arrays is one value, such as a conversation."
+    if not (is_list(value) and value and all(isinstance(item, dict) for item in value)):
+        return False
+    found = [leaf for leaf, _ in leaves(value)]
+    return any(isinstance(leaf, str) for leaf in found) and not any(map(is_array, found))
 
 
 def _is_words(value: Any) -> bool:

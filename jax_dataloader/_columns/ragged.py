@@ -79,6 +79,15 @@ def lists_of_arrays(column: Column, path: Path) -> Ragged | None:
     return cast(Ragged, _from_values(column.values, path, np.int64)) if len(ranks) == 1 else None
 
 
+def regular(ragged: Ragged) -> Array | Ragged:
+    "As one array, if all rows have one shape."
+    values = regular(ragged.values) if isinstance(ragged.values, Ragged) else ragged.values
+    lengths = ragged.lengths
+    if isinstance(values, Ragged) or not len(lengths) or (lengths != lengths[0]).any():
+        return ragged
+    return values.reshape(len(lengths), lengths[0], *values.shape[1:])
+
+
 def select(values: Array | Ragged, keep: Array) -> Array | Ragged:
     "The rows that `keep` numbers, as a copy."
     if not isinstance(values, Ragged):

@@ -19,6 +19,7 @@ from jax_dataloader._formats.tfrecord import TFRecord
 from jax_dataloader._storage.listing import DOCUMENTS, Listing
 from jax_dataloader._storage.storage import File
 
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.(md|txt|rst))?", re.IGNORECASE)
 FORMATS: list[type[Format]] = [Parquet, Saved, Ipc, Json, Tar, Npy, TFRecord, ArrayRecord]
 
 
@@ -39,6 +40,11 @@ def data_files(listing: Listing, given: type[Format] | None) -> list[File]:
     "Those of the files that are of the `given` format; or else of a known one that doesn't yield to another."
     found = listing.files
     Saved.check_listing(listing)  # an unfinished save may have no files yet
+    if zarr := next((file for file in found if file.name == "zarr.json"), None):
+        raise ValueError(
+            f"{zarr.url} describes Zarr data. Open that with zarr.open, and pass the loader the "
+            "array or group."
+        )
     if given:
         named = [file for file in found if given.claims(file) or not file.suffix]
         others = [file for file in found if file.suffix not in (*DOCUMENTS, "json")]
@@ -56,6 +62,14 @@ def data_files(listing: Listing, given: type[Format] | None) -> list[File]:
         rows = {file: sum(Json().explained(Json().count, file)["counts"]) for file in firm if small}
         return list(yielding) if small and _described(found, rows) else firm
     return known
+
+
+def without_readme(listing: Listing) -> list[File]:
+    "The files for a user's `read` function, whose data may be text of any suffix."
+    if listing.of != "folder":
+        return listing.files
+    data = [file for file in listing.files if not _ABOUT_THE_DATA.fullmatch(file.name)]
+    return data or listing.files
 
 
 def choose_format(files: list[File], given: type[Format] | None, options: dict[str, Any]) -> Format:

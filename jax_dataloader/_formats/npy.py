@@ -26,7 +26,7 @@ def npy_header(file: File) -> Entry:
         read = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
         shape, fortran, dtype = read(stream)
         offset = stream.tell()
-    if dtype.kind in "OV" or not shape:
+    if dtype.kind in "OV" or not shape or (shape[0] > 2**32 and 0 in shape):
         raise ValueError(
             f"it holds {dtype} values of shape {shape}, which are not rows of numbers. Load it "
             "with np.load, and pass the array."

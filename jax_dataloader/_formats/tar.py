@@ -8,9 +8,11 @@ from __future__ import annotations
 import itertools
 import operator
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import Any, BinaryIO, cast
 
+from jax_dataloader._base.checks import Array
 from jax_dataloader._formats.format import (
     ROW_BYTES,
     Entry,
@@ -19,7 +21,7 @@ from jax_dataloader._formats.format import (
     rows_of_run,
     runs_of,
 )
-from jax_dataloader._sources.base import Source
+from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.held import Items
 from jax_dataloader._storage.storage import File
 
@@ -42,12 +44,38 @@ class _Watched:
         return self.last
 
 
+class _Picked(Items):
+    "Some members of each sample. One that is missing fails only its own row."
+
+    def __init__(self, samples: list[dict[str, Any]], names: list[str]) -> None:
+        self.names = ("__key__", *names)
+        kept = [{k: v if k in self.names else None for k, v in s.items()} for s in samples]
+        super().__init__(kept, lists="values")
+        self.traits = replace(self.traits, rereadable=False)
+
+    @property
+    def kind(self) -> Hashable:
+        return _Picked, self.names
+
+    def _pick(self, sample: dict[str, Any]) -> dict[str, Any]:
+        if missing := [name for name in self.names if name not in sample]:
+            raise ValueError(
+                f"The sample {sample['__key__']!r} has no member {missing[0]!r}. Its members are "
+                f"{list(sample)[1:]}. Name only those that all have, or pass on_error='skip'."
+            )
+        return {name: sample[name] for name in self.names}
+
+    def samples(self, rows: Array, want: Want) -> list[Any]:
+        return [self._pick(self.items[i]) for i in rows.tolist()]
+
+
 class Tar(Format):
     suffixes = ("tar",)
     compressible = True
-    options = ("max_row_bytes",)
+    options = ("columns", "max_row_bytes")
 
-    def __init__(self, max_row_bytes: int = ROW_BYTES) -> None:
+    def __init__(self, columns: list[str] | None = None, max_row_bytes: int = ROW_BYTES) -> None:
+        self.columns = columns
         self.limit = max_row_bytes
         self.identity = f"tar, rows up to {max_row_bytes} bytes"
 
@@ -109,7 +137,7 @@ class Tar(Format):
             {"__key__": key, **{suffix: data for _, suffix, _, data in group}}
             for key, group in itertools.groupby(members, operator.itemgetter(0))
         )
-        return (
-            Items(some, lists="values")
-            for some in in_lists(rows_of_run(samples, entry, chunk, skip), size)
-        )
+        lists = in_lists(rows_of_run(samples, entry, chunk, skip), size)
+        if self.columns:
+            return (_Picked(some, self.columns) for some in lists)
+        return (Items(some, lists="values") for some in lists)

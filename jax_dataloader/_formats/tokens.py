@@ -25,6 +25,8 @@ from jax_dataloader._storage.storage import File
 
 _MEGATRON = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # dtypes by their code
 _LLM_C = {20240520: "<u2", 20240801: "<u4"}  # dtypes by the magic number
+_FLAT = ("bin", "npy", "ds")  # suffixes; the last is datatrove's
+_LARGEST_VOCABULARY = 2**24
 Runs: TypeAlias = "list[list[int]]"  # where tokens lie in a file: the first byte, and how many
 
 
@@ -71,14 +73,29 @@ def _declared(file: File) -> tuple[str, Runs] | None:
                 "are one axis of integers. FileDataset reads its rows."
             )
         return entry["dtype"], [[entry["offset"], entry["shape"][0]]]
-    if file.path.endswith(".bin") and file.store.fs.exists(index):
-        return _megatron(file, file.store.file(index))
+    if file.path.endswith(".bin") and (info := file.store.info(index)):
+        return _megatron(file, file.store.file(index, info))
     if dtype := _LLM_C.get(int.from_bytes(head[:4], "little")):
         count = int.from_bytes(head[8:], "little")
         if (expected := 1024 + count * np.dtype(dtype).itemsize) != file.size:
             raise ValueError(f"its header promises {expected:,} bytes, but it has {file.size:,}.")
         return dtype, [[1024, count]]
     return None
+
+
+def _check_dtype(file: File, dtype: np.dtype[Any]) -> None:
+    "Tokens that are read at twice or half their width are easy to tell."
+    tokens = np.frombuffer(file.read(0, min(file.size, 8192)), dtype)
+    if tokens.max() >= _LARGEST_VOCABULARY:
+        raise ValueError(
+            f"as {dtype} it has the token {tokens.max():,}, which no vocabulary has. Pass the dtype "
+            "that it was written with, such as 'uint16'."
+        )
+    upper_halves = tokens[1::2]
+    if dtype.itemsize > 1 and len(tokens) >= 256 and upper_halves.max() <= 4 < 256 < tokens.max():
+        raise ValueError(
+            f"as {dtype} every second token is about 0. Pass the wider dtype that it was written with."
+        )
 
 
 def _mask_in_save(file: File) -> str | None:
@@ -103,13 +120,16 @@ def token_files(listing: Listing) -> list[File]:
     Saved.check_listing(listing)
     saves = list(filter(Saved.claims, listing.files))
     first = listing.files[0]
-    flat = [
-        file for file in listing.files if file.suffix in ("bin", "npy") and not file.compression
-    ]
+    flat = [file for file in listing.files if file.suffix in _FLAT and not file.compression]
+    if saves and flat:
+        raise ValueError(
+            f"There is a save, {saves[0].url}, beside other token files such as {flat[0].url}. Pass "
+            "a glob of one kind, or a list of globs."
+        )
     other = format_of(first) or first.compression or first.suffix == "idx"
     if not (files := saves or flat or [first] * (listing.of == "file" and not other)):
         raise ValueError(
-            f"{first.url} is not a token file: a save, or an uncompressed .bin or .npy. To make "
+            f"{first.url} is not a token file: a save, or an uncompressed .bin, .npy or .ds. To make "
             "one, tokenize the text with map, and call save."
         )
 
@@ -126,13 +146,18 @@ class Tokens(RandomFormat):
         self.cut = cut
         self.length = cut.length
         self.dtype = dtype
-        self.identity = f"tokens of {dtype} in rows of {cut.length}, {ignores_masks=}"
+        self.identity = f"checked tokens of {dtype} in rows of {cut.length}, {ignores_masks=}"
 
     def count(self, file: File) -> Entry:
         if not self.ignores_masks and Saved.claims(file) and (name := _mask_in_save(file)):
             raise ValueError(
                 f"its rows have {name!r}, so the tokens that it hides would be learnt. Read it with "
                 "FileDataset and pack, which take a mask, or pass loss_mask=False to learn every token."
+            )
+        if file.suffix == "ds" and not self.ignores_masks and file.store.info(f"{file.path}.loss"):
+            raise ValueError(
+                f"{file.name}.loss hides some of its tokens, which would be learnt. Pass "
+                "loss_mask=False to learn every token."
             )
         if (declared := _declared(file)) is not None:
             dtype = np.dtype(declared[0] or self.dtype or "i4")
@@ -149,6 +174,7 @@ class Tokens(RandomFormat):
         elif file.size % self.dtype.itemsize:
             raise ValueError(f"its {file.size:,} bytes are no whole number of {self.dtype} tokens.")
         else:
+            _check_dtype(file, self.dtype)
             dtype = self.dtype
             runs = [[0, file.size // self.dtype.itemsize]]
         rows = max(0, sum(count for _, count in runs) - 1) // self.length

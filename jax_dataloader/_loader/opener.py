@@ -91,6 +91,7 @@ class Opener:
         self.buffer_used = False
         self.addresses = Addresses()
         self.next_place = 0  # of a step
+        self.block_rows: int | None = None  # that a filter takes at a time, if not the usual
         self.inputs: list[Source] = []  # that were put in order
         self.ignore_index: int | None = None  # if the rows have `targets`
         self.first_shuffles: frozenset[str] = frozenset()  # see `migrations.first_shuffles`

@@ -13,19 +13,47 @@ from jax_dataloader._base.checks import require
 from jax_dataloader._formats.saves.encode import Encode, Encoded
 from jax_dataloader._formats.saves.folder import Folder
 from jax_dataloader._formats.saves.layout import Layout, part_name
-from jax_dataloader._formats.saves.part import merged, write_part
+from jax_dataloader._formats.saves.part import check_widening, large_integers, merged, write_part
 from jax_dataloader._loader.base import BaseDataLoader
+from jax_dataloader._loader.datasets import Chain
 from jax_dataloader._loader.opener import Opener
 from jax_dataloader._storage.arguments import Storage
 from jax_dataloader._storage.storage import Store
+from jax_dataloader._streams.base import Stream
 
 _FILE_BYTES = 256 << 20
 _READ_BYTES = 4 << 20
+_FEW_ROWS = 32
 Batch: TypeAlias = "tuple[dict[str, Any], Encoded]"  # with the loader's state before it
 
 
-def _batch_size(dataset: object, on_error: str) -> int:
+def _batch_size(dataset: object, stream: Stream, folder: Folder, on_error: str) -> int:
     "It follows from the rows alone, since what a batched function draws depends on it."
+    earlier = folder.header(0) if folder.parts else {}
+    if "batch_size" in earlier:
+        return int(earlier["batch_size"])
+    if not stream.traits.counted:  # a look would cost a whole block, or use up a user's stream
+        return 64 if earlier else _FEW_ROWS
+    examples = stream.traits.examples
+    # Unless the rows lie ready, later ones may be much larger than the first. The first release
+    # didn't allow for that, and kept no record of its size.
+    if earlier or (examples and examples.traits.pure and examples.row_bytes < 4096):
+        return _fitting_rows(dataset, on_error)
+    return min(_fitting_rows(dataset, on_error), _FEW_ROWS)
+
+
+class _InSmallBlocks(Chain):
+    "A dataset whose filters take few rows at a time, as they may be large."
+
+    def __init__(self, dataset: object) -> None:
+        self.dataset = dataset
+
+    def _open(self, opener: Opener) -> Stream:
+        opener.block_rows = _FEW_ROWS
+        return opener.stream(self.dataset)
+
+
+def _fitting_rows(dataset: object, on_error: str) -> int:
     with warnings.catch_warnings(action="ignore"):  # the pass itself will give them
         probe = next(iter(BaseDataLoader(dataset, 8, collate_fn=Encode(), on_error=on_error)), None)
     if probe is None:
@@ -62,11 +90,13 @@ class _Writer:
         self.bytes = 0
         self.layouts = [Layout.from_json(folder.header(self.number - 1))] if self.number else []
 
+        self.large = set(folder.header(self.number - 1).get("large", ()) if self.number else ())
+
     def flush(self, following: object) -> None:
         "Write the rows that are held. Without a `following` start, the file is the last."
         if following:
             self.folder.note_starts({self.number: self.start, self.number + 1: following})
-        facts = {"last": not following, **self.facts}
+        facts = {"last": not following, "large": sorted(self.large), **self.facts}
         self.folder.write(part_name(self.number), lambda file: write_part(file, self.pieces, facts))
         self.number += 1
         self.start = following
@@ -75,6 +105,8 @@ class _Writer:
 
     def add(self, state: dict[str, Any], rows: Encoded, skip: int) -> None:
         self.layouts = [merged([*self.layouts, rows.layout])]  # refuses now what couldn't be read
+        self.large |= large_integers(rows)
+        check_widening(self.layouts[0], self.large)
         while skip < len(rows.batch):
             full = self.rows == self.limit if self.limit else self.bytes >= _FILE_BYTES
             if full:
@@ -137,8 +169,7 @@ def save(
         raise ValueError(
             "An endless dataset can't be saved. Save it before repeat, or each source of a mixture."
         )
-    # A look at other rows would cost a whole block of them, or use up a user's stream.
-    size = _batch_size(dataset, reading["on_error"]) if stream.traits.counted else 64
+    size = _batch_size(dataset, stream, folder, reading["on_error"])
     done = bool(folder.parts) and folder.header(folder.parts - 1)["last"]
     total = stream.size if reading["on_error"] == "raise" and stream.traits.counted else None
     saved = sum(sum(folder.header(number)["counts"]) for number in range(folder.parts))
@@ -147,6 +178,8 @@ def save(
     made_from = _made_from(opener)
     if folder.parts:
         _check_inputs(folder, made_from)
+    if size == _FEW_ROWS and not stream.traits.counted:
+        dataset = _InSmallBlocks(dataset)
     build = partial(BaseDataLoader, dataset, size, collate_fn=Encode())
     if folder.parts and not done and not opener.streams:  # the first rows must be the same too
         _begin(build(on_error=reading["on_error"]), folder, True)
@@ -160,7 +193,7 @@ def save(
             return
         progress = require("tqdm", "files").tqdm(None, "Saving", total, initial=saved, unit="row")
         with progress, folder.claimed():
-            facts = {"first_rows": first_rows, "made_from": made_from}
+            facts = {"first_rows": first_rows, "made_from": made_from, "batch_size": size}
             writer = _Writer(folder, limit, facts, start)
             if not done:
                 skip = start["skip"] if start else 0

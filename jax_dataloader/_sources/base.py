@@ -59,6 +59,7 @@ class Chunks(NamedTuple):
     threads: int = 0  # how many threads help to scan them
     conform: Callable[[], list[Any]] = list  # if the chunks' types may differ, gives their layouts
     at_hand: Callable[[], bool] = bool  # whether they are remote, but now need no requests
+    row_bytes: int = 0  # about how large a row is as it is stored, if that is known
 
     def span(self, start: int, stop: int, size: int) -> Iterator[Piece]:
         "The rows at the places from `start` to `stop`."

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._base.checks import Array
+from jax_dataloader._base.naming import common_folder
 from jax_dataloader._base.permute import hash_key, uniform
 from jax_dataloader._columns.columns import find_field, split, stack
 from jax_dataloader._columns.joining import keep_fields
@@ -32,6 +33,19 @@ def _column(source: Source, name: str) -> Iterator[Any]:
         yield stack(find_field(columns, name), (name,))
 
 
+def _distinct_files(source: Source) -> Iterator[Array]:
+    "Paths under the folder given. Files that share one, as `a/data.npy` and `b/data.npy`, get more."
+    named: dict[str, set[str]] = {}
+    for keys, names in zip(_files(source, False), _files(source, True)):
+        for key, name in dict(zip(keys, names)).items():
+            named.setdefault(name, set()).add(key)
+    values: dict[str, str] = {}
+    for name, alike in named.items():
+        shared = len(common_folder(alike))
+        values |= {key: key[shared:] if len(alike) > 1 else name for key in alike}
+    return (np.array([values[key] for key in keys], object) for keys in _files(source, False))
+
+
 def _files(source: Source, relative: bool) -> Iterator[Array]:
     for start in range(0, source.size, _BLOCK):
         rows = np.arange(start, min(start + _BLOCK, source.size))
@@ -49,8 +63,10 @@ def _plain(keys: Array) -> Iterator[object]:
 def read_keys(source: Source, by: object, relative: bool) -> Iterator[Array]:
     "Blocks of one value for each row. With `relative`, a file's value is its path under the folder given."
     blocks: Iterable[Any]
-    if isinstance(by, str | int):
-        blocks = _files(source, relative) if by == "__file__" else _column(source, str(by))
+    if isinstance(by, str) and by == "__file__":
+        blocks = _distinct_files(source) if relative else _files(source, False)
+    elif isinstance(by, str | int):
+        blocks = _column(source, str(by))
     elif not hasattr(by, "__len__"):
         raise TypeError(f"by must be a column's name, an array or '__file__', but got {by!r:.60}.")
     elif len(by) != source.size:

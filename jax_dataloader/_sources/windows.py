@@ -22,6 +22,7 @@ from jax_dataloader._columns.columns import (
     unstack,
 )
 from jax_dataloader._columns.gather import gatherer
+from jax_dataloader._columns.ragged import regular
 from jax_dataloader._columns.tree import Path, tree_map
 from jax_dataloader._sources.arrays import tree_reader
 from jax_dataloader._sources.base import Chunks, Piece, Reader, Source, Want
@@ -32,8 +33,12 @@ from jax_dataloader._sources.spans import Episodes, ListedSpans, Spans
 from jax_dataloader._sources.traits import Traits
 from jax_dataloader._sources.views import Selected
 
+_COPIED_BYTES = 4096  # larger windows share their rows until they are read, as they overlap
+
 
 def _regroup(leaf: object, path: Path, count: int, length: int) -> Any:
+    if isinstance(leaf, Ragged):
+        leaf = regular(leaf)
     if isinstance(leaf, Ragged):
         return Ragged(leaf, np.full(count, length))
     values = leaf if type(leaf) is np.ndarray else stack(leaf, path)
@@ -150,7 +155,8 @@ class Windows(Source):
                     held.append(Selected(*next(pieces)))
                     end += held[-1].size
             windows = Windows(Joined(list(held)), ListedSpans(within - start, is_pad))
-            if windows.traits.pure:  # a read that runs code, or may fail, must wait for the workers
+            # A read that runs code, or may fail, must wait for the workers.
+            if windows.traits.pure and windows.row_bytes <= _COPIED_BYTES:
                 columns = windows.reader(Want("columns"))(np.arange(windows.size), None)
                 yield whole(Columns(columns, windows.size))
             else:

@@ -20,7 +20,7 @@ from jax_dataloader._base.tasks import Shared
 from jax_dataloader._base.transform import Transform
 from jax_dataloader._columns.columns import Column, convert, focus, unstack, with_root
 from jax_dataloader._columns.joining import take_rows
-from jax_dataloader._columns.tree import is_list
+from jax_dataloader._columns.tree import is_array, is_list
 from jax_dataloader._sources.base import Chunks, Piece, Reader, Source, Want
 from jax_dataloader._sources.held import Columns
 from jax_dataloader._sources.samples import BatchReader, from_samples
@@ -78,6 +78,10 @@ class Step(Shared):
         if self.batched:
             return visit.call(fn, data, *self.purpose)
         return visit.call_each(fn, data, *self.purpose)
+
+
+def _is_arrays(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(is_array(x) and x.ndim for x in value)
 
 
 class Mapped(Wrapper):
@@ -207,5 +211,8 @@ class Mapped(Wrapper):
         if step.batched:
             read = batch_reader(step, Columns(values, len(rows)), want._replace(form="columns"))
             return read(np.arange(len(rows)), visit)
-        results = call_on_samples(step, unstack(values), rows, visit, want)
-        return Column(results, rows, lists="values")
+        given = unstack(values)
+        results = call_on_samples(step, given, rows, visit, want)
+        # Several arrays that are made of one value, such as views of an image, are like a tuple.
+        views = all(map(_is_arrays, results)) and not any(map(is_list, given))
+        return Column(results, rows, lists="structure" if views else "values")

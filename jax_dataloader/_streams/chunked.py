@@ -45,6 +45,7 @@ from jax_dataloader._streams.base import Blocks, Run, Stream, StreamTraits
 from jax_dataloader._streams.block import ADDRESS, INDEX, PART, POSITION, ROW, WIDTH, Block
 
 _UNSHUFFLED = 1024  # rows decoded ahead without shuffling
+_UNSHUFFLED_BYTES = 32 << 20
 _TRACKS = 64  # of all lanes together
 _FEWEST_TRACKS = 8  # of one lane
 _GATHER_BYTES = 1 << 20
@@ -150,7 +151,9 @@ class LaneReader:
         self.track_starts = cuts[:-1]
         self.track_lengths = np.diff(cuts).tolist()
         self.tracks: list[_Track] = []
-        self.buffer_count = -(-len(span) // (stream.buffer or _UNSHUFFLED))
+        fitting = _UNSHUFFLED_BYTES // max(stream.chunks.row_bytes, 1)
+        ahead = min(max(fitting, 16), _UNSHUFFLED)
+        self.buffer_count = -(-len(span) // (stream.buffer or ahead))
 
         self.thread_count = stream.chunks.threads
         if stream.chunks.at_hand():  # with no requests to wait for, many threads slow each other

@@ -26,6 +26,31 @@ def merged(layouts: Iterable[Layout]) -> Layout:
         raise ValueError(f"Cannot save the dataset: {error}") from None
 
 
+def large_integers(rows: Encoded) -> set[str]:
+    "The fields with an integer that no float holds exactly."
+    found = set()
+    for name, field in rows.layout.fields.items():
+        if field.dtype in ("int64", "uint64"):
+            values = rows.batch[name]
+            while hasattr(values, "offsets"):
+                values = values.flatten()
+            numbers = values.drop_null().to_numpy()
+            if len(numbers) and max(int(numbers.max()), -int(numbers.min())) > 2**53:
+                found.add(name)
+    return found
+
+
+def check_widening(layout: Layout, large: Iterable[str]) -> None:
+    "All files are read in the types of their joint layout, which must round no integer."
+    for name in large:
+        field = layout.fields[name]
+        if not field.python and named_dtype(field.dtype or "").kind not in "iu":
+            raise ValueError(
+                f"Cannot save field {name!r}: no dtype holds all its values exactly. Give it one "
+                "dtype in all rows."
+            )
+
+
 def _one_type(chunks: list[pa.Array]) -> pa.ChunkedArray:
     "Python values, whose type was inferred for each batch."
     import pyarrow as pa

@@ -100,13 +100,19 @@ def resident_arrays(source: Source | None, target: Target) -> list[Any]:
         source = source.inner
     if not isinstance(source, ArraySource) or target.is_global or not 0 < source.size < 2**31 - 1:
         return []
-    devices = target.sharding.device_set
-    there = all(is_a(leaf, "jax", "Array") and leaf.devices() == devices for leaf in source.leaves)
+    devices = _in_order(target.sharding)
+    there = all(is_a(x, "jax", "Array") and _in_order(x.sharding) == devices for x in source.leaves)
     if not there or any(map(_is_explicit, [target.sharding, *(x.sharding for x in source.leaves)])):
         return []
     found: list[tuple[Any, Path]] = []
     flatten(source.given, (), found)  # in the order in which a batch's arrays are found
     return [leaf for leaf, _ in found]
+
+
+def _in_order(sharding: Any) -> list[object]:
+    "One jitted call takes only arrays whose devices are in one order."
+    mesh = getattr(sharding, "mesh", None)
+    return list(sharding.device_set if mesh is None else mesh.devices.flat)
 
 
 def _is_explicit(sharding: object) -> bool:
