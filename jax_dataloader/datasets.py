@@ -8,10 +8,10 @@ from __future__ import annotations
 from typing import Any
 
 from ._base.checks import check_flag
-from ._base.dataset import Dataset, common_length, count_rows
+from ._base.dataset import common_length, count_rows
 from ._columns.dtypes import exact_array
 from ._columns.tree import is_array_like, is_numbers, to_numpy
-from .chains import Composable
+from .chains import Dataset
 
 # %% auto #0
 __all__ = ["JAXDataset", "ArrayDataset", "Dataset"]
@@ -33,7 +33,7 @@ def _as_column(values: object) -> Any:
 
 
 # %% ../nbs/datasets.ipynb #cc993399
-class ArrayDataset(Dataset, Composable):
+class ArrayDataset(Dataset):
     "Arrays of one length. Samples and batches are tuples."
 
     def __init__(

@@ -18,6 +18,7 @@ from jax_dataloader._base.checks import (
     check_names,
     check_rows,
 )
+from ._base.describing import describe_files
 from jax_dataloader._formats.detect import (
     choose_format,
     data_files,
@@ -30,7 +31,6 @@ from ._formats.format import ROW_BYTES, Custom
 from ._formats.random import open_files
 from ._formats.records import Records
 from ._formats.source import FileSource
-from ._loader.datasets import View
 from ._loader.opener import Opener
 from ._sources.base import Source
 from ._storage.arguments import Storage
@@ -38,19 +38,22 @@ from ._storage.index import Index
 from ._storage.listing import list_paths
 from ._storage.splits import choose_split
 from ._storage.storage import Store
-from .chains import Composable
+from .chains import DatasetView
 
 # %% auto #0
 __all__ = ["FileDataset"]
 
 
 # %% ../nbs/files.ipynb #aa43fe03
-class RowsOfFiles(View, Composable):
+class RowsOfFiles(DatasetView):
     "What the datasets of files share."
 
     def __init__(self, source: FileSource) -> None:
         self.files = [file.url for file in source.listed]
         self._source = source
+
+    def _describe(self) -> str:
+        return describe_files(type(self).__name__, self.files)
 
     def _open(self, opener: Opener) -> Source:
         return self._source

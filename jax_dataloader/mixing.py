@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from ._base.checks import check_int
-from ._loader.datasets import Chain
+from ._base.describing import describe_call
 from ._loader.opener import Opener
 from ._steps.mix.dealing import Schedule
 from ._steps.mix.opening import open_mixture
 from ._streams.base import Stream
-from .chains import Composable, repeatable
+from .chains import DatasetStream, repeatable
 
 # %% auto #0
 __all__ = ["MixedDataset"]
@@ -67,7 +67,7 @@ def _schedule(weights: Any, keys: list[Any], by_name: bool) -> Schedule:
 
 
 # %% ../nbs/mixing.ipynb #b9d91b39
-class MixedDataset(Chain, Composable):
+class MixedDataset(DatasetStream):
     "An endless mixture of datasets. `.names` lists the sources in the order of their numbers."
 
     def __init__(
@@ -84,6 +84,10 @@ class MixedDataset(Chain, Composable):
         self.datasets = [datasets[name] for name in self.names]
         self._schedule = _schedule(weights, self.names, by_name)
         self._open(Opener())  # refuses now what can't be mixed
+
+    def _describe(self) -> str:
+        sources = dict(zip(map(str, self.names[:8]), self.datasets))
+        return describe_call("MixedDataset", **sources)
 
     def _open(self, opener: Opener) -> Stream:
         def open_source(number: int, label: str) -> Stream:

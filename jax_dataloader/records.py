@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ._base.checks import check_int, check_names, check_rows
+from ._base.describing import describe_files
 from ._codecs.records.example import Examples, Parser, Shape, example_type, shaped
 from ._codecs.records.features import ParseFeatures
 from ._formats.tfds import TFDSFolder
-from ._loader.datasets import View
 from ._loader.opener import Opener
 from ._sources.base import Source
 from ._sources.joined import Joined
@@ -22,14 +22,14 @@ from ._sources.views import Selected
 from ._steps.map import Step
 from ._storage.arguments import Storage
 from ._storage.storage import Store
-from .chains import Composable
+from .chains import DatasetView
 
 # %% auto #0
 __all__ = ["TFDSDataset", "ParseExample"]
 
 
 # %% ../nbs/records.ipynb #1d5463e9
-class TFDSDataset(View, Composable):
+class TFDSDataset(DatasetView):
     "One split of a prepared TFDS folder, in the order of its shards."
 
     def __init__(
@@ -57,6 +57,9 @@ class TFDSDataset(View, Composable):
             slices.append(Selected(source, rows, files=files))
         self._step = Step(self._parser, False, "parse", 0)
         self._rows = self._step(Joined(slices) if len(slices) > 1 else slices[0])
+
+    def _describe(self) -> str:
+        return describe_files("TFDSDataset", self.files)
 
     def locate(self, row: int) -> tuple[str, int]:
         "The path of the shard that holds a row, and the row's number in that shard."

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from ._base.checks import Array, check_rows
+from ._base.describing import describe_call, describe_data
 from ._base.permute import hash_key, permutation
-from ._loader.datasets import View
 from ._loader.opener import Opener
 from ._sources.base import Source
 from ._sources.keys import hashed
 from ._sources.views import Selected, as_samples
 from ._sources.windows import concatenate
-from .chains import Composable
+from .chains import DatasetView
 from .random import to_seed
 
 # %% auto #0
@@ -27,15 +27,36 @@ __all__ = ["Subset", "random_split", "ConcatDataset"]
 
 
 # %% ../nbs/subsets.ipynb #2ee936dd
-class Subset(View, Composable):
+class Subset(DatasetView):
     "Some rows of a dataset, read as fast as the dataset itself."
 
     def __init__(self, dataset: Any, indices: Iterable[int]) -> None:
         self.dataset = dataset
-        self.indices = check_rows("indices", indices, Opener().source(dataset, "Subset").size)
+        size = Opener().source(dataset, "Subset").size
+        self.indices: Array | range = check_rows("indices", indices, size)
+
+    @classmethod
+    def of_range(cls, dataset: Any, rows: range) -> Subset:
+        "One whose `indices` stay a range, which takes no memory."
+        subset = cls(dataset, [])
+        subset.indices = rows
+        return subset
+
+    def _describe(self) -> str:
+        if not isinstance(self.indices, range):
+            return describe_call("Subset", self.dataset, ...)
+        step = "" if self.indices.step == 1 else f":{self.indices.step}"
+        return f"{describe_data(self.dataset)}[{self.indices.start}:{self.indices.stop}{step}]"
 
     def _open(self, opener: Opener) -> Source:
         inner = opener.source(self.dataset, "Subset")
+        if (
+            isinstance(self.indices, range)
+            and self.indices
+            and min(self.indices[0], self.indices[-1]) >= 0
+        ):
+            check_rows("Subset.indices", [self.indices[0], self.indices[-1]], inner.size)
+            return Selected(inner, self.indices)
         rows = check_rows("Subset.indices", self.indices, inner.size)
         same = isinstance(self.indices, np.ndarray) and self.indices.dtype == rows.dtype
         return Selected(inner, self.indices if same and (rows == self.indices).all() else rows)
@@ -65,6 +86,11 @@ def random_split(
     by: object = None,  # Keep equal values together: a column's name, a value for each row, or `"__file__"`
 ) -> list[Subset]:
     "Deal every row into one of several subsets."
+    if isinstance(lengths, int | float):
+        example = f"[{lengths}, {1 - lengths:g}]" if 0 < lengths < 1 else "[0.8, 0.2]"
+        raise TypeError(
+            f"lengths must have a number for each part. Write random_split(dataset, {example})."
+        )
     source = Opener().source(dataset, "random_split")
     lengths = list(lengths)
     if by is not None:
@@ -88,12 +114,15 @@ def random_split(
 
 
 # %% ../nbs/subsets.ipynb #75b7dc13
-class ConcatDataset(View, Composable):
+class ConcatDataset(DatasetView):
     "Datasets end to end. They may be of different kinds. A plain `collate_fn` gets the list of samples."
 
     def __init__(self, datasets: Iterable[Any]) -> None:
         self.datasets = list(datasets)
         len(self)  # refuses a stream now
+
+    def _describe(self) -> str:
+        return f"ConcatDataset([{', '.join(map(describe_data, self.datasets[:8]))}])"
 
     def _open(self, opener: Opener) -> Source:
         parts = [as_samples(opener.source(dataset, "ConcatDataset")) for dataset in self.datasets]

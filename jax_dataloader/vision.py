@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ._base.checks import Array, check_flag, check_int, check_rows
+from ._base.checks import Array, check_flag, check_int, check_rows, require
 from ._base.secrets import without_secrets
 from jax_dataloader._codecs.images.geometry import (
     Crop,
@@ -29,20 +29,19 @@ from jax_dataloader._codecs.images.transform import (
     check_size,
 )
 from ._formats.images import ImageFiles, list_images
-from ._loader.datasets import View
 from ._loader.opener import Opener
 from ._sources.base import Source
 from ._storage.arguments import Storage
 from ._storage.splits import names_a_split
 from ._storage.storage import Store
-from .chains import Composable
+from .chains import DatasetView
 
 # %% auto #0
 __all__ = ["ImageFolder", "Decode", "Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop"]
 
 
 # %% ../nbs/vision.ipynb #f21c7e14
-class ImageFolder(View, Composable):
+class ImageFolder(DatasetView):
     """Rows of `{"image": bytes, "label": int}`, from a folder with a subfolder for each class.
     `.classes` names the labels. `.files` and `.labels` have an entry for each row."""
 
@@ -57,7 +56,9 @@ class ImageFolder(View, Composable):
         cache_bytes: int | None = None,
         retry_for: float = 120,
     ) -> None:
-        store = Store(root, storage := Storage(storage_options, cache, cache_bytes, retry_for))
+        require("fsspec", "vision")
+        storage = Storage(storage_options, cache, cache_bytes, retry_for)
+        store = Store(root, storage)
         storage.check_needed(not store.local)
         found, loose = list_images(store)
         url = without_secrets(os.fspath(root))

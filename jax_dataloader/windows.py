@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 
 from ._base.checks import check_int
-from ._loader.datasets import View
+from ._base.describing import describe_call
 from ._loader.opener import Opener
 from ._sources.base import Source
 from ._sources.keys import episode_bounds
 from ._sources.spans import Episodes
 from ._sources.windows import Windows
-from .chains import Composable
+from .chains import DatasetView
 
 # %% auto #0
 __all__ = ["WindowDataset"]
 
 
 # %% ../nbs/windows.ipynb #1179c10d
-class WindowDataset(View, Composable):
+class WindowDataset(DatasetView):
     "Each row is `length` consecutive rows of every column. Rows at the end that fill no window are left out."
 
     def __init__(
@@ -70,6 +70,9 @@ class WindowDataset(View, Composable):
                 f"{source.size:,}. Build the WindowDataset again."
             )
         return Episodes(bounds, self.length, self.stride, self._pad)
+
+    def _describe(self) -> str:
+        return describe_call("WindowDataset", self.data, self.length)
 
     def _open(self, opener: Opener) -> Source:
         source = opener.source(self.data, "WindowDataset")

@@ -5,8 +5,15 @@ from typing import NamedTuple
 
 
 class BatchFacts(NamedTuple):
-    bucket: int | None = None  # shards that share a bucket's batch all pad at least to this width
+    boundaries: tuple[float, ...] = ()  # of the buckets, if all shards must pad to the same width
+    bucket: float | None = None  # this batch's boundary among those
     filler: range = range(0)  # the rows that are copies
+    # With global arrays: the size that each axis has had that no rule fixes, by field and axis.
+    sizes_so_far: dict[object, int] | None = None
+
+    @property
+    def all_filler(self) -> bool:
+        return bool(self.filler) and self.filler.start == 0
 
 
 _NO_FACTS = BatchFacts()

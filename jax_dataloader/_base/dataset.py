@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 
-class Dataset:
-    "Base class of datasets with `__len__` and `__getitem__`."
+class Indexable:
+    "`jdl.Dataset` without the methods of chains."
 
     batched: bool = False  # Set to True if `__getitem__` takes an array of rows and returns a batch
 

@@ -95,7 +95,7 @@ class Extent(NamedTuple):
 
     widest: int = 0  # rows on the fullest shard
     limit: int | None = None  # the most rows that a batch like this one has
-    bucket_key: int | None = None
+    bucket_key: float | None = None
     probe: Any = 0  # a row to collate when there is none: its number, or a block that holds it
 
 

@@ -5,7 +5,6 @@ The Files page has the user's side.
 
 from __future__ import annotations
 
-import copy
 import hashlib
 import itertools
 import json
@@ -197,11 +196,16 @@ class FileSource(Source):
     def _take_each(self, groups: list[tuple[int, Array]]) -> Iterable[list[Source]]:
         return itertools.starmap(self._take, groups)
 
+    def narrowed(self, names: frozenset[str]) -> FileSource:
+        narrow = self.format.only(names)
+        if narrow is self.format:
+            return self
+        source = self._changed(format=narrow, places={})
+        vars(source).pop("_layouts", None)
+        return source
+
     def reader(self, want: Want) -> Reader:
-        source = self
-        if want.only and (narrow := self.format.only(want.only)) is not self.format:
-            source = copy.copy(self)
-            source.format = narrow
+        source = self.narrowed(want.only) if want.only else self
         return source._by_chunks(want)
 
     def _by_chunks(self, want: Want) -> Reader:

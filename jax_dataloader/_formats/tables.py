@@ -98,8 +98,10 @@ class Tables(Format):
         )
 
     def only(self, names: frozenset[str]) -> Format:
+        if names.issuperset(self.names) or names.isdisjoint(self.names):
+            return self
         narrow = copy.copy(self)
-        narrow.names = [name for name in self.names if name in names] or self.names[:1]
+        narrow.names = [name for name in self.names if name in names]
         narrow.widened = {name: kind for name, kind in self.widened.items() if name in narrow.names}
         return narrow
 

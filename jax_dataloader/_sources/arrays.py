@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._base.checks import Array, is_a, reads_like
-from jax_dataloader._base.dataset import Dataset, common_length, count_rows
+from jax_dataloader._base.dataset import Indexable, common_length, count_rows
 from jax_dataloader._columns.columns import Column, unstack
 from jax_dataloader._columns.gather import gatherer, mapped_file
 from jax_dataloader._columns.joining import keep_fields, take_rows
@@ -216,7 +216,7 @@ def _holds_columns(dataset: tuple[Any, ...]) -> bool:
             "Pass jdl.ArrayDataset(*dataset) for columns, or list(dataset) for samples."
         )
     for part in dataset:
-        if isinstance(part, Dataset) or is_a(part, "torch.utils.data", "Dataset"):
+        if isinstance(part, Indexable) or is_a(part, "torch.utils.data", "Dataset"):
             raise TypeError(
                 f"The dataset is a tuple that holds a {type(part).__name__}. To read datasets one "
                 "after another, pass jdl.ConcatDataset(dataset)."

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -118,6 +118,15 @@ class Source(Shared):
     def layouts(self) -> list[Any]:
         "Its columns with no rows, if their types are known without running the user's code."
         return [self.reader(Want("columns"))(np.arange(0), None)] if self.traits.pure else []
+
+    def narrowed(self, names: frozenset[str]) -> Source:
+        "The same rows, whose chunks may be decoded without the other fields."
+        return self
+
+    def _changed(self, **attributes: object) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), reopen=None, **attributes)
+        return other
 
     def chunks(self) -> Chunks | None:
         "The chunks that it is stored in, if any."

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._base.checks import Array, is_a, reads_like
-from jax_dataloader._base.dataset import Dataset
+from jax_dataloader._base.dataset import Indexable
 from jax_dataloader._columns.columns import Column
 from jax_dataloader._columns.tree import snapshot
 from jax_dataloader._sources.arrow import ArrowSource, holds_objects
@@ -236,7 +236,7 @@ def refuse_unknown_frame(value: object) -> None:
     "A table's `[i]` is seldom its row `i`, so one of an unknown type is not indexed."
     kind = type(value)
     table = hasattr(kind, "columns") and (hasattr(kind, "dtypes") or hasattr(kind, "__dataframe__"))
-    own = isinstance(value, Dataset) or is_a(value, "torch.utils.data", "Dataset")
+    own = isinstance(value, Indexable) or is_a(value, "torch.utils.data", "Dataset")
     if (table and not own) or is_a(value, "xarray", "DataTree"):
         raise TypeError(
             f"A {kind.__module__}.{kind.__qualname__} can't be read by rows. Convert it to a dict "

@@ -96,6 +96,13 @@ class Joined(Source):
     def row_bytes(self) -> int:
         return max((part.row_bytes for part in self.parts), default=0)
 
+    def narrowed(self, names: frozenset[str]) -> Source:
+        if not self.traits.files:
+            return self
+        narrow = self._changed(parts=[part.narrowed(names) for part in self.parts])
+        vars(narrow).pop("_shortcuts", None)
+        return narrow
+
     def held_bytes(self) -> int:
         return sum(part.held_bytes() for part in self.parts)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._base.checks import Array, reads_like
-from jax_dataloader._base.dataset import Dataset
+from jax_dataloader._base.dataset import Indexable
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.failures import add_note
 from jax_dataloader._base.naming import Rows
@@ -53,7 +53,7 @@ class SampleSource(OwnMethods):
         try:
             sample = self.dataset[index]
         except (TypeError, AttributeError, IndexError, ValueError, AssertionError) as error:
-            if isinstance(self.dataset, Dataset):
+            if isinstance(self.dataset, Indexable):
                 note = "__getitem__ got one int. If it needs an array of rows, set batched = True"
                 add_note(error, f"{note} on the class.")
             elif not isinstance(error, ValueError):
@@ -170,7 +170,7 @@ def uses_getitems(dataset: Any) -> bool:
 
 
 def open_batched(dataset: object, opener: object) -> Source | None:
-    batched = isinstance(dataset, Dataset) and dataset.batched
+    batched = isinstance(dataset, Indexable) and dataset.batched
     arrays = reads_like(dataset, "jax_dataloader.datasets", "ArrayDataset")
     return BatchedSource(dataset) if batched and not arrays else None
 

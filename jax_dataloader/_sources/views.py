@@ -34,6 +34,10 @@ class Wrapper(Source):
     def lengths(self, field: str, rows: Array) -> Array | None:
         return self.inner.lengths(field, rows)
 
+    def narrowed(self, names: frozenset[str]) -> Source:
+        inner = self.inner.narrowed(names)
+        return self if inner is self.inner else self._changed(inner=inner)
+
     def held_bytes(self) -> int:
         return self.inner.held_bytes()
 

@@ -114,6 +114,9 @@ class Windows(Source):
 
         return reader
 
+    def narrowed(self, names: frozenset[str]) -> Source:
+        return Windows(self.inner.narrowed(names), self.spans)
+
     def held_bytes(self) -> int:
         return self.inner.held_bytes()
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -24,10 +24,18 @@ from jax_dataloader._sources.held import Columns, Items, whole
 from jax_dataloader._sources.skipping import identify, read_skipping
 from jax_dataloader._steps.map import Step
 from jax_dataloader._streams.base import REGROUPED, Blocks, Run, Stream, StreamStep
-from jax_dataloader._streams.block import INDEX, ORIGIN, PART, ROW, Block
+from jax_dataloader._streams.block import BUCKET, INDEX, ORIGIN, PART, ROW, Block
 from jax_dataloader._streams.cursor import Cursor, Mark
 
 _SILENT_ROWS = 1_000_000  # dropped in a row from endless data of unknown size, before a warning
+
+
+class Kept(NamedTuple):
+    "What is left of some rows."
+
+    places: Array
+    held: Source | None = None  # just those rows, if they are now held anew
+    buckets: Array | None = None
 
 
 class BlockWork(Shared):
@@ -35,6 +43,7 @@ class BlockWork(Shared):
 
     skip = False  # rows that can't be read are left out
     where: Where | None = None
+    block_rows: int | None = None  # if it needs another number than the usual
 
     def read(
         self, source: Source, want: Want, rows: Array, visit: Visit, skipped: dict[int, str]
@@ -46,22 +55,31 @@ class BlockWork(Shared):
         skipped.update(errors)
         return data, kept
 
-    def process(
+    def hold(
         self, source: Source, rows: Array, visit: Visit, skipped: dict[int, str]
-    ) -> tuple[Array, Source | None]:
-        "The places of the rows to keep, and a source of just those if they are now held anew."
+    ) -> tuple[Source | None, Array]:
+        "As `read`, giving a source of the rows in the form that a plain collate_fn would get."
+        stacked = source.traits.stacked
+        data, read = self.read(
+            source, Want("columns" if stacked else "samples"), rows, visit, skipped
+        )
+        if not len(read):
+            return None, read
+        return Columns(data, len(read)) if stacked else Items(data, lists=source.traits.lists), read
+
+    def process(self, source: Source, rows: Array, visit: Visit, skipped: dict[int, str]) -> Kept:
         raise NotImplementedError
 
-    def __call__(self, task: Task) -> tuple[list[tuple[Array, Source | None]], dict[int, str]]:
+    def __call__(self, task: Task) -> tuple[list[Kept], dict[int, str]]:
         results = []
         skipped = dict[int, str]()
         visit = task.visit(self.where)
         for picks, part in task.rows.by_part():
             errors: dict[int, str] = {}
-            kept, held = self.process(
+            kept = self.process(
                 part.parts[0], part.table[:, ROW].copy(), visit.select(picks), errors
             )
-            results.append((picks[kept], held))
+            results.append(kept._replace(places=picks[kept.places]))
             skipped.update({int(picks[place]): error for place, error in errors.items()})
         return results, skipped
 
@@ -97,20 +115,15 @@ class Keep(BlockWork):
             )
         return mask
 
-    def process(
-        self, source: Source, rows: Array, visit: Visit, skipped: dict[int, str]
-    ) -> tuple[Array, Source | None]:
+    def process(self, source: Source, rows: Array, visit: Visit, skipped: dict[int, str]) -> Kept:
         traits = source.traits
         if traits.pure or (traits.rereadable and not self.skip):
-            return np.flatnonzero(self._mask(source, rows, visit)), None
-        # The rows are held in the form that a plain collate_fn would get.
-        want = Want("columns" if traits.stacked else "samples")
-        data, read = self.read(source, want, rows, visit, skipped)
-        if not len(read):
-            return read, None
-        held = Columns(data, len(read)) if traits.stacked else Items(data, lists=traits.lists)
+            return Kept(np.flatnonzero(self._mask(source, rows, visit)))
+        held, read = self.hold(source, rows, visit, skipped)
+        if held is None:
+            return Kept(read)
         kept = np.flatnonzero(self._mask(*whole(held), visit.select(read)))
-        return read[kept], held.extract(kept)[0]
+        return Kept(read[kept], held.extract(kept)[0])
 
 
 class BlockCheckpoint(TypedDict):
@@ -120,6 +133,8 @@ class BlockCheckpoint(TypedDict):
 
 class Processed(StreamStep):
     "The rows of a stream that some `BlockWork` keeps."
+
+    inner_key = "inner"
 
     def __init__(self, inner: Stream, work: BlockWork, name: str, block_rows: int) -> None:
         super().__init__(inner, runs_code=False, **REGROUPED)
@@ -143,15 +158,17 @@ class Processed(StreamStep):
             size = self.block_rows
             yield Task(seed, epoch, int(block.positions[0]), 0, block, stream_state=checkpoint)
 
-    def _kept(self, block: Block, results: list[tuple[Array, Source | None]]) -> Block:
+    def _kept(self, block: Block, results: list[Kept]) -> Block:
         parts = list(block.parts)
         table = block.table.copy()
-        for picks, held in results:
+        for picks, held, buckets in results:
+            if buckets is not None:
+                table[picks, BUCKET] = buckets
             if held is not None:
                 table[picks, PART] = len(parts)
                 table[picks, ROW] = np.arange(len(picks))
                 parts.append(held)
-        table = table[np.sort(np.concatenate([picks for picks, _ in results]))]
+        table = table[np.sort(np.concatenate([kept.places for kept in results]))]
         used, table[:, PART] = np.unique(table[:, PART], return_inverse=True)
         return Block([parts[number] for number in used], table, block.conform)
 

@@ -33,6 +33,8 @@ from jax_dataloader._steps.calls import batch_reader, call_on_samples, call_tran
 class Step(Shared):
     "A function, and its place in a chain of datasets, on which its draws depend."
 
+    runs_code = True
+
     def __init__(
         self,
         fn: Callable[[Any], Any],
@@ -97,6 +99,13 @@ class Mapped(Wrapper):
 
     def lengths(self, field: str, rows: Array) -> Array | None:
         return None
+
+    def narrowed(self, names: frozenset[str]) -> Source:
+        field = self.step.field
+        if field is None:
+            return self
+        inner = self.inner.narrowed(names | with_root(field))
+        return self if inner is self.inner else self.step(inner)
 
     @property
     def kind(self) -> Hashable:

@@ -34,7 +34,7 @@ from jax_dataloader._columns.joining import keep_fields
 from jax_dataloader._columns.ragged import select
 from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.held import Columns
-from jax_dataloader._steps.filter import BlockWork, Processed
+from jax_dataloader._steps.filter import BlockWork, Kept, Processed
 from jax_dataloader._streams.base import Blocks, Run, StreamStep
 from jax_dataloader._streams.block import CHECK, INDEX, ORIGIN, PART, POSITION, ROW, Block
 from jax_dataloader._streams.cursor import Cursor, Mark
@@ -53,13 +53,16 @@ class ShiftDocuments(BlockWork):
         self.keep = [name for name in keep if name not in _OWN_FIELDS]
         self.fields = shift.fields | {*self.keep, *(name.partition(".")[0] for name in self.keep)}
 
-    def _numbers(self, columns: object, name: str) -> Array:
+    def _numbers(self, columns: object, name: str, limit: int | None) -> Array | Ragged:
+        "A field of `keep`: a number for each document, or one for each target."
+        if (along := self.shift.along(columns, name, limit)) is not None:
+            return along
         values = stack(find_field(columns, name), (name,))
         if not (
             isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf"
         ):
             raise TypeError(
-                f"keep takes fields with one number for each document, but {name!r} has "
+                f"keep takes fields with one number for each document or token, but {name!r} has "
                 f"{values[0]!r:.60}. Keep '__row__', and look the field up by that."
             )
         return values
@@ -71,12 +74,10 @@ class ShiftDocuments(BlockWork):
             if with_root(name).isdisjoint(fields or ()):
                 find_field(read_all(), name)
 
-    def process(
-        self, source: Source, rows: Array, visit: Visit, skipped: dict[int, str]
-    ) -> tuple[Array, Source | None]:
+    def process(self, source: Source, rows: Array, visit: Visit, skipped: dict[int, str]) -> Kept:
         columns, read = self.read(source, Want("columns", only=self.fields), rows, visit, skipped)
         if not len(read):
-            return read, None
+            return Kept(read)
         columns = keep_fields(columns, self.fields)
         fields = split(columns)[1]
         self._check_fields(
@@ -84,7 +85,8 @@ class ShiftDocuments(BlockWork):
         )
         if fields is not None:  # so that the samples are split only once
             columns = dict(fields)
-        inputs, targets = self.shift(columns, self.limit if self.truncate else None)
+        limit = self.limit if self.truncate else None
+        inputs, targets = self.shift(columns, limit)
         too_long = inputs.lengths > (self.limit or math.inf)
         for i in np.flatnonzero(too_long).tolist():
             error = ValueError(
@@ -99,8 +101,8 @@ class ShiftDocuments(BlockWork):
             select(each, kept) if too_long.any() else Ragged(each.values, each.lengths[kept])
             for each in (inputs, targets)
         ]
-        numbers = [self._numbers(columns, name)[kept] for name in self.keep]
-        return read[kept], Columns((*pair, *numbers), len(kept))
+        numbers = [select(self._numbers(columns, name, limit), kept) for name in self.keep]
+        return Kept(read[kept], Columns((*pair, *numbers), len(kept)))
 
 
 class _Placement(NamedTuple):
@@ -123,6 +125,8 @@ class WindowCheckpoint(TypedDict):
 
 class Packed(StreamStep):
     "Rows that each hold several of a stream's shifted documents."
+
+    inner_key = "documents"
 
     def __init__(
         self,
@@ -191,8 +195,8 @@ class Packed(StreamStep):
             counts=np.bincount((ends - 1) // self.length),
         )
 
-    def _kept(self, documents: Block, numbers: list[Array], run: Run) -> dict[str, Array]:
-        "Each field of `keep`, with a number for each document."
+    def _kept(self, documents: Block, numbers: list[Any], run: Run) -> dict[str, Array | Ragged]:
+        "Each field of `keep`, with a number for each document or for each token."
         table = documents.table
         origin = np.full(len(table), run.origin or 0)
         if self.inner.traits.mixed:
@@ -208,9 +212,13 @@ class Packed(StreamStep):
         placed = self._cut(inputs.lengths, offset) if self.split else self._fitted(inputs.lengths)
         rows = self.shift.rows(placed.of(inputs), placed.of(targets), placed.counts, self.length)
         for name, values in self._kept(documents, numbers, run).items():
+            if isinstance(values, Ragged):
+                by_token = cast(Array, placed.of(values).values)
+            else:
+                by_token = values[placed.documents].repeat(placed.lengths)
             filler = -1 if name in _OWN_FIELDS else 0
-            rows[name] = np.full(rows["inputs"].shape, filler, values.dtype)
-            rows[name][rows["segment_ids"] > 0] = values[placed.documents].repeat(placed.lengths)
+            rows[name] = np.full(rows["inputs"].shape, filler, by_token.dtype)
+            rows[name][rows["segment_ids"] > 0] = by_token
         identity = np.append(documents.table[:, POSITION:], inputs.lengths)
         return rows, zlib.crc32(identity.astype("<i8").tobytes())
 
