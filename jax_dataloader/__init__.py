@@ -28,6 +28,7 @@ Modules:
 - `jax_dataloader._formats.parquet`: Decode row groups, a few rows at a time.
 - `jax_dataloader._formats.saves.folder`: Files appear whole, and a marker stands beside them until the last one has.
 - `jax_dataloader._formats.tables`: What Parquet and Arrow files share: every batch has the same columns and types, whichever file it comes from.
+- `jax_dataloader._loader.keras`: A loader as the data of Keras 3's `fit`, `evaluate` and `predict`.
 - `jax_dataloader._loader.opener`: From a dataset to the source or stream that reads it.
 - `jax_dataloader._loader.options`: Check a loader's arguments once.
 - `jax_dataloader._loader.stages.base`: One thing that is done to every batch.
@@ -48,11 +49,14 @@ Modules:
 - `jax_dataloader._sources.detect`: Which source reads a dataset?
 - `jax_dataloader._sources.foreign`: Read pandas, polars, Arrow, h5py, Zarr, xarray and SciPy columns a batch at a time.
 - `jax_dataloader._sources.held`: Sources for rows that a stream has given, or that were decoded ahead of use.
+- `jax_dataloader._steps.buckets.windows`: Cut a stream of measured rows into batches, a window of about 2,000 rows at a time.
 - `jax_dataloader._steps.filter`: Steps whose work on each block runs on the workers, and may drop rows.
+- `jax_dataloader._steps.flat_map`: Any number of rows for each row.
 - `jax_dataloader._steps.map`: The rows of a source, passed through a function.
 - `jax_dataloader._steps.mix.dealing`: Which source each draw of a mixture goes to: evenly, and in constant time at any draw.
 - `jax_dataloader._steps.mix.mixture`: Deal draws to sources that are read in order: files, streams, and filtered or packed data.
 - `jax_dataloader._steps.mix.opening`: Repeat and mix indexed sources without reading them as streams.
+- `jax_dataloader._steps.mix.remix`: Carry a lane's marks over from one mixture to another.
 - `jax_dataloader._steps.pack`: Pack documents into rows as they come.
 - `jax_dataloader._storage.cache`: What was fetched, in a local folder that processes share.
 - `jax_dataloader._storage.clients`: What differs between stores: their time-outs, and how a read is tied to a file's version.

@@ -13,6 +13,7 @@ import numpy as np
 
 from ._base.checks import check_callable
 from ._base.failures import add_note
+from ._base.transform import Transform
 from jax_dataloader._columns.columns import (
     Column,
     Form,
@@ -98,6 +99,12 @@ class Traced(Wrapped):
 def as_collate(name: str, fn: Any, form: Form) -> Collate:
     "A part of a built-in collate; a plain function gets `form`."
     check_callable(name, fn)
+    if isinstance(fn, Transform):
+        raise TypeError(
+            f"{name} is {fn!r}, a transform of rows and no collate. Write "
+            "dataset.map(transform, field='image'), once for each; CenterCrop(224, resize=256) "
+            "resizes and crops in one."
+        )
     if isinstance(fn, Traced):
         raise TypeError(
             f"{name} can't be on_tensors(fn), which must be the whole collate_fn. Use on_batch(fn)."

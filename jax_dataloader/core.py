@@ -13,7 +13,6 @@ from operator import attrgetter
 from typing import Any, Self
 
 from ._base.checks import check_choice
-from ._base.dataset import Dataset
 from ._loader.base import BaseDataLoader
 from ._loader.options import Options
 from .loaders.jax import DataLoaderJAX
@@ -93,6 +92,11 @@ class DataLoader:
 
     def __len__(self) -> int:
         return len(self.dataloader)
+
+    def __repr__(self) -> str:
+        names = [name for name, kind in _BACKENDS.items() if type(self.dataloader) is kind]
+        backend = None if names[0] == "jax" else names[0]
+        return self.dataloader.describe("DataLoader", backend=backend)
 
     def __bool__(self) -> bool:
         return bool(self.dataloader)
@@ -179,6 +183,17 @@ class DataLoader:
     get_state = state_dict
     set_state = load_state_dict
 
+    def as_keras(self) -> Any:
+        """The data for `fit`, `evaluate` and `predict` of Keras 3 on JAX. Batches must be `(x, y)`,
+        or `x` for `predict`. Each of Keras's epochs is one of the loader's."""
+        backend = import_module("keras").config.backend()
+        if backend != "jax":
+            raise RuntimeError(
+                f"as_keras needs Keras on JAX, but it runs on {backend}. Set KERAS_BACKEND=jax "
+                "before you import it."
+            )
+        return import_module("jax_dataloader._loader.keras").KerasData(self.dataloader)
+
     def close(self) -> None:
         "End the workers, as `with` and garbage collection do. A later epoch starts new ones."
         self.dataloader.close()
@@ -188,7 +203,7 @@ class DataLoader:
 def get_backend_compatibilities() -> dict[str, list[type]]:
     """The dataset classes that each backend reads: all those whose library is installed. It imports
     them."""
-    kinds: list[type] = [Dataset]
+    kinds: list[type] = [import_module("jax_dataloader").Dataset]
     for module, name in (
         ("torch", "utils.data.Dataset"),
         ("tensorflow", "data.Dataset"),

@@ -48,6 +48,7 @@ class Report:
     shapes: dict[Shapes, int]  # Each distinct set of (field, shape), with its count
     padding: float | None  # The share of cells that are padding or filler, where known
     advice: list[str]
+    filler: float = 0  # The share of rows that are filler
 
     def __repr__(self) -> str:
         total = sum(self.seconds.values()) or 1
@@ -70,6 +71,8 @@ class Report:
             lines.append(f"  and {len(self.shapes) - 5} more")
         if self.padding is not None:
             lines += ["", f"Padding: {self.padding:.1%}"]
+        if self.filler:
+            lines.append(f"Filler rows: {self.filler:.1%}")
         lines += ["", "Advice"]
         lines += [
             fill(text, 88, initial_indent="  - ", subsequent_indent="    ")
@@ -101,7 +104,8 @@ class _Timed(Stage):
             and self.stage.collate.form == "columns"
         ):
             without_filler = take_rows(work.data, np.arange(work.count))
-            log["real"], log["cells"] = self.stage.collate.real_cells(without_filler)
+            with self.stage.telling(work):
+                log["real"], log["cells"] = self.stage.collate.real_cells(without_filler)
         start = perf_counter()
         result = self.stage(work)
         if isinstance(self.stage, Place):
@@ -175,7 +179,9 @@ def _measure(loader: BaseDataLoader, steps: int) -> tuple[Report, Pipeline]:
     else:
         skip = min(max(1, pipeline.options.num_workers), max(0, len(times) - 2))
     rate = sum(counting.rows[skip : len(times) - 1]) / max(times[-1] - times[skip], 1e-9)
-    return Report(shapes.total(), rate, seconds, dict(shapes.most_common()), padding, []), pipeline
+    filler = 1 - totals["rows"] / totals["filled"] if totals["filled"] else 0
+    report = Report(shapes.total(), rate, seconds, dict(shapes.most_common()), padding, [], filler)
+    return report, pipeline
 
 
 def _shape_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
@@ -202,6 +208,8 @@ def _shape_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
             fix = f"{fix}, or jdl.PackedDataset"
         else:
             fix = "the dataset's pack"
+        if plan.follows_buckets:
+            fix = "more boundaries"
         yield f"{report.padding:.0%} of the cells are padding. Try {fix}."
 
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._base.batch_facts import batch_facts
 from jax_dataloader._base.checks import (
     Array,
     check_choice,
@@ -21,7 +20,15 @@ from jax_dataloader._base.checks import (
     check_widths,
 )
 from ._columns.columns import Ragged, as_columns, find_field, stack, transpose
-from ._columns.ragged import as_ragged, lists_of_arrays, pad, truncate
+from ._columns.ragged import as_ragged, lists_of_arrays, truncate
+from jax_dataloader._columns.shapes import (
+    axis_lengths,
+    check_axes,
+    check_steady,
+    fitted,
+    pad_to,
+    smallest_fitting,
+)
 from ._columns.tree import Path, dotted, field_name, leaves, tree_map
 from .collate import Cast, Collate, Compose
 
@@ -53,9 +60,7 @@ class Widths:
                 f"{self.buckets[-1]}. "
                 "Add a bucket, or truncate with a maximum length."
             )
-        if (bucket := batch_facts.get().bucket) and bucket in self.buckets:
-            longest = max(longest, bucket)
-        return next(width for width in self.buckets if width >= longest)
+        return smallest_fitting(self.buckets, longest, path)
 
 
 def _sequences(columns: object) -> Any:
@@ -108,20 +113,32 @@ class Padded(NamedTuple):
 
 
 class PadCollate(Collate):
-    "Pads every array on every axis. The length options act on the first axis of `fields`."
+    "Pads every array on every axis. The length options act on the first axis of `fields`, and `shapes` on any."
 
     def __init__(
         self,
         pad_value: Any = 0,  # A number, or a dict of them by dotted path, with 0 for the other fields
         *,
         fields: Any = None,  # Dotted paths that the length options apply to; by default, all sequences
-        max_length: int | None = None,  # Keep only this many entries from the start of each row
+        max_length: int | None = None,  # Keep only this many entries of each row
         pad_to_multiple_of: int | None = None,  # Round the width up
         buckets: Any = None,  # Pad to the smallest of these widths that fits; give one for a fixed width
         side: str = "right",  # Or `"left"`
         return_mask: bool = False,  # Return `Padded(batch, masks)`
         same_length: bool = False,  # Give all of `fields` one width, as preference pairs need
+        shapes: Mapping[Any, Any]
+        | None = None,  # By dotted path, each axis's size, list of sizes, or `None`
+        truncate_side: str = "right",  # With `"left"`, `max_length` keeps the end of each row
     ) -> None:
+        if not isinstance(shapes, Mapping | None):
+            raise TypeError(f"shapes must be a dict from fields to shapes, but got {shapes!r}.")
+        self.shapes = {
+            str(name): check_axes(f"shapes[{name!r}]", axes)
+            for name, axes in (shapes or {}).items()
+        }
+        self.keep_end = check_choice("truncate_side", truncate_side, ("right", "left")) == "left"
+        if self.keep_end and max_length is None:
+            raise ValueError("truncate_side has no effect without max_length. Pass that too.")
         by_field = isinstance(pad_value, Mapping)
         self.values = {str(name): value for name, value in pad_value.items()} if by_field else {}
         self.default = 0 if by_field else pad_value
@@ -161,13 +178,26 @@ class PadCollate(Collate):
         longest = max((int(f.lengths.max(initial=0)) for f in found if f is not None), default=0)
         return min(longest, self.max_length or longest)
 
+    def _shape(self, ragged: Ragged, least: int, path: Path) -> tuple[int, ...]:
+        "Of a field's padded rows."
+        if name := self.shapes and _lookup(self.shapes, path):
+            return fitted(ragged, self.shapes[name], path)
+        levels = axis_lengths(ragged)
+        shape = [int(lengths.max(initial=0)) for lengths in levels]
+        ruled = self._applies(path)
+        if ruled:
+            shape[0] = self.rule.fit(max(shape[0], least), path)
+        for axis in range(1 if ruled and self.rule.buckets else 0, len(levels)):
+            check_steady(levels[axis], axis, path)
+        return tuple(shape)
+
     def pad_columns(
         self,
         columns: object,
         known: dict[Path, Array] | None,  # Masks of earlier padding; with `None`, none are made
     ) -> tuple[Any, dict[Path, Array]]:
         "The batch, and the mask of each padded field."
-        for name in (*self.values, *(self.fields or ())):
+        for name in (*self.values, *(self.fields or ()), *self.shapes):
             find_field(columns, name)
         least = self._longest(columns) if self.same_length else 0
         masks = {}
@@ -176,20 +206,22 @@ class PadCollate(Collate):
             value = self._value(path)
             whole = as_ragged(leaf, path, type(value))
             if whole is None:
+                if dotted(path) in self.shapes:
+                    raise ValueError(
+                        f"shapes has {field_name(path)}, but its rows are no arrays of numbers. "
+                        "Decode it first, or leave it out of shapes."
+                    )
                 return stack(leaf, path)
             _check_fits(value, _innermost(whole).dtype, path)
-            ragged = whole
-            width = None
-            limit = None
-            if self._applies(path):
-                ragged = truncate(whole, limit := self.max_length)
-                width = self.rule.fit(int(ragged.lengths.max(initial=least)), path)
+            limit = self.max_length if self._applies(path) else None
+            ragged = truncate(whole, limit, self.keep_end)
+            shape = self._shape(ragged, least, path)
             if known is not None:
                 real = as_ragged(known.get(path), path) or _ones(whole)
-                masks[path] = pad(truncate(real, limit), False, width, self.left)
-            if type(leaf) is np.ndarray and ragged is whole and width in (None, leaf.shape[1]):
+                masks[path] = pad_to(truncate(real, limit, self.keep_end), False, shape, self.left)
+            if type(leaf) is np.ndarray and ragged is whole and shape == leaf.shape[1:]:
                 return leaf
-            return pad(ragged, value, width, self.left)
+            return pad_to(ragged, value, shape, self.left)
 
         return tree_map(pad_leaf, columns), masks
 
@@ -216,6 +248,8 @@ class PadCollate(Collate):
         )
 
     def widths(self) -> list[tuple[int, ...] | None]:
+        if self.shapes and not self.rule.buckets:  # its lists are checked as batches come
+            return [(0,)]
         return [self.rule.buckets]
 
     def real_cells(self, data: Any) -> tuple[int, int]:

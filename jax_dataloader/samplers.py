@@ -137,6 +137,19 @@ class WeightedSampler(Sampler):
 
 
 # %% ../nbs/samplers.ipynb #9c5d4ac9
+def _boundaries(values: Any, fractions: bool) -> list[Any]:
+    "A field's number may be a duration, so its boundaries needn't be whole."
+    if (
+        fractions
+        and np.iterable(values)
+        and any(isinstance(v, float | np.floating) for v in values)
+    ):
+        if not all(0 < value < math.inf for value in values):
+            raise ValueError(f"boundaries must be positive numbers, but got {values!r}.")
+        return sorted(set(map(float, values)))
+    return list(check_widths("boundaries", values))
+
+
 def _best_boundaries(lengths: Array, count: int) -> tuple[int, ...]:
     "At most `count` widths that leave the least padding, by dynamic programming."
     widths, rows = np.unique(np.maximum(lengths, 1), return_counts=True)
@@ -166,7 +179,7 @@ class BucketBatchSampler(BatchSampler):
 
     def __init__(
         self,
-        lengths: Any,  # The length of each row; see `sequence_lengths`
+        lengths: Any,  # The length of each row; or a field's name or a function of the row, with `boundaries`
         batch_size: int | None = None,  # The most rows in a batch
         *,
         max_tokens: int | None = None,  # The most rows times width in a batch
@@ -175,7 +188,13 @@ class BucketBatchSampler(BatchSampler):
         shuffle: bool = True,  # Shuffle the rows, and the order of batches
         drop_last: bool = False,  # Drop each bucket's last batch if it is short
     ) -> None:
-        lengths = check_ints("lengths", lengths)
+        self.by: Any = lengths if isinstance(lengths, str) or callable(lengths) else None
+        if self.by is not None and boundaries is None:
+            raise ValueError(
+                "With a field or a function for lengths, no row is measured ahead. Pass boundaries=, "
+                "such as [64, 128, 256, 512]."
+            )
+        lengths = check_ints("lengths", lengths if self.by is None else [])
         if (lengths < 0).any():
             raise ValueError(f"lengths must not be negative, but one is {lengths.min()}.")
         if batch_size is None and max_tokens is None:
@@ -184,7 +203,7 @@ class BucketBatchSampler(BatchSampler):
             boundaries = _best_boundaries(lengths, check_int("num_buckets", num_buckets))
         elif num_buckets != 8:
             raise ValueError("Pass num_buckets or boundaries, not both.")
-        self.boundaries = list(check_widths("boundaries", boundaries))
+        self.boundaries = _boundaries(boundaries, fractions=self.by is not None)
         widest = self.boundaries[-1]
         if lengths.max(initial=0) > widest:
             raise ValueError(
@@ -194,7 +213,7 @@ class BucketBatchSampler(BatchSampler):
                 "collating."
             )
         self.batch_size = check_optional_int("batch_size", batch_size)
-        self.max_tokens = check_optional_int("max_tokens", max_tokens, widest)
+        self.max_tokens = check_optional_int("max_tokens", max_tokens, math.ceil(widest))
         self.shuffle = check_flag("shuffle", shuffle)
         self.drop_last = check_flag("drop_last", drop_last)
         self.size = len(lengths)
@@ -203,13 +222,22 @@ class BucketBatchSampler(BatchSampler):
         )
         self._counts = np.bincount(self._bucket, minlength=len(self.boundaries))
 
-    def limits(self) -> list[int]:
-        caps = [
-            (self.batch_size, self.max_tokens and self.max_tokens // w) for w in self.boundaries
-        ]
-        return [min(filter(None, pair)) for pair in caps]
+    def limits(self, parts: int = 1) -> list[int]:
+        "The most rows of each bucket in a batch, or in each of its equal `parts`."
+        limits = []
+        for width in self.boundaries:
+            caps = [self.batch_size // parts] if self.batch_size else []
+            if self.max_tokens:
+                caps.append(int(self.max_tokens // (width * parts)))
+            limits.append(min(caps))
+        return limits
 
     def _batch_counts(self, num_shards: int) -> Array:
+        if self.by is not None:
+            raise TypeError(
+                "This BucketBatchSampler measures rows as they come, so it has no len() and no "
+                "batches of its own. Pass it to jdl.DataLoader as batch_sampler=."
+            )
         sizes = np.array([min(limit * num_shards, self.size + 1) for limit in self.limits()])
         counts: Array = self._counts // sizes if self.drop_last else -(-self._counts // sizes)
         return counts

@@ -5,26 +5,33 @@
 # %% ../nbs/text.ipynb #f5668869
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ._base.batch_facts import batch_facts
-from ._base.checks import Array, check_flag, check_int, check_optional_int
+from jax_dataloader._base.checks import (
+    Array,
+    check_flag,
+    check_int,
+    check_names,
+    check_optional_int,
+)
+from ._base.describing import describe_call
 from ._base.draws import Visit, current_draws
 from ._base.runs import ranges
 from ._codecs.text.best_fit import best_fit
 from ._codecs.text.shifting import LossMask, Shift, required_token
-from ._columns.columns import Column, Ragged, convert, find_field, transpose
-from ._columns.ragged import as_ragged, pad
+from ._columns.columns import Column, Ragged, convert, find_field, stack, transpose
+from ._columns.ragged import as_ragged
+from ._columns.shapes import pad_to
 from ._columns.tree import dotted, leaves
-from ._loader.datasets import View
 from ._loader.opener import Opener
 from ._sources.base import Reader, Source, Want
 from ._sources.traits import Traits
 from ._sources.visits import first_visit, fresh_visit
-from .chains import Composable
+from .chains import DatasetView
 from .collate import Collate
 from .padding import Widths
 
@@ -34,8 +41,8 @@ __all__ = ["CausalLMCollate", "sequence_lengths", "PackedDataset"]
 
 # %% ../nbs/text.ipynb #8985cc19
 class CausalLMCollate(Collate):
-    """Gives `(inputs, targets)`. Their dtype is the tokens' own, widened if the special values need
-    it."""
+    """Gives `(inputs, targets)`, or with `keep` a dict. Their dtype is the tokens' own, widened if
+    the special values need it."""
 
     makes_targets = True
 
@@ -51,7 +58,12 @@ class CausalLMCollate(Collate):
         loss_mask: LossMask = None,  # A field with a 0 or 1 for each token, `"labels"`, or `False`
         eos_token_id: int | None = None,  # The last token's target; by default `pad_token_id`
         append_eos: bool = True,  # With `False`, the last token is only a target
+        keep: Sequence[str]
+        | None = None,  # Other fields to give; one with a number for each token is shifted
     ) -> None:
+        self.keep = check_names("keep", keep)
+        if taken := {"inputs", "targets"}.intersection(self.keep or ()):
+            raise ValueError(f"keep has {taken.pop()!r}, which is a field of the batch. Rename it.")
         self.shift = Shift(
             required_token(pad_token_id),
             ignore_index,
@@ -65,21 +77,36 @@ class CausalLMCollate(Collate):
         self.limit = check_optional_int("allowed_max_length", allowed_max_length)
         self.rule = Widths.checked(pad_to_multiple_of, buckets)
 
-    def apply(self, data: Any) -> tuple[Array, Array]:
-        inputs, targets = self.shift(data, self.limit)
+    def _width(self, inputs: Ragged) -> int:
         width = self.rule.fit(int(inputs.lengths.max(initial=0)), ("input_ids",))
-        width = min(width, self.limit or width)
-        padded_targets = pad(targets, self.ignore_index, width)
+        return min(width, self.limit or width)
+
+    def apply(self, data: Any) -> Any:
+        inputs, targets = self.shift(data, self.limit)
+        shape = (self._width(inputs),)
+        batch = {
+            "inputs": pad_to(inputs, self.pad_token_id, shape, False),
+            "targets": pad_to(targets, self.ignore_index, shape, False),
+        }
         filler = batch_facts.get().filler
-        if filler.stop == len(padded_targets):
-            padded_targets[filler.start :] = self.ignore_index
-        return pad(inputs, self.pad_token_id, width), padded_targets
+        if filler.stop == len(inputs):
+            batch["targets"][filler.start :] = self.ignore_index
+        if not self.keep:
+            return batch["inputs"], batch["targets"]
+        for name in self.keep:
+            along = self.shift.along(data, name, self.limit)
+            if along is None:
+                batch[name] = stack(find_field(data, name), (name,))
+            else:
+                batch[name] = pad_to(along, 0, shape, False)
+        return batch
 
     def widths(self) -> list[tuple[int, ...] | None]:
         return [self.rule.buckets]
 
     def real_cells(self, data: Any) -> tuple[int, int]:
-        return int(self.shift(data, self.limit)[0].lengths.sum()), self.apply(data)[0].size
+        inputs, _ = self.shift(data, self.limit)
+        return int(inputs.lengths.sum()), len(inputs) * self._width(inputs)
 
 
 # %% ../nbs/text.ipynb #ea5dea62
@@ -172,7 +199,7 @@ class _Packed(Source):
 
 
 # %% ../nbs/text.ipynb #095ab8a1
-class PackedDataset(View, Composable):
+class PackedDataset(DatasetView):
     """Rows that each hold several documents: dicts of `inputs`, `targets`, `segment_ids` and
     `positions`."""
 
@@ -212,6 +239,9 @@ class PackedDataset(View, Composable):
             )
         self.lengths = np.minimum(lengths, length)
         self.documents, self.starts = best_fit(self.lengths, self.length)
+
+    def _describe(self) -> str:
+        return describe_call("PackedDataset", self.dataset, self.length)
 
     def _open(self, opener: Opener) -> Source:
         opener.ignore_index = self.ignore_index

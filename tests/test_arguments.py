@@ -118,8 +118,8 @@ def test_pin_memory_says_when_it_does_nothing():
 def test_names_of_version_0_1():
     import jax.numpy as jnp
 
-    from jax_dataloader._base.dataset import Dataset
     from jax_dataloader._loader.base import BaseDataLoader
+    from jax_dataloader.chains import Dataset
     from jax_dataloader.core import DataLoader
     from jax_dataloader.datasets import ArrayDataset, JAXDataset
     from jax_dataloader.loaders.jax import DataLoaderJAX

@@ -107,6 +107,14 @@ def test_packed_and_unpacked_losses_are_equal():
     np.testing.assert_allclose([bucketed[0], packed[0]], padded[0], rtol=1e-5)
 
 
+def test_preferences(run):
+    from examples import preferences
+
+    output = run(preferences)
+    assert "'No idea.<|im_end|>\\n'" in output and "(64, 64)" in output
+    assert len(set(re.findall(r"'(\d+)'", output))) == 8
+
+
 def test_private_training(run):
     output = run(private_training, "--seed", 0)
     assert (

@@ -179,9 +179,9 @@ def test_refusals():
         (loader({"a": a, "b": b}), loader({"a": a, "b": c}), False, "'b' has other data"),
         (loader([a, b]), loader([a, c]), False, "by name"),
         (
-            *(loader(each, lambda m: m.filter(bool)) for each in ({"a": a}, {"a": a, "b": b})),
+            *(loader(each, lambda m: m.filter(bool)) for each in ({"a": a, "b": b}, {"a": a})),
             False,
-            "no filter",
+            "Keep it with the weight 0",
         ),
     ]:
         next(old)
@@ -226,7 +226,7 @@ def test_the_source_of_each_token(pack_first):
 def test_what_cant_be_kept():
     for data, keep, cause in [
         (DOCUMENTS, ["uid"], r"no field 'uid'.*\['input_ids', 'id'"),
-        (DOCUMENTS, ["input_ids"], "one number for each|PadCollate"),
+        ([{"input_ids": [1], "w": [1, 2]}], ["w"], "one number for each token"),
         ([{"input_ids": [1], "id": "a"}], ["id"], "one number for each"),
         (DOCUMENTS, ["positions"], "field of packed rows"),
         (iter(DOCUMENTS), ["__row__"], "from a stream"),

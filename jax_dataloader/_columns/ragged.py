@@ -97,13 +97,14 @@ def select(values: Array | Ragged, keep: Array) -> Array | Ragged:
     return Ragged(select(values.values, ranges(starts, lengths)), lengths)
 
 
-def truncate(ragged: Ragged, limit: int | None) -> Ragged:
-    "Each row's first `limit` entries."
+def truncate(ragged: Ragged, limit: int | None, keep_end: bool = False) -> Ragged:
+    "Each row's first `limit` entries, or its last."
     lengths = ragged.lengths
     if limit is None or lengths.max(initial=0) <= limit:
         return ragged
     kept = np.minimum(lengths, limit)
-    return Ragged(select(ragged.values, ranges(lengths.cumsum() - lengths, kept)), kept)
+    starts = lengths.cumsum() - (kept if keep_end else lengths)
+    return Ragged(select(ragged.values, ranges(starts, kept)), kept)
 
 
 def pad(ragged: Ragged, value: Any, width: int | None = None, left: bool = False) -> Array:

@@ -6,6 +6,7 @@ A backend subclass says only which runner it uses, and what a plain `collate_fn`
 from __future__ import annotations
 
 import copy
+import dataclasses
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,15 +17,16 @@ from itertools import islice
 from typing import Any, Self, cast
 
 from jax_dataloader._base.checks import check_flag, check_int
+from jax_dataloader._base.describing import describe_call
 from jax_dataloader._loader.epoch import EpochIterator
 from jax_dataloader._loader.options import Options
 from jax_dataloader._loader.pipeline import Meter, Parts, Pipeline
 from jax_dataloader._loader.stages.collate import Unbatched
 from jax_dataloader._loader.stages.flatten import spec_of
+from jax_dataloader._plans.changes import find_changes, remix
 from jax_dataloader._plans.migrations import first_shuffles
 from jax_dataloader._plans.open_epoch import OpenEpoch
 from jax_dataloader._plans.position import Position, Progress
-from jax_dataloader._plans.remix import remix
 from jax_dataloader._plans.state import combine, decode, encode, gather_states, plain, sealed
 from jax_dataloader._runners.base import EpochResources, LoaderResources, Runner, WorkerOptions
 from jax_dataloader._runners.pools import ThreadPool
@@ -81,6 +83,7 @@ class BaseDataLoader:
         self._start_afresh()
         spans = pipeline.target is not None and pipeline.target.is_global
         self._seed = given.seed(many=spans or pipeline.plan.shard.total > 1)
+        self._seed_was_given = given.generator is not None
         given.generator = None
 
     def _start_afresh(self) -> None:
@@ -212,6 +215,20 @@ class BaseDataLoader:
             raise TypeError("The loader has no len(), as its data is endless or of unknown length.")
         return steps
 
+    def __repr__(self) -> str:
+        return self.describe(type(self).__name__)
+
+    def describe(self, name: str, **others: object) -> str:
+        "As the call that built it. The seed of private training is a secret."
+        options = self._parts.options
+        names = [field.name for field in dataclasses.fields(options) if options.given(field.name)]
+        given = others | {name: getattr(options, name) for name in names}
+        if self._seed_was_given:
+            given["generator"] = (
+                ... if getattr(options.batch_sampler, "private", False) else self._seed
+            )
+        return describe_call(name, self._data, **given)
+
     def __bool__(self) -> bool:
         return self._current().plan.steps != 0
 
@@ -312,12 +329,15 @@ class BaseDataLoader:
         seed = int(saved["seed"])
         next_epoch = saved["then"]
         pipeline = self._with_shuffles_of(saved)
-        saved, recipe, changes = remix(saved, pipeline.plan, check_flag("strict", strict))
+        changes = find_changes(saved, pipeline.plan, check_flag("strict", strict))
         lanes = saved["plan"].get("num_lanes")
         other_lanes = lanes and pipeline.plan.lanes not in (None, lanes)
-        if other_lanes or recipe != pipeline.parts.recipe:
-            pipeline = Pipeline(self._data, replace(pipeline.parts, lanes=lanes, recipe=recipe))
-        at = decode(saved, pipeline.plan, strict, remixed=bool(changes))
+        if other_lanes or changes.recipes != pipeline.parts.changed:
+            parts = replace(pipeline.parts, lanes=lanes, changed=changes.recipes)
+            pipeline = Pipeline(self._data, parts)
+        if changes.fresh:
+            saved = remix(saved, pipeline.plan, changes)
+        at = decode(saved, pipeline.plan, strict, remixed=bool(changes.fresh))
 
         context = self._context(pipeline, seed, at)
         pipeline.plan.repeat_passes(saved["passes"], context)
@@ -333,8 +353,8 @@ class BaseDataLoader:
             next_epoch += 1
         if not opened:
             context.resources.release()
-        if changes:
-            warnings.warn(changes, stacklevel=3)
+        if changes.fresh:
+            warnings.warn(changes.message, stacklevel=3)
 
         self._move(at, next_epoch)
         self._progress.opened = opened

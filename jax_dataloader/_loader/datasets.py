@@ -10,7 +10,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from jax_dataloader._base.dataset import Dataset
+from jax_dataloader._base.dataset import Indexable
+from jax_dataloader._base.describing import Described
 from jax_dataloader._base.tasks import Task
 from jax_dataloader._loader.opener import Opener
 from jax_dataloader._sources.base import Source, Want
@@ -19,7 +20,7 @@ from jax_dataloader._streams.cursor import Cursor
 from jax_dataloader.random import fresh_seed
 
 
-class Chain:
+class Chain(Described):
     "A dataset of this package's that is read as a stream."
 
     def _open(self, opener: Opener) -> Stream:
@@ -55,7 +56,7 @@ class _Opened:
         return self
 
 
-class View(Dataset):
+class View(Indexable, Described):
     "An indexed dataset of this package's, which reads through the datasets inside it."
 
     def _open(self, opener: Opener) -> Source:
@@ -68,9 +69,19 @@ class View(Dataset):
     def __len__(self) -> int:
         return cast(_Opened, vars(self)["_opened"]).of(self, True).source.size
 
+    def _slice(self, rows: slice) -> object:
+        raise NotImplementedError
+
     def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self._slice(index)
         opened = vars(self)["_opened"]
         index = operator.index(index)
         source = opened.of(self, not 0 <= index < opened.of(self, False).source.size).source
+        if not -source.size <= index < source.size:
+            raise IndexError(
+                f"There is no row {index}, as the dataset has {source.size:,} rows. The last is "
+                f"dataset[{source.size - 1}]."
+            )
         opened.read = opened.read or source.reader(Want("samples"))
         return opened.read(np.array([range(source.size)[index]]), None)[0]

@@ -18,6 +18,7 @@ from jax_dataloader._adapters.passes import Passes
 from jax_dataloader._adapters.presplit import WorkerSplit
 from jax_dataloader._adapters.replay import Replayed
 from jax_dataloader._base.checks import is_a, reads_like
+from jax_dataloader._base.describing import describe_data
 from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._base.tasks import Shared
 from jax_dataloader._plans.migrations import ALL_DATA
@@ -26,8 +27,9 @@ from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.detect import open_source, parts_of
 from jax_dataloader._sources.foreign import ForeignColumn
 from jax_dataloader._sources.samples import OwnMethods, indexes_plainly
+from jax_dataloader._steps.filter import BlockWork, Processed
 from jax_dataloader._steps.map import Step
-from jax_dataloader._steps.mix.recipe import Recipe
+from jax_dataloader._steps.mix.recipe import Recipes
 from jax_dataloader._streams.ahead import ReadAhead
 from jax_dataloader._streams.base import Stream
 from jax_dataloader._streams.block import Addresses
@@ -95,9 +97,10 @@ class Opener:
         self.inputs: list[Source] = []  # that were put in order
         self.ignore_index: int | None = None  # if the rows have `targets`
         self.first_shuffles: frozenset[str] = frozenset()  # see `migrations.first_shuffles`
-        self.source_name: str | None = None  # being opened, of the outermost mixture
+        self.mixture_path: tuple[str, ...] = ()  # the names of the sources that are being opened
+        self.recipes: Recipes = {}
         self.mended_shuffle = False  # some data is shuffled in another way than it first was
-        self.recipe: Recipe | None = None  # of the outermost mixture, if a restore changed it
+        self.changed: Recipes = {}  # of the mixtures that a restore has changed
 
     def open(self, dataset: Any) -> Source | Stream:
         "What reads `dataset`."
@@ -131,7 +134,7 @@ class Opener:
         "As `open`, for a `user` that needs indices."
         if not isinstance(found := self.open(dataset), Source):
             raise TypeError(
-                f"{user} needs a dataset with indices, but a {type(dataset).__name__} is a stream."
+                f"{user} needs a dataset with indices, but {describe_data(dataset)} is a stream."
             )
         return found
 
@@ -139,6 +142,20 @@ class Opener:
         "As `open`, with an indexed dataset put in the loader's order."
         found = self.open(dataset)
         return self.in_order(found) if isinstance(found, Source) else found
+
+    def unshuffled(self, dataset: Any) -> Stream:
+        "As `stream`, in the stored order. No mixture in it can change at a restore."
+        before = self.shuffle, self.buffer, self.recipes, self.changed
+        self.shuffle, self.buffer, self.recipes, self.changed = False, None, {}, {}
+        try:
+            return self.stream(dataset)
+        finally:
+            self.shuffle, self.buffer, self.recipes, self.changed = before
+
+    def take_buffer(self) -> int | None:
+        "The rows that a stream mixes at a time, or `None` without shuffling."
+        self.buffer_used = True
+        return (self.buffer or BUFFER) if self.shuffle else None
 
     def in_order(self, source: Source) -> Stream:
         chunks = source.chunks() if source.traits.files.sequential or self.buffer else None
@@ -159,7 +176,7 @@ class Opener:
 
     def _may_mend_shuffle(self) -> bool:
         "Whether to shuffle better than a state of an earlier release says, and note it if so."
-        if not self.shuffle or self.first_shuffles & {ALL_DATA, self.source_name}:
+        if not self.shuffle or self.first_shuffles & {ALL_DATA, *self.mixture_path[:1]}:
             return False
         self.mended_shuffle = True
         return True
@@ -197,9 +214,7 @@ class Opener:
     def replayed(self, adapter: Adapter) -> Replayed:
         if self.split_workers:
             adapter = WorkerSplit(adapter, self.split_workers)
-        self.buffer_used = True
-        buffer = (self.buffer or BUFFER) if self.shuffle else None
-        stream = Replayed(self.passes_over(adapter), buffer, self.split_hosts)
+        stream = Replayed(self.passes_over(adapter), self.take_buffer(), self.split_hosts)
         reordering = stream.adapter.with_files_shuffled()
         if reordering is not None and self._may_mend_shuffle():
             stream.adapter = reordering
@@ -213,6 +228,15 @@ class Opener:
         self.steps.append(Step(fn, batched, name, self.next_place, field))
         self.next_place += 1
         return self.steps[-1]
+
+    def processed(self, stream: Stream, work: BlockWork, name: str, per_sample: bool) -> Processed:
+        "Small blocks spread slow samples over the workers, and large ones suit batched functions."
+        self.shared.append(work)
+        work.skip = self.skip
+        work.where = self.addresses
+        slow = per_sample or stream.traits.runs_code
+        rows = 64 if slow and not any(step.batched for step in self.steps) else 512
+        return Processed(stream, work, name, work.block_rows or self.block_rows or rows)
 
     def resized(self) -> bool:
         return any(source.resized() for _, source in self.sources)

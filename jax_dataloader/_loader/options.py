@@ -30,6 +30,7 @@ from jax_dataloader._base.threads import count_cores
 from jax_dataloader._loader.sampling import Sampling
 from jax_dataloader._loader.stages.sharding import Target
 from jax_dataloader._plans.base import Plan
+from jax_dataloader._plans.buckets import BucketPlan
 from jax_dataloader._runners.base import WorkerOptions
 from jax_dataloader.collate import Collate
 from jax_dataloader.random import to_seed
@@ -81,9 +82,7 @@ class Options(Sampling):
     worker_type: str | None = option(
         None, partial(check_choice, choices=("thread", "process")), needs=("num_workers",)
     )
-    prefetch_factor: int = option(
-        2, check_int, needs=("num_workers", "device"), none_is_default=True
-    )
+    prefetch_factor: int = option(2, check_int, none_is_default=True)
     worker_init_fn: Any = option(None, check_callable, helps=("num_workers",))
     timeout: float = option(0, check_seconds, needs=("num_workers",))
     persistent_workers: bool | None = option(None, check_flag, helps=("num_workers",))
@@ -221,6 +220,11 @@ class Options(Sampling):
                 "pad_batches=True needs a batch size, and this batch_sampler has none. "
                 "Pass an int, such as pad_batches=64, to fill each batch to a multiple of it."
             )
+        if isinstance(plan, BucketPlan) and plan.has_slots and self.pad_batches is not True:
+            raise ValueError(
+                "Buckets on several lanes leave some slots empty, so that all hosts have one shape. "
+                "Pass pad_batches=True."
+            )
         full = bool(self.pad_batches) or plan.drop_last or plan.traits.endless
         counts = {f"a full batch of {limit}": limit for limit in plan.limits}
         if type(self.pad_batches) is int:
@@ -267,10 +271,14 @@ class Options(Sampling):
         boundaries = tuple(getattr(self.batch_sampler, "boundaries", ()))
         widths = self.collate_fn.widths() if isinstance(self.collate_fn, Collate) else []
         for buckets in widths:
-            if buckets is None or (len(buckets) > 1 and buckets != boundaries):
+            # Boundaries that a field gives may be in another unit, such as seconds.
+            by_rank = getattr(self.batch_sampler, "by", None) and len(buckets or ()) == len(
+                boundaries
+            )
+            if buckets is None or (len(buckets) > 1 and buckets != boundaries and not by_rank):
                 raise ValueError(
                     "With a device= that spans processes, every host must pad to the same width. "
-                    "Give the collate buckets=[width], or buckets=sampler.boundaries with a "
+                    "Give the collate shapes= or buckets=[width], or buckets=sampler.boundaries with a "
                     "BucketBatchSampler."
                 )
 

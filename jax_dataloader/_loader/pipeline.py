@@ -17,11 +17,13 @@ from typing import Any, Protocol
 
 from jax_dataloader._adapters.passes import Passes
 from jax_dataloader._adapters.presplit import WorkerSplit
+from jax_dataloader._base.batch_facts import BatchFacts
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.failures import Failure, attempt
-from jax_dataloader._base.naming import Where
+from jax_dataloader._base.naming import Where, name_rows
 from jax_dataloader._base.tasks import Task
+from jax_dataloader._columns.shapes import DoesNotFit
 from jax_dataloader._loader.epoch import Batches
 from jax_dataloader._loader.options import Options
 from jax_dataloader._loader.stages.base import Read, Stage, Work
@@ -44,7 +46,7 @@ from jax_dataloader._runners.base import (
 from jax_dataloader._runners.pools import run_ahead
 from jax_dataloader._sources.base import Want
 from jax_dataloader._sources.skipping import SkipLog, identify
-from jax_dataloader._steps.mix.recipe import Recipe
+from jax_dataloader._steps.mix.recipe import Recipes
 from jax_dataloader._streams.base import Context
 from jax_dataloader._streams.block import Block
 from jax_dataloader.collate import Collate
@@ -73,7 +75,7 @@ class Parts:
     pins: bool
     workers: WorkerOptions | None = None  # their kind depends on the dataset as it first was
     lanes: int | None = None  # from a restored state
-    recipe: Recipe | None = None  # likewise, of a mixture that was changed
+    changed: Recipes = dataclasses.field(default_factory=dict)  # likewise, of mixtures
     first_shuffles: frozenset[str] = frozenset()  # likewise; see `migrations.first_shuffles`
     passes: list[Passes] = dataclasses.field(default_factory=list)
     skipped: SkipLog = dataclasses.field(default_factory=SkipLog)
@@ -87,7 +89,7 @@ class Pipeline:
         self.options = options = parts.options
         self.target = None if options.device is None else Target(options.device)
         self.opener = options.opener(options.num_workers, parts.passes)
-        self.opener.recipe = parts.recipe
+        self.opener.changed = parts.changed
         self.opener.first_shuffles = parts.first_shuffles
         self.plan = plan = options.plan(
             dataset, self.opener, options.shard(self.target), parts.lanes
@@ -151,7 +153,7 @@ class Pipeline:
         collating = None
         if collate:
             plain = options.batch_size is not None and not isinstance(options.collate_fn, Collate)
-            collating = Collating(collate, plain, plan.shard.total > 1, self.read.where)
+            collating = Collating(collate, plain, self._shape_rules(), self.read.where)
             stages.append(collating)
         may_be_empty = self.read.skip or plan.shard.total > 1 or plan.traits.whole_batches
         if options.pad_batches or options.microbatches or may_be_empty:
@@ -168,6 +170,13 @@ class Pipeline:
             if ignore_index is not None or (collate and collate.makes_targets):
                 stages.insert(1, FillTokens(fill, ignore_index))
         return stages
+
+    def _shape_rules(self) -> BatchFacts:
+        "What a collate must know to give a batch the shape that other shards give theirs."
+        follows = self.plan.follows_buckets or self.plan.shard.total > 1
+        boundaries = getattr(self.options.batch_sampler, "boundaries", ()) if follows else ()
+        is_global = self.target and self.target.is_global
+        return BatchFacts(boundaries=tuple(boundaries), sizes_so_far={} if is_global else None)
 
     def _local_stages(self) -> list[Stage]:
         "The stages that run in the loader's own process."
@@ -259,6 +268,9 @@ class Pipeline:
                         Visit, (seed, at.epoch, positions, rows, ("read", step, shard))
                     )
                 batch = collate.apply(read(rows, visit)) if collate else read(rows, visit)
+            except DoesNotFit as error:
+                row = name_rows(plan.labels(rows[[error.place]])[0])
+                batch = Failure(ValueError(error.naming(row)))
             except Exception as error:
                 batch = Failure(error)
             yield step + 1, None, batch

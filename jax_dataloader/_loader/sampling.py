@@ -25,12 +25,15 @@ from jax_dataloader._base.tasks import Lane, Shard
 from jax_dataloader._loader.datasets import View
 from jax_dataloader._loader.opener import Opener
 from jax_dataloader._plans.base import GroupPlan, Plan, SlicePlan
+from jax_dataloader._plans.buckets import BucketPlan
 from jax_dataloader._plans.streamed import SamplerPlan, StreamPlan
 from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.foreign import frame_columns
+from jax_dataloader._steps.buckets.measure import Measure
+from jax_dataloader._steps.mix.opening import as_order
 from jax_dataloader._streams.base import Stream
 from jax_dataloader._streams.ordered import Order, Ordered
-from jax_dataloader.samplers import BatchSampler, Sampler, WeightedSampler
+from jax_dataloader.samplers import BatchSampler, BucketBatchSampler, Sampler, WeightedSampler
 
 
 def _iterable(name: str, value: object) -> Any:
@@ -82,7 +85,7 @@ class Sampling:
     batch_sampler: Any = option(
         None, _iterable, replaces=("batch_size", "shuffle", "sampler", "drop_last")
     )
-    shuffle_buffer: int | None = option(None, check_int, needs=("shuffle",))
+    shuffle_buffer: int | None = option(None, check_int)
     on_error: str = option("raise", partial(check_choice, choices=("raise", "skip")))
     num_lanes: int | None = option(None, check_int)
     presplit: str | None = option(None, partial(check_choice, choices=("hosts", "workers", "both")))
@@ -95,6 +98,39 @@ class Sampling:
         )
 
     def plan(self, dataset: Any, opener: Opener, shard: Shard, saved_lanes: int | None) -> Plan:
+        if isinstance(self.batch_sampler, BucketBatchSampler) and self.batch_sampler.by is not None:
+            plan = self._bucketed(dataset, self.batch_sampler, opener, shard, saved_lanes)
+        else:
+            plan = self._in_turn(dataset, opener, shard, saved_lanes)
+        plan.recipes = opener.recipes
+        self._check_all_used(plan, opener)
+        return plan
+
+    def _bucketed(
+        self,
+        dataset: Any,
+        sampler: BucketBatchSampler,
+        opener: Opener,
+        shard: Shard,
+        saved: int | None,
+    ) -> Plan:
+        if opener.split_hosts and shard.total > 1:
+            raise ValueError(
+                "With presplit, each host has other rows, so they can't agree on a bucket. Give all "
+                "hosts the whole stream."
+            )
+        opener.shuffle = sampler.shuffle
+        stream = opener.stream(dataset)
+        by = (
+            sampler.by if isinstance(sampler.by, str) else opener.step(sampler.by, False, "lengths")
+        )
+        measured = opener.processed(stream, Measure(by, sampler.boundaries), "buckets", False)
+        lanes = self._lanes(stream, opener, shard, saved, None) if stream.traits.endless else None
+        plan = BucketPlan(measured, sampler, shard, lanes)
+        plan.replayed = None if stream.traits.endless else next(iter(opener.streams), None)
+        return plan
+
+    def _in_turn(self, dataset: Any, opener: Opener, shard: Shard, saved_lanes: int | None) -> Plan:
         found = opener.open(dataset)
         size = self.batch_size or 1
         sampled = self.sampler is not None or self.batch_sampler is not None
@@ -102,20 +138,19 @@ class Sampling:
             name = "batch_sampler" if self.sampler is None else "sampler"
             raise ValueError(
                 f"{name} needs a dataset with indices, but "
-                "this one is a stream. Filter it yourself, and shuffle it with shuffle=True."
+                "this one is a stream. Filter it yourself, and shuffle it with shuffle=True. For "
+                "buckets, give BucketBatchSampler a field's name in place of the lengths."
             )
-        plan: Plan
         if isinstance(found, Source) and sampled:
-            plan = self._sampled(dataset, found, opener, shard)
-        else:
-            stream = opener.in_order(found) if isinstance(found, Source) else found
-            lanes = self._lanes(stream, opener, shard, saved_lanes)
-            if isinstance(stream, Ordered):
-                plan = SlicePlan(stream, size, self.drop_last, shard, lanes)
-            else:
-                plan = StreamPlan(stream, size, self.drop_last, shard, lanes)
-                plan.replayed = None if stream.traits.endless else next(iter(opener.streams), None)
-        self._check_all_used(plan, opener)
+            return self._sampled(dataset, found, opener, shard)
+        stream = opener.in_order(found) if isinstance(found, Source) else found
+        lanes = self._lanes(stream, opener, shard, saved_lanes, size * shard.total)
+        if isinstance(ordered := as_order(stream), Ordered):
+            sliced = SlicePlan(ordered, size, self.drop_last, shard, lanes)
+            sliced.mixture_stream = stream
+            return sliced
+        plan = StreamPlan(stream, size, self.drop_last, shard, lanes)
+        plan.replayed = None if stream.traits.endless else next(iter(opener.streams), None)
         return plan
 
     def _sampled(self, dataset: object, source: Source, opener: Opener, shard: Shard) -> Plan:
@@ -150,7 +185,9 @@ class Sampling:
             return GroupPlan(source, sampler, shard)
         return SlicePlan(Ordered(source, _Sampled(sampler)), size, self.drop_last, shard, None)
 
-    def _lanes(self, stream: Stream, opener: Opener, shard: Shard, saved: int | None) -> int | None:
+    def _lanes(
+        self, stream: Stream, opener: Opener, shard: Shard, saved: int | None, batch: int | None
+    ) -> int | None:
         if opener.split_hosts:
             if self.num_lanes:
                 raise ValueError(
@@ -160,16 +197,20 @@ class Sampling:
         if not (stream.traits.endless or stream.traits.has_lanes):
             return None
         lanes = self.num_lanes or saved or shard.total
-        batch = (self.batch_size or 1) * shard.total
-        if lanes % shard.total or batch % lanes:
+        if lanes % shard.total or (batch and batch % lanes):
             where = " in the state" if lanes == saved else ""
             raise ValueError(
                 f"num_lanes is {lanes}{where}. It must be a multiple "
-                f"of the {shard.total} shards, and divide the global batch of {batch} rows."
+                f"of the {shard.total} shards, and divide the global batch"
+                + (f" of {batch} rows." if batch else ".")
             )
         return lanes
 
     def _check_all_used(self, plan: Plan, opener: Opener) -> None:
+        if self.shuffle_buffer and not opener.shuffle:
+            raise ValueError(
+                "shuffle_buffer has no effect without shuffle. Pass that too, or omit shuffle_buffer."
+            )
         if self.shuffle_buffer and not opener.buffer_used:
             raise ValueError(
                 "shuffle_buffer is for streams, and for data that is stored in chunks. This "
@@ -184,9 +225,10 @@ class Sampling:
             raise ValueError(
                 "presplit is for streams that split themselves, but this dataset has indices. Omit it."
             )
-        if opener.skip and opener.streams:
+        if opener.skip and opener.streams and not (opener.steps or opener.shared):
             raise ValueError(
-                "on_error needs a dataset with indices, but this one is a stream. Filter it yourself."
+                "on_error can't skip what a stream itself raises, and this one has no map. Move the "
+                "work that may fail into jdl.as_dataset(stream).map(fn), or omit on_error."
             )
         if plan.shard.total > 1 and not opener.split_hosts:
             for passes in opener.passes:

@@ -24,7 +24,7 @@ from jax_dataloader._streams.base import Stream
 _FILE_BYTES = 256 << 20
 _READ_BYTES = 4 << 20
 _FEW_ROWS = 32
-Batch: TypeAlias = "tuple[dict[str, Any], Encoded]"  # with the loader's state before it
+_Rows: TypeAlias = "tuple[dict[str, Any], Encoded]"  # with the loader's state before it
 
 
 def _batch_size(dataset: object, stream: Stream, folder: Folder, on_error: str) -> int:
@@ -63,7 +63,7 @@ def _fitting_rows(dataset: object, on_error: str) -> int:
     return 1 << (rows.bit_length() - 1)
 
 
-def _batches(loader: BaseDataLoader) -> Iterator[Batch]:
+def _batches(loader: BaseDataLoader) -> Iterator[_Rows]:
     state = loader.state_dict()
     for rows in loader:
         yield state, rows
@@ -118,7 +118,7 @@ class _Writer:
             skip += len(piece)
 
 
-def _begin(loader: BaseDataLoader, folder: Folder, done: bool) -> tuple[Iterator[Batch], int, Any]:
+def _begin(loader: BaseDataLoader, folder: Folder, done: bool) -> tuple[Iterator[_Rows], int, Any]:
     "The batches still to write, the checksum of the first rows, and the next file's start."
     start = folder.next_start() if folder.parts and not done else None
     if start:

@@ -20,7 +20,9 @@ from jax_dataloader._base.tasks import Extent, Lane, Shard, Task
 from jax_dataloader._plans.position import Position
 from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.views import Sliced
-from jax_dataloader._streams.base import Context, Stream, StreamTraits
+from jax_dataloader._steps.mix.mixture import Mixture
+from jax_dataloader._steps.mix.recipe import Recipes
+from jax_dataloader._streams.base import Context, Stream, StreamTraits, without_maps
 from jax_dataloader._streams.ordered import Ordered
 from jax_dataloader.samplers import BatchSampler, Group
 
@@ -39,6 +41,9 @@ class Plan:
     drop_last = False
     # Those of its stream. If it is counted, it can start at any step at once, and runs no user code.
     traits: StreamTraits
+    recipes: Recipes = {}  # of the mixtures that can change at a restore
+    reads_mixture_directly = False  # its rows are a mixture's draws, with no filter between
+    follows_buckets = False  # a batch is padded to its bucket's width, even on a single shard
 
     @property
     def steps(self) -> int | None:
@@ -70,7 +75,7 @@ class Plan:
 
     def check_reachable(self, at: Position) -> None:
         "Refuse a step that only the mixture before a change could lead to."
-        change = self.traits.recipe and self.traits.recipe.change
+        change = self.recipes[()].change if () in self.recipes else None
         if not (change and change.epoch == at.epoch and change.row):
             return
         if at.row(self.stride) < change.row:
@@ -126,6 +131,9 @@ class SteadyPlan(Plan):
         self.limits = [batch_size]
         self.stride = batch_size * shard.total
         self.traits = stream.traits
+        self.mixture_stream = stream  # as the dataset gave it, if the plan reads it in another form
+        self.rows_at_a_time = self.stride // (lanes or 1)  # that it takes of a lane
+        self.reads_mixture_directly = isinstance(without_maps(stream), Ordered | Mixture)
 
     def _steps_for(self, rows: int) -> int:
         return rows // self.stride if self.drop_last else -(-rows // self.stride)

@@ -2,105 +2,135 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
-import operator
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
-from jax_dataloader._base.tasks import Lane, Shard
-from jax_dataloader._plans.base import Plan
+from jax_dataloader._base.tasks import Lane
+from jax_dataloader._plans.base import Plan, SteadyPlan
 from jax_dataloader._plans.position import Position
-from jax_dataloader._steps.mix.dealing import Dealer
-from jax_dataloader._steps.mix.recipe import Change, Recipe
+from jax_dataloader._steps.mix.recipe import Change, Recipe, Recipes, Switch
+from jax_dataloader._steps.mix.remix import Remix
+from jax_dataloader._streams.cursor import Mark
+
+_FIRST_NEW_PLACE = 10_000  # of a new source's steps, whose draws must be like no other step's
 
 
-def _differences(old: Recipe, new: Recipe, draws: int, lanes: int) -> list[str]:
-    "What has changed that the rows so far depend on."
-    added, removed = ([n for n in a.names if n not in b.names] for a, b in ((new, old), (old, new)))
-    found = [f"{names} {verb}" for names, verb in ((added, "added"), (removed, "removed")) if names]
-    lane = Lane(0, lanes)
-    if old.names != new.names or old.schedule.digest(draws, lane) != new.schedule.digest(
-        draws, lane
-    ):
-        before, after = (
-            {
-                name: round(share, 4)
-                for name, share in zip(
-                    r.names, r.shares[bisect.bisect(r.firsts, draws * lanes) - 1]
-                )
-            }
-            for r in (old, new)
+def saved_recipes(state: Mapping[str, Any]) -> Recipes:
+    return {tuple(path): Recipe.from_json(recipe) for path, recipe in state["mixtures"]}
+
+
+def saved_row(state: Mapping[str, Any]) -> int:
+    size = state["plan"]["global batch size"]
+    stride = size if isinstance(size, int) and size else 1
+    return Position(0, state["step"], None, tuple(state["origin"])).row(stride)
+
+
+def _shares(recipe: Recipe, row: int) -> dict[str, float]:
+    return dict(zip(recipe.names, recipe.schedule.shares_at(row).round(4).tolist()))
+
+
+def _differences(old: Recipe, new: Recipe, row: int | None) -> list[str]:
+    "What has changed that the rows before `row` depend on. With `None`, any stage may have begun."
+    found = []
+    if added := [name for name in new.names if name not in old.names]:
+        found.append(f"{added} added")
+    if removed := [name for name in old.names if name not in new.names]:
+        found.append(f"{removed} removed")
+    digests = {
+        recipe.schedule.digest(2**62 if row is None else row, Lane()) for recipe in (old, new)
+    }
+    if old.names != new.names or len(digests) > 1:
+        found.append(
+            f"the shares were {_shares(old, row or 0)} and are now {_shares(new, row or 0)}"
         )
-        found.append(f"the shares were {before} and are now {after}")
     return found
 
 
-def _carried_over(old: Recipe, new: Recipe, epoch: int, row: int, lanes: int) -> Recipe:
-    "The new recipe, in which each source that stays goes on from where it is."
-    known = dict(zip(old.names, old.sources))
-    numbers = itertools.count(old.numbers_used)
-    sources = [
-        known.get(each.name) or each._replace(number=next(numbers), ordered=False)
-        for each in new.sources
-    ]
-    offsets = []
-    draws = row // lanes
-    for lane in Shard().lanes(lanes):
-        counts = map(
-            operator.add, Dealer(old.schedule, lane).counts(draws), old.offsets(epoch, lane, draws)
-        )
-        had = dict(zip(old.names, counts))
-        dealt = Dealer(new.schedule, lane).counts(draws)
-        offsets.append([had.get(name, 0) - count for name, count in zip(new.names, dealt)])
-    return Recipe(sources, new.firsts, new.shares, next(numbers), Change(epoch, row, offsets))
-
-
-def _checkpoints(mark: Any, old: Recipe, new: Recipe, row: int, lanes: int) -> dict[str, object]:
-    "The lanes' positions, with those of their sources under the new numbers."
-    moved = {str(i): str(new.names.index(n)) for i, n in enumerate(old.names) if n in new.names}
-    found = {}
-    for lane in mark["lanes"] if mark else map(str, range(lanes)):
-        saved = mark["lanes"][lane]["token"]["sources"] if mark else {}
-        token = {
-            "count": row // lanes,
-            "sources": {moved[i]: at for i, at in saved.items() if i in moved},
-        }
-        found[lane] = {"count": row // lanes, "token": token, "rows": 0, "skip": 0, "check": None}
-    return {"row": row, "lanes": found}
-
-
-def remix(
-    state: dict[str, Any], plan: Plan, strict: bool
-) -> tuple[dict[str, Any], Recipe | None, str]:
-    """The state for this plan; the recipe that its mixture must go on from, if it was ever changed; and
-    what has changed just now."""
-    if not (state["mixture"] and (new := plan.traits.recipe)):
-        return state, None, ""
-    old = Recipe.from_json(state["mixture"])
-    saved = state["plan"]
-    row = Position(0, state["step"], None, tuple(state["origin"])).row(saved["global batch size"])
-    lanes = saved["num_lanes"]
+def _check_data(old: Recipe, new: Recipe, with_recipes: set[str]) -> None:
     data = {source.name: source.data for source in old.sources}
-    if strict:
-        if any(name != there and name in data for name, there in zip(new.names, old.names)):
-            raise ValueError(
-                f"The state is for another loader: the sources are {new.names} here but {old.names} "
-                "in the state. Build the mixture as it was, or pass strict=False."
-            )
-        return state, old if old.change else None, ""
     for source in new.sources:
-        if data.get(source.name, source.data) != source.data:
+        if source.name not in with_recipes and data.get(source.name, source.data) != source.data:
             raise ValueError(
                 f"The source {source.name!r} has other data than in the state, or is read or shuffled "
                 "in another way. To start it from its beginning, give it a new name."
             )
-    if not (differences := _differences(old, new, row // lanes, lanes)):
-        return state, old if old.change else None, ""
-    counted = "weights so far" in saved
+
+
+def _carried_over(old: Recipe, new: Recipe, epoch: int, row: int, direct: bool) -> Recipe:
+    """The new recipe, in which each source that stays keeps its shuffle. It has no switches yet.
+    Unless the loader reads it `direct`ly, the steps above it must keep their places too."""
+    known = dict(zip(old.names, old.sources))
+    numbers = itertools.count(old.numbers_used)
+    sources = []
+    for source in new.sources:
+        if source.name in known:
+            sources.append(known[source.name])
+        else:
+            number = next(numbers)
+            place = source.place if direct else _FIRST_NEW_PLACE + 100 * number
+            sources.append(source._replace(number=number, place=place, ordered=False))
+    earlier = replace(old, change=old.change and old.change._replace(earlier=None))
+    change = Change(epoch, row, {}, earlier)
+    return Recipe(
+        sources, new.firsts, new.shares, next(numbers), None if direct else old.next_place, change
+    )
+
+
+class Changes(NamedTuple):
+    recipes: Recipes  # of the mixtures that were ever changed
+    fresh: list[tuple[str, ...]]  # those that change just now
+    message: str
+
+
+def find_changes(state: dict[str, Any], plan: Plan, strict: bool) -> Changes:
+    saved = saved_recipes(state)
+    both = {path: (saved[path], new) for path, new in plan.recipes.items() if path in saved}
+    recipes = {path: old for path, (old, _) in both.items() if old.change}
+    row = saved_row(state)
+    found = {}
+    for path, (old, new) in both.items():
+        if not strict:
+            _check_data(old, new, {inner[-1] for inner in both if inner and inner[:-1] == path})
+            is_direct = not path and plan.reads_mixture_directly
+            found[path] = _differences(old, new, row if is_direct else None)
+        elif any(name != there and name in old.names for name, there in zip(new.names, old.names)):
+            raise ValueError(
+                f"The state is for another loader: the sources are {new.names} here but {old.names} "
+                "in the state. Build the mixture as it was, or pass strict=False."
+            )
+    # A mixture changes with any inside it.
+    changed = [path for path, differences in found.items() if differences]
+    fresh = [path for path in both if any(inner[: len(path)] == path for inner in changed)]
+    for path in fresh:
+        direct = not path and plan.reads_mixture_directly
+        recipes[path] = _carried_over(*both[path], state["epoch"], row, direct)
+    texts = [f"in {'/'.join(p)}, {text}" if p else text for p in changed for text in found[p]]
+    return Changes(
+        recipes, fresh, f"The mixture changes at step {state['step']}: {'; '.join(texts)}."
+    )
+
+
+def remix(state: dict[str, Any], plan: Plan, changes: Changes) -> dict[str, Any]:
+    "The state for a plan whose mixtures change now. This sets their switches."
+    assert isinstance(plan, SteadyPlan)
+    row = saved_row(state)
+    lanes = state["plan"]["num_lanes"]
+    counted = "weights so far" in state["plan"]
     if not counted and row != (state["mark"]["row"] if state["mark"] else 0):
         raise ValueError(
             "The state was saved after set_step. To change the mixture, save one after a batch."
         )
-    mark = None if plan.traits.counted else _checkpoints(state["mark"], old, new, row, lanes)
-    message = f"The mixture changes at step {state['step']}: {'; '.join(differences)}."
-    return {**state, "mark": mark}, _carried_over(old, new, state["epoch"], row, lanes), message
+    saved = {str(lane): Mark(count=row // lanes) for lane in range(lanes)}
+    if state["mark"]:
+        saved = state["mark"]["lanes"]
+    recipes = [plan.recipes[path] for path in changes.fresh]
+    marks = {}
+    for number, mark in saved.items():
+        for recipe in recipes:  # for one that the lane has not yet read
+            cast(Change, recipe.change).lanes[number] = Switch(0, [0] * len(recipe.sources))
+        way = Remix(state["epoch"], Lane(int(number), lanes), recipes)
+        marks[number] = plan.mixture_stream.remixed(mark, way)
+        way.finish(plan.mixture_stream, marks[number], int(state["seed"]), plan.rows_at_a_time)
+    return {**state, "mark": None if plan.traits.counted else {"row": row, "lanes": marks}}

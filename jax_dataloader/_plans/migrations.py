@@ -7,8 +7,8 @@ from typing import Any
 
 from jax_dataloader._adapters.replay import OwnState, ReplayCheckpoint
 from jax_dataloader._plans.base import Plan
+from jax_dataloader._plans.changes import saved_recipes
 from jax_dataloader._plans.position import Position
-from jax_dataloader._steps.mix.recipe import Recipe
 from jax_dataloader._streams.cursor import Mark
 
 ALL_DATA = "all the data, whatever its name"
@@ -37,11 +37,22 @@ def _from_format_1(state: Mapping[str, Any]) -> dict[str, Any]:
     return {**state, **added, "mark": stream_state}
 
 
+def _from_format_3(state: Mapping[str, Any]) -> dict[str, Any]:
+    "Format 3 had the recipe of one mixture, which all lanes changed at one draw. Format 2 had none."
+    state = dict(state)
+    recipe = state.pop("mixture", None)
+    if recipe and recipe["change"]:
+        epoch, row, offsets = recipe["change"]
+        lanes = {str(lane): [row // len(offsets), each] for lane, each in enumerate(offsets)}
+        recipe = {**recipe, "change": [epoch, row, lanes, None]}
+    return {**state, "mixtures": [[[], recipe]] if recipe else []}
+
+
 def migrated(state: Mapping[str, Any]) -> dict[str, Any]:
     "A state of any format, with the keys of the present one."
     if state["format"] == 1:
         state = _from_format_1(state)
-    return {"mixture": None, **state}
+    return _from_format_3(state) if state["format"] <= 3 else dict(state)
 
 
 def first_shuffles(state: dict[str, Any], plan: Plan) -> frozenset[str]:
@@ -51,11 +62,12 @@ def first_shuffles(state: dict[str, Any], plan: Plan) -> frozenset[str]:
     Data in few chunks was once mixed in a buffer of 10,000 rows, and a Hugging Face stream kept the
     order of its files. A state shows that only by describing another order than the plan does.
     """
-    if state["mixture"] and plan.traits.recipe:
-        saved = {each.name: each.data for each in Recipe.from_json(state["mixture"]).sources}
+    old = saved_recipes(state).get(())
+    if old and () in plan.recipes:
+        saved = {each.name: each.data for each in old.sources}
         return frozenset(
             each.name
-            for each in plan.traits.recipe.sources
+            for each in plan.recipes[()].sources
             if saved.get(each.name, each.data) != each.data
         )
     if state["plan"]["order"] != plan.describe(Position(0))["order"]:

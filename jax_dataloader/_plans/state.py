@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from jax_dataloader._plans.base import Plan
 from jax_dataloader._plans.migrations import migrated
 from jax_dataloader._plans.position import Position
 
-FORMAT = 3
+FORMAT = 4
 _KEYS = {1: {"format", "seed", "epoch", "step", "plan", "mark", "checksum"}}
 _KEYS[2] = _KEYS[1] | {"then", "origin", "passes"}
 _KEYS[3] = _KEYS[2] | {"mixture"}
+_KEYS[4] = _KEYS[2] | {"mixtures"}
 _BATCH_SIZE = "global batch size"
 
 
@@ -37,7 +38,7 @@ def _checked(state: Any) -> dict[str, Any]:
             f"The state has format {version}, which is newer than this release reads ({FORMAT}). "
             "Upgrade jax_dataloader."
         )
-    missing = sorted(_KEYS[version if version in (1, 2) else FORMAT] - state.keys())
+    missing = sorted(_KEYS[version if version in (1, 2, 3) else FORMAT] - state.keys())
     if missing or state["checksum"] != _checksum(state):
         cause = f"it lacks {missing}" if missing else "its checksum does not match its content"
         raise ValueError(f"The state is damaged: {cause}. Load it exactly as state_dict() gave it.")
@@ -67,14 +68,22 @@ def encode(seed: int, at: Position, next_epoch: int, plan: Plan) -> dict[str, An
     about = {
         "plan": plan.describe(at),
         "passes": {} if at.stream_state else plan.passes(),
-        "mixture": plan.traits.recipe and plan.traits.recipe.to_json(),
+        "mixtures": [(path, recipe.to_json()) for path, recipe in plan.recipes.items()],
     }
     return sealed({"format": FORMAT, "seed": str(seed), **place, **about})
 
 
+def _add_switches(recipe: dict[str, Any] | None, other: dict[str, Any] | None) -> None:
+    "A shard that changed a mixture from its own state knows only its own lanes' switches."
+    if recipe and other and recipe["change"] and other["change"]:
+        _, _, lanes, earlier = recipe["change"]
+        lanes.update(other["change"][2])
+        _add_switches(earlier, other["change"][3])
+
+
 def combine(states: Any) -> dict[str, Any]:
     "One whole state of the present format, from a saved state or the list of all shards' states."
-    first, *others = map(_checked, states if is_list(states) and states else [states])
+    first, *others = map(plain, map(_checked, states if is_list(states) and states else [states]))
     for other in others:
         for key in ("seed", "epoch", "step", "plan", "origin"):
             if other[key] != first[key]:
@@ -83,12 +92,14 @@ def combine(states: Any) -> dict[str, Any]:
                     f"and {other[key]!r} in another. Save all shards after the same step."
                 )
         first["passes"] = {**first["passes"], **other["passes"]}
+        for (_, recipe), (_, theirs) in zip(first["mixtures"], other["mixtures"]):
+            _add_switches(recipe, theirs)
         if first["mark"] and other["mark"]:
             first["mark"] = {
                 **first["mark"],
                 "lanes": {**first["mark"]["lanes"], **other["mark"]["lanes"]},
             }
-    return first
+    return cast("dict[str, Any]", first)
 
 
 def _way_out(state: dict[str, Any], plan: Plan, names: list[str]) -> str:
@@ -97,11 +108,14 @@ def _way_out(state: dict[str, Any], plan: Plan, names: list[str]) -> str:
     of_mixture = plan.traits.mixed or "a mixture" in str(state["plan"]["order"])
     if not of_mixture or {"order", "weights so far"}.isdisjoint(names):
         return ""
-    if plan.traits.recipe and state["mixture"]:
+    if plan.recipes and state["mixtures"]:
         return ", or pass strict=False to change the mixture"
-    if plan.traits.recipe and state["format"] < 3:
-        return ". The state has no names for its sources: to change the mixture, restore it so, and save it again"
-    return ". Only a mixture by name, with no filter or pack on top, can change at a restore"
+    if plan.recipes and state["format"] < FORMAT:
+        return (
+            ". The state has no names for its sources: to change the mixture, restore it so, and "
+            "save it again"
+        )
+    return ". Only a mixture by name can change at a restore"
 
 
 def decode(state: dict[str, Any], plan: Plan, strict: bool, remixed: bool = False) -> Position:
@@ -109,12 +123,13 @@ def decode(state: dict[str, Any], plan: Plan, strict: bool, remixed: bool = Fals
     saved = state["plan"]
     step, row = state["origin"]
     at = Position(state["epoch"], state["step"], state["mark"], (step, row))
-    if not strict and plan.traits.whole_batches:
+    if not strict and plan.traits.whole_batches and not plan.recipes:
         raise ValueError(
             "strict=False lets the batch size change, but here a batch sampler or the stream "
             "itself decides the batches. Omit it."
         )
-    if not strict and isinstance(saved[_BATCH_SIZE], int) and saved[_BATCH_SIZE] != plan.stride:
+    resizable = not strict and not plan.traits.whole_batches
+    if resizable and isinstance(saved[_BATCH_SIZE], int) and saved[_BATCH_SIZE] != plan.stride:
         at.origin = at.step, at.row(saved[_BATCH_SIZE])
         saved = {**saved, _BATCH_SIZE: plan.stride}
     here = plain(plan.describe(at))

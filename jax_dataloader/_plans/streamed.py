@@ -68,7 +68,7 @@ class StreamPlan(SteadyPlan):
         return found
 
     def tasks(self, at: Position, context: Context) -> Iterator[Task]:
-        size = self.stride // (self.lanes or 1)
+        size = self.rows_at_a_time
         row = at.row(self.stride)
         end = self.end(context.seed, at)
         if context.purpose in ("train", "exact"):
@@ -138,7 +138,7 @@ class SamplerPlan(StreamPlan):
         self.source = source
         self.traits = replace(self.traits, stacked=source.traits.stacked, indexed=True)
         if self.traits.whole_batches:
-            self.stride = 1
+            self.stride = self.rows_at_a_time = 1
             self.limits = []
 
     def row_counts(self) -> set[int] | None:

@@ -27,7 +27,9 @@ from jax_dataloader._streams.block import Block
 
 if TYPE_CHECKING:
     from jax_dataloader._steps.map import Step
-    from jax_dataloader._steps.mix.recipe import Recipe
+    from jax_dataloader._steps.mix.dealing import Schedule
+    from jax_dataloader._steps.mix.remix import Remix
+    from jax_dataloader._streams.cursor import Cursor, Mark
 
 Blocks: TypeAlias = Iterator[tuple[Block, Any]]
 # Anything but "train" must leave the user's iterables as they are: "peek" reads a first batch,
@@ -50,6 +52,8 @@ class Context:
     # Passes that are decoded whole, for as long as a lane reads them.
     decoded: WeakValueDictionary[Any, Any] = dataclasses.field(default_factory=WeakValueDictionary)
 
+    cursors: list[Cursor] | None = None  # all that were opened, for one who asks how far they came
+
     @classmethod
     def without_workers(cls, seed: int, epoch: int, purpose: Purpose = "train") -> Context:
         "For reading outside an iterator. Release its resources afterwards."
@@ -69,6 +73,7 @@ class Run(NamedTuple):
     origin: int | None = None  # the number of this stream in a mixture
     spent: bool = False  # the checkpoint's own block has been used up, and won't be read
     block_size: int = 0  # the rows that the checkpoint's own block had
+    only_source: int | None = None  # of the outermost mixture, to take a sample of it
 
     def branch(self, *name: int | str) -> Run:
         "The run of a mixture's source or of one pass, with a seed and positions of its own."
@@ -94,7 +99,6 @@ class StreamTraits:
     whole_batches: bool = False  # each block is a batch, whatever its size
     packed: bool = False  # the last row of a pass is partly padding
     runs_code: bool = False  # reading its blocks runs the user's code
-    recipe: Recipe | None = None  # if it is a mixture by name, with at most functions on top
     examples: Source | None = None  # rows like its own, for a batch that has lost all of its rows
 
     @classmethod
@@ -135,9 +139,20 @@ class Stream:
         "The stream with a function on top."
         return MappedStream(self, step)
 
+    @property
+    def mixing(self) -> Schedule | None:
+        "The schedule of the outermost mixture that it reads."
+        return None
+
+    def remixed(self, mark: Mark, remix: Remix) -> Mark:
+        "A mark that was saved before a mixture in this stream was changed, for the stream as it is."
+        return mark
+
 
 class StreamStep(Stream):
     "A stream that is like the one that it wraps, except where it says otherwise."
+
+    inner_key: str | None = None  # under which its checkpoint has a mark on the inner stream
 
     def __init__(self, inner: Stream, **changed_traits: Any) -> None:
         self.inner = inner
@@ -150,9 +165,24 @@ class StreamStep(Stream):
     def period(self) -> int | None:
         return self.inner.period
 
+    @property
+    def mixing(self) -> Schedule | None:
+        return self.inner.mixing
+
+    def remixed(self, mark: Mark, remix: Remix) -> Mark:
+        checkpoint = mark.get("token")
+        if not (checkpoint and self.inner_key):
+            return mark
+        inner = self.inner.remixed(checkpoint[self.inner_key], remix.under_a_step())
+        # The checksum covers the sources' numbers, which may be others now.
+        changed = mark.copy()
+        changed["token"] = checkpoint | {self.inner_key: inner}
+        changed["check"] = None
+        return changed
+
 
 # The traits that a step loses if its rows aren't one for each of the inner stream's.
-REGROUPED = {"counted": False, "has_lanes": False, "whole_batches": False, "recipe": None}
+REGROUPED = {"counted": False, "has_lanes": False, "whole_batches": False}
 
 
 class MappedStream(StreamStep):
@@ -161,7 +191,8 @@ class MappedStream(StreamStep):
     def __init__(self, inner: Stream, step: Step) -> None:
         examples = inner.traits.examples and step(inner.traits.examples)
         stacked = step.stacked(inner.traits.stacked)
-        super().__init__(inner, runs_code=True, stacked=stacked, examples=examples)
+        runs_code = step.runs_code or inner.traits.runs_code
+        super().__init__(inner, runs_code=runs_code, stacked=stacked, examples=examples)
         self.step = step
 
     @property
@@ -174,3 +205,12 @@ class MappedStream(StreamStep):
 
     def weights_so_far(self, count: int, lane: Lane) -> int:
         return self.inner.weights_so_far(count, lane)
+
+    def remixed(self, mark: Mark, remix: Remix) -> Mark:
+        return self.inner.remixed(mark, remix)
+
+
+def without_maps(stream: Stream) -> Stream:
+    while isinstance(stream, MappedStream):
+        stream = stream.inner
+    return stream

@@ -46,6 +46,8 @@ class Cursor:
         self.taken = 0  # of the block
         self.check = 0
 
+        if run.context.cursors is not None:
+            run.context.cursors.append(self)
         weights = stream.weights_so_far(self.count, run.lane)
         if mark.get("weights", weights) != weights:
             raise cannot_resume("the mixture had other weights for rows that it has already drawn.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zlib
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from jax_dataloader._streams.block import ADDRESS, INDEX, ORIGIN, PART, POSITION
 
 if TYPE_CHECKING:
     from jax_dataloader._steps.map import Step
+    from jax_dataloader._steps.mix.dealing import Schedule
 
 _BLOCK = 4096  # rows that are looked up at a time
 
@@ -28,6 +28,7 @@ class Order:
 
     length: int | None  # `None` if it is endless
     mixed = False  # its rows come from the sources of a mixture
+    schedule: Schedule  # if so
 
     def rows(self, seed: int, epoch: int, lane: Lane) -> Lookup:
         "From positions to rows. An endless order counts its positions within the lane."
@@ -40,6 +41,10 @@ class Order:
     def weights_so_far(self, count: int, lane: Lane) -> int:
         "A digest of the mixing weights that decided a lane's first `count` rows."
         return 0
+
+    def only(self, source: int) -> Order:
+        "Of a mixture, the order that draws just one of its sources."
+        return self
 
     def labels(self, rows: Array) -> tuple[Array, Array | None]:
         "The rows as the user numbers them, and in a mixture the number of each one's source."
@@ -100,7 +105,8 @@ class Ordered(Stream):
 
     def open(self, run: Run, size: int, state: Any) -> Blocks:
         span = range(2**62) if self.size is None else run.lane.span(self.size)
-        lookup = self.order.rows(run.seed, run.epoch, run.lane)
+        order = self.order if run.only_source is None else self.order.only(run.only_source)
+        lookup = order.rows(run.seed, run.epoch, run.lane)
         count = state
         while places := span[count : (count // _BLOCK + 1) * _BLOCK]:
             rows = lookup(np.arange(places.start, places.stop))
@@ -108,9 +114,11 @@ class Ordered(Stream):
             count += len(rows)
 
     def apply(self, step: Step) -> Stream:
-        mapped = Ordered(step(self.source), self.order, self.address)
-        mapped.traits = replace(mapped.traits, recipe=self.traits.recipe)
-        return mapped
+        return Ordered(step(self.source), self.order, self.address)
+
+    @property
+    def mixing(self) -> Schedule | None:
+        return self.order.schedule if self.order.mixed else None
 
     def describe(self) -> str:
         return self.order.describe()

@@ -131,18 +131,27 @@ class Shift:
                     "remove that field."
                 )
 
-    def _warn_of_no_targets(self, targets: Ragged) -> None:
-        if self.warned or not (self.loss_mask or self.mask_prompt):
-            return
+    def _has_none_left(self, targets: Ragged) -> bool:
+        "Whether some document has tokens, but none to learn."
         counted = np.append(0, np.cumsum(targets.values != self.ignore_index))
         counts = np.diff(counted[targets.lengths.cumsum()], prepend=0)
-        if (counts[targets.lengths > 0] == 0).any():
-            self.warned = True
-            warnings.warn(
-                "A document has no target left, so nothing is learnt from it: its mask hides "
-                "every token, or its answer was cut off. Raise the length, or filter it out.",
-                stacklevel=2,
-            )
+        return bool((counts[targets.lengths > 0] == 0).any())
+
+    def _warn_of_no_targets(self, whole: Ragged, kept: Ragged) -> None:
+        if self.warned or not (self.loss_mask or self.mask_prompt) or not self._has_none_left(kept):
+            return
+        self.warned = True
+        cause = "its answer was cut off. Raise the length, or filter it out."
+        if self._has_none_left(whole):
+            cause = "its mask hides every token. Filter it out."
+            if self.loss_mask == "assistant_masks":
+                cause = (
+                    "the chat template marks no assistant token in it. A template marks them with "
+                    "{% generation %}; use one that does, or pass mask_prompt=True."
+                )
+        warnings.warn(
+            f"A document has no target left, so nothing is learnt from it: {cause}", stacklevel=2
+        )
 
     def _counted(self, columns: object, name: str, tokens: Array, lengths: Array) -> Array:
         "For each token, whether the loss counts it."
@@ -189,8 +198,27 @@ class Shift:
             targets = np.delete(targets, lasts)
             lengths = self.lengths(lengths)
         kept = truncate(Ragged(targets, lengths), limit)
-        self._warn_of_no_targets(kept)
+        self._warn_of_no_targets(Ragged(targets, lengths), kept)
         return truncate(Ragged(inputs, lengths), limit), kept
+
+    def along(self, columns: Any, name: str, limit: int | None) -> Ragged | None:
+        """A field with a number for each token, shifted like the targets; the end token gets 0.
+        `None` if the field holds no flat sequences of numbers."""
+        field = _flat(find_field(columns, name), name, "biuf")
+        if field is None:
+            return None
+        lengths = cast(Ragged, _flat(find_field(columns, "input_ids"), "input_ids", "iu")).lengths
+        if (field.lengths != lengths).any():
+            raise ValueError(
+                f"keep has {name!r}, a sequence, which must have one number for each token of every "
+                "sample."
+            )
+        lasts = _last_places(lengths)
+        values = np.roll(cast(Array, field.values), -1)
+        values[lasts] = 0
+        if not self.append_eos:
+            values = np.delete(values, lasts)
+        return truncate(Ragged(values, self.lengths(lengths)), limit)
 
     def lengths(self, tokens: Array) -> Array:
         "The number of inputs of documents with so many tokens."

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+
+import numpy as np
 
 from jax_dataloader._base.batch_facts import BatchFacts, batch_facts
 from jax_dataloader._base.draws import Draws
 from jax_dataloader._base.failures import annotate
 from jax_dataloader._base.naming import Where, name_rows
+from jax_dataloader._columns.shapes import DoesNotFit
 from jax_dataloader._columns.tree import is_array, leaves, snapshot
 from jax_dataloader._loader.stages.base import Stage, Work
 from jax_dataloader.collate import Collate, Wrapped
@@ -25,12 +30,13 @@ class Collating(Stage):
         self,
         collate: Collate,
         plain: bool,  # It is a plain function, given the backend's native input
-        sharded: bool,
+        facts: BatchFacts,  # Those that hold for every batch
         where: Where | None = None,
     ) -> None:
         self.collate = collate
         self.plain = plain
-        self.sharded = sharded
+        self.facts = facts
+        self.has_facts = facts != BatchFacts()
         self.where = where
         self.input_checked = not plain
 
@@ -46,6 +52,11 @@ class Collating(Stage):
                 f"{note} It got the list of samples; for the stacked batch, pass jdl.on_batch(fn)."
             )
         return note
+
+    def _name_row(self, work: Work, place: int) -> str:
+        kept = np.arange(work.task.rows.size) if work.kept is None else work.kept
+        visit = work.task.visit(self.where).select(kept[place : place + 1])
+        return name_rows(visit.rows, None, f"row {place} of batch {work.task.step}")
 
     def _apply(self, work: Work) -> Any:
         if self.collate.builtin and not self.where:
@@ -73,18 +84,28 @@ class Collating(Stage):
                 )
         self.input_checked = True
 
+    @contextmanager
+    def telling(self, work: Work) -> Iterator[None]:
+        "Within this, built-in collates know the batch's facts."
+        bucket = work.task.extent.bucket_key if self.facts.boundaries else None
+        filler = range(work.count, work.size)
+        token = batch_facts.set(self.facts._replace(bucket=bucket, filler=filler))
+        try:
+            yield
+        finally:
+            batch_facts.reset(token)
+
     def __call__(self, work: Work) -> Work:
         if not work.size:
             return work
-        if not self.sharded and work.size == work.count:
-            work.data = self._apply(work)
-            return work
-        bucket = work.task.extent.bucket_key if self.sharded else None
-        token = batch_facts.set(BatchFacts(bucket, filler=range(work.count, work.size)))
         try:
-            work.data = self._apply(work)
-        finally:
-            batch_facts.reset(token)
+            if self.has_facts or work.size > work.count:
+                with self.telling(work):
+                    work.data = self._apply(work)
+            else:
+                work.data = self._apply(work)
+        except DoesNotFit as error:
+            raise ValueError(error.naming(self._name_row(work, error.place))) from None
         return work
 
 

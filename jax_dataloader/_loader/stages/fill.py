@@ -104,7 +104,7 @@ class Fill(Stage):
         self.walks_all = bool(
             microbatches or (pad_batches and collating and not collating.collate.builtin)
         )
-        self.probes: dict[int | None, tuple[Any, Any]] = {}
+        self.probes: dict[float | None, tuple[Any, Any]] = {}
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "probes": {}}
@@ -217,4 +217,6 @@ class Fill(Stage):
         form = self.read.want.form
         columns = Column(one.data) if form == "samples" else one.data
         data = convert(take_rows(columns, np.zeros(count, np.int64), copy=True), form)
-        return self.collating(Work(one.task, data, count)).data if self.collating else data
+        copies = Work(one.task, data, 0)
+        copies.size = count
+        return self.collating(copies).data if self.collating else data

@@ -19,6 +19,7 @@ from __future__ import annotations
 
 import zlib
 from bisect import bisect_right
+from typing import cast
 
 import numpy as np
 
@@ -41,6 +42,13 @@ class Schedule:
         for stage in zip(firsts, self.shares.tolist()):
             crc = zlib.crc32(repr(stage).encode(), crc)
             self.digests.append(crc)
+
+    def only(self, source: int) -> Schedule:
+        "One that draws a single source of the same mixture."
+        return Schedule([0], np.eye(self.shares.shape[1])[[source]])
+
+    def shares_at(self, row: int) -> Array:
+        return cast(Array, self.shares[bisect_right(self.firsts, row) - 1])
 
     def digest(self, count: int, lane: Lane) -> int:
         "Of the stages that a lane has begun after `count` draws, and always of the first."

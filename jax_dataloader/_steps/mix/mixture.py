@@ -7,21 +7,26 @@ rows of A and one each of B and C.
 
 from __future__ import annotations
 
-import operator
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypedDict, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 import numpy as np
 
 from jax_dataloader._base.checks import Array
+from jax_dataloader._base.permute import hash_seed
 from jax_dataloader._base.runs import group_by
 from jax_dataloader._base.tasks import Lane
 from jax_dataloader._columns.joining import distinct_layouts
 from jax_dataloader._steps.mix.dealing import Dealer, Schedule
-from jax_dataloader._streams.base import Blocks, Run, Stream, StreamTraits
-from jax_dataloader._streams.block import ORIGIN, Block
-from jax_dataloader._streams.cursor import Cursor, Mark
+from jax_dataloader._steps.mix.recipe import Recipe
+from jax_dataloader._streams.base import Blocks, Run, Stream, StreamTraits, without_maps
+from jax_dataloader._streams.block import ORIGIN, POSITION, Block
+from jax_dataloader._streams.cursor import Cursor, Mark, cannot_resume
+from jax_dataloader._streams.ordered import Ordered
+
+if TYPE_CHECKING:
+    from jax_dataloader._steps.mix.remix import Remix
 
 _DEALT = 4096  # draws that are dealt at a time
 
@@ -59,6 +64,7 @@ class Mixture(Stream):
     "Rows of endless streams, dealt by a schedule."
 
     def __init__(self, sources: list[Stream], schedule: Schedule) -> None:
+        self.recipe: Recipe | None = None
         self.sources = sources
         self.schedule = schedule
         each = [source.traits for source in sources]
@@ -85,32 +91,100 @@ class Mixture(Stream):
     def period(self) -> int | None:
         return mixture_period(self.schedule, [source.period for source in self.sources])
 
-    def _branch(self, run: Run, i: int) -> Run:
-        source = self.traits.recipe.sources[i] if self.traits.recipe else None
-        branch = run.branch("source", source.number if source else i)
-        seed = run.seed if source and source.ordered else branch.seed
-        return branch._replace(seed=seed, origin=i if run.origin is None else run.origin)
+    @property
+    def mixing(self) -> Schedule:
+        return self.schedule
 
-    def _cursors(self, run: Run, dealer: Dealer, at: MixtureCheckpoint) -> dict[int, Cursor]:
-        "By number, for each source that is ever drawn."
-        counts = dealer.counts(at["count"])
-        if recipe := self.traits.recipe:
-            offsets = recipe.offsets(run.epoch, run.lane, at["count"])
-            counts = list(map(operator.add, counts, offsets))
+    def _branch(self, run: Run, i: int) -> Run:
+        source = self.recipe.sources[i] if self.recipe else None
+        branch = run.branch("source", source.number if source else i)
+        seed = branch.seed
+        if source and source.ordered:  # it keeps the seed that it had in a mixture of indexed data
+            is_order = isinstance(self.sources[i], Ordered)
+            seed = run.seed if is_order else hash_seed(run.seed, "source", source.number)
+        origin = i if run.origin is None else run.origin
+        return branch._replace(seed=seed, origin=origin, only_source=None)
+
+    def _counts(self, run: Run, draws: int) -> list[int]:
+        "How many rows each source has given after so many draws."
+        if not self.recipe:
+            return Dealer(self.schedule, run.lane).counts(draws)
+        counts = self.recipe.counts(run.epoch, run.lane, draws)
+        return [counts.get(name, 0) for name in self.recipe.names]
+
+    def _earlier(self, run: Run, draws: int) -> tuple[Recipe | None, int]:
+        "The recipe before a change, if it still deals from this draw on, and where it stops."
+        if self.recipe and self.recipe.change:
+            switch = self.recipe.switch(run.epoch, run.lane)
+            if switch.delayed and draws < switch.draws:
+                return self.recipe.change.earlier, switch.draws
+        return None, 0
+
+    def _dealer(self, run: Run, first: int) -> Callable[[Array], Array]:
+        "From draws to the numbers of their sources, with -1 for one that was removed."
+        schedule = self.schedule
+        if run.only_source is not None:
+            schedule = schedule.only(run.only_source)
+        dealer = Dealer(schedule, run.lane)
+        earlier, until = self._earlier(run, first)
+        if not (earlier and self.recipe):
+            return lambda draws: dealer.deal(draws)[0]
+        names = self.recipe.names
+        numbers = np.array([names.index(name) if name in names else -1 for name in earlier.names])
+        before = Dealer(earlier.schedule, run.lane)
+        return lambda draws: np.where(
+            draws < until, numbers[before.deal(draws)[0]], dealer.deal(draws)[0]
+        )
+
+    def _cursors(self, run: Run, at: MixtureCheckpoint) -> dict[int, Cursor]:
+        "By number, for each source that may be drawn."
+        drawn: Any = self.schedule.shares.any(0)
+        if run.only_source is not None:
+            drawn = np.arange(len(drawn)) == run.only_source
+        earlier, _ = self._earlier(run, at["count"])
+        if earlier and self.recipe:
+            drawn |= np.isin(self.recipe.names, earlier.names)
         cursors = {}
-        for i, count in enumerate(counts):
-            if self.schedule.shares[:, i].any():
+        for i, count in enumerate(self._counts(run, at["count"])):
+            if drawn[i]:
                 mark = at["sources"].get(str(i)) or Mark(count=count)
                 cursors[i] = cursor = Cursor(self.sources[i], self._branch(run, i), 64, mark)
                 cursor.take(count - cursor.count)  # after a change, it was saved a block earlier
         return cursors
 
+    def remixed(self, mark: Mark, remix: Remix) -> Mark:
+        "It starts again at the mark's own draw. Its sources' marks move to their new numbers."
+        recipe = self.recipe
+        earlier = recipe and recipe.change and recipe.change.earlier
+        if not (recipe and earlier and remix.begin(self, mark["count"])):
+            return mark
+        saved = mark["token"]["sources"] if mark.get("token") else {}
+        counts = earlier.counts(remix.epoch, remix.lane, mark["count"])
+        marks = {}
+        for i, (name, source) in enumerate(zip(recipe.names, self.sources)):
+            if name in counts:
+                old = saved.get(str(earlier.names.index(name)))
+                if isinstance(without_maps(source), Mixture) and remix.changes(
+                    without_maps(source)
+                ):
+                    old = {**(old or {}), "count": counts[name]}
+                new = source.remixed(old or Mark(count=counts[name]), remix)
+                if new.get("token"):
+                    marks[str(i)] = new
+        if self.traits.counted:
+            return Mark(count=mark["count"])
+        checkpoint = MixtureCheckpoint(count=mark["count"], sources=marks)
+        return Mark(count=mark["count"], token=checkpoint, rows=0, skip=0, check=None)
+
     def open(self, run: Run, size: int, state: Any) -> Blocks:
         at = state
         if self.traits.counted or state is None:
             at = MixtureCheckpoint(count=state or 0, sources={})
-        dealer = Dealer(self.schedule, run.lane)
-        cursors = self._cursors(run, dealer, at)
+        deal = self._dealer(run, at["count"])
+        cursors = self._cursors(run, at)
+        earlier, until = self._earlier(run, at["count"])
+        # A mixture of indexed data numbers its rows' positions by its own draws.
+        was_an_order = earlier and not earlier.change and earlier.sources[0].ordered
         # Every batch must have the same types, so each source shows its own now.
         layouts = [each for c in cursors.values() if c.has_rows() for each in c.block.layouts()]
         layouts = distinct_layouts(layouts)
@@ -118,26 +192,34 @@ class Mixture(Stream):
 
         # A saved block comes again as it was, though the batch size may have changed.
         first_size = run.block_size if at["sources"] else 0
-        for start, dealt in _dealt_blocks(dealer, at["count"], size, first_size):
+        for start, dealt in _dealt_blocks(deal, at["count"], size, first_size):
             checkpoint = MixtureCheckpoint(count=start, sources=marks)
             groups = group_by(dealt)
+            if groups[0][0] < 0:
+                raise cannot_resume(
+                    "a source was removed whose rows a filter or a pack has taken in. Keep it with "
+                    "the weight 0, and remove it at a later restore."
+                )
             pieces = [cursors[i].take(len(picks)).tagged(ORIGIN, i) for i, picks in groups]
             order = np.concatenate([picks for _, picks in groups]).argsort()
             block = Block.join(pieces).take(order)
+            if was_an_order and start < until:
+                count = min(until - start, block.size)
+                block.table[:count, POSITION] = run.positions(start, count)
             block.conform = layouts if len(layouts) > 1 else []
             marks = marks | {str(i): cursors[i].mark() for i, _ in groups if str(i) in marks}
             yield block, checkpoint
 
 
 def _dealt_blocks(
-    dealer: Dealer, start: int, size: int, first_size: int
+    deal: Callable[[Array], Array], start: int, size: int, first_size: int
 ) -> Iterator[tuple[int, Array]]:
     "Each block's first draw, and its draws' sources. Blocks end at the multiples of `size`."
     end = start + first_size if first_size else (start // size + 1) * size
     while True:
         first = start
         stop = (end // size + max(1, _DEALT // size)) * size
-        dealt, _ = dealer.deal(np.arange(first, stop))
+        dealt = deal(np.arange(first, stop))
         while start < stop:
             yield start, dealt[start - first : end - first]
             start = end

@@ -9,7 +9,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -26,7 +26,9 @@ from jax_dataloader._steps.mix.mixture import (
 )
 from jax_dataloader._steps.mix.recipe import Ingredient, Recipe
 from jax_dataloader._steps.repeat import Repeated
-from jax_dataloader._streams.base import Stream
+from jax_dataloader._streams.base import Context, Run, Stream
+from jax_dataloader._streams.block import ORIGIN, ROW
+from jax_dataloader._streams.cursor import Cursor, Mark
 from jax_dataloader._streams.ordered import EachOnce, Order, Ordered
 
 if TYPE_CHECKING:
@@ -84,6 +86,9 @@ class Mixed(Order):
 
         return lookup
 
+    def only(self, source: int) -> Order:
+        return Mixed(self.orders, self.starts, self.schedule.only(source), self.mixed, self.first)
+
     def labels(self, rows: Array) -> tuple[Array, Array | None]:
         dataset = self.firsts.searchsorted(rows, "right") - 1
         return rows - self.firsts.take(dataset), self.origins.take(dataset) if self.mixed else None
@@ -139,6 +144,55 @@ def _passes(opener: Opener, stream: Stream, source: Ingredient) -> Stream:
     return Repeated(stream, f"source {source.name!r}", opener.shuffle)
 
 
+class _Drawn(Order):
+    "The order of a changed mixture of arrays, so that its batches are read as an unchanged one's."
+
+    length = None
+    mixed = True
+
+    def __init__(self, mixture: Mixture, starts: Array) -> None:
+        self.mixture = mixture
+        self.schedule = mixture.schedule
+        self.starts = starts
+
+    def rows(self, seed: int, epoch: int, lane: Lane) -> Lookup:
+        run = Run(Context.without_workers(seed, epoch), seed, epoch, lane)
+        cursor = None
+
+        def lookup(draws: Array) -> Array:
+            "Each call takes the draws that follow the last one's."
+            nonlocal cursor
+            cursor = cursor or Cursor(self.mixture, run, 4096, Mark(count=int(draws[0])))
+            table = cursor.take(len(draws)).table
+            return cast(Array, table[:, ROW] + self.starts[table[:, ORIGIN]])
+
+        return lookup
+
+    def labels(self, rows: Array) -> tuple[Array, Array | None]:
+        origin = self.starts.searchsorted(rows, "right") - 1
+        return rows - self.starts[origin], origin
+
+    def describe(self) -> str:
+        return self.mixture.describe()
+
+    def weights_so_far(self, count: int, lane: Lane) -> int:
+        return self.mixture.weights_so_far(count, lane)
+
+
+def as_order(stream: Stream) -> Stream:
+    "A changed mixture as one order, if it only copies rows. Else the stream as it is."
+    if not isinstance(stream, Mixture):
+        return stream
+    sources = []
+    for each in stream.sources:
+        inner = each.inner if isinstance(each, Repeated) else each
+        if not (isinstance(inner, Ordered) and inner.source.traits.pure) or inner.traits.mixed:
+            return stream
+        sources.append(inner.source)
+    joined = Joined(sources)
+    return Ordered(joined, _Drawn(stream, joined.starts))
+
+
 def open_mixture(
     opener: Opener,
     names: Sequence[object],
@@ -146,38 +200,41 @@ def open_mixture(
     schedule: Schedule,
     by_name: bool,
 ) -> Stream:
-    "A mixture, which goes on from the opener's `recipe` if it has one."
-    earlier = opener.recipe
-    opener.recipe = None
-    known = earlier.sources if earlier and len(earlier.sources) == len(names) else []
+    "A mixture, which goes on from the opener's recipe for it if a restore has changed it."
+    path = opener.mixture_path
+    changed = opener.changed.get(path)
+    known = changed.sources if changed and len(changed.sources) == len(names) else []
     labels = [f"source {name!r}" for name in names]
+    recipes_before = len(opener.recipes)
     streams = []
     places = []
-    end = opener.next_place
-    outermost = opener.source_name is None
+    next_place = opener.next_place
     for i, label in enumerate(labels):
-        if outermost:
-            opener.source_name = str(names[i])
-        opener.next_place = known[i].place if known else end
+        opener.mixture_path = (*path, str(names[i]))
+        opener.next_place = known[i].place if known else next_place
         places.append(opener.next_place)
         streams.append(open_source(i, label))
-        opener.next_place = end = max(end, opener.next_place)
-    if known:
-        mixture: Stream = Mixture(
-            [_passes(opener, *each) for each in zip(streams, known)], schedule
+        next_place = max(next_place, opener.next_place)
+    opener.mixture_path = path
+    opener.next_place = next_place
+
+    if changed and known:
+        if changed.next_place is not None:
+            opener.next_place = changed.next_place
+        mixture = Mixture([_passes(opener, *each) for each in zip(streams, known)], schedule)
+        sources = [each._replace(data=_digest(stream)) for each, stream in zip(known, streams)]
+        stages: dict[str, Any] = {"firsts": schedule.firsts, "shares": schedule.shares.tolist()}
+        mixture.recipe = opener.recipes[path] = replace(
+            changed, sources=sources, next_place=opener.next_place, **stages
         )
-    else:
-        mixture = mix(opener, streams, schedule, labels)
-    if by_name:
+        return mixture
+    mixed = mix(opener, streams, schedule, labels)
+    if by_name or len(opener.recipes) > recipes_before:  # one inside it may change
+        ordered = isinstance(mixed, Ordered)
         sources = [
-            Ingredient(
-                str(name),
-                _digest(stream),
-                *(known[i][2:] if known else (i, places[i], isinstance(mixture, Ordered))),
-            )
-            for i, (name, stream) in enumerate(zip(names, streams))
+            Ingredient(str(name), _digest(streams[i]), i, places[i], ordered)
+            for i, name in enumerate(names)
         ]
-        kept = (earlier.numbers_used, earlier.change) if earlier and known else (len(names), None)
-        recipe = Recipe(sources, schedule.firsts, schedule.shares.tolist(), *kept)
-        mixture.traits = replace(mixture.traits, recipe=recipe)
-    return mixture
+        shares = schedule.shares.tolist()
+        opener.recipes[path] = Recipe(sources, schedule.firsts, shares, len(names), next_place)
+    return mixed

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from jax_dataloader._base.tasks import Lane
-from jax_dataloader._steps.mix.dealing import Schedule
+from jax_dataloader._steps.mix.dealing import Dealer, Schedule
+
+# Each mixture's recipe, by the names of the sources that it lies in. The outermost has none.
+Recipes: TypeAlias = "dict[tuple[str, ...], Recipe]"
 
 
 class Ingredient(NamedTuple):
@@ -24,13 +28,21 @@ class Ingredient(NamedTuple):
     ordered: bool  # its passes are those of a mixture of indexed data, and not of streams
 
 
+class Switch(NamedTuple):
+    "Where one lane goes over to the new weights."
+
+    draws: int  # that the earlier recipe has dealt
+    offsets: list[int]  # by source: its draws from then on, less those that the new weights give
+    delayed: bool = False  # a step had taken in the draws up to there, so they may come again
+
+
 class Change(NamedTuple):
     "The latest change of a mixture."
 
     epoch: int
-    row: int
-    # By lane and source: its draws, less those that the new weights alone give.
-    offsets: list[list[int]]
+    row: int  # of the loader
+    lanes: dict[str, Switch]  # by number
+    earlier: Recipe | None = None  # it deals the rows that a filter or a pack had taken in
 
 
 @dataclass(frozen=True)
@@ -39,13 +51,24 @@ class Recipe:
     firsts: list[int]  # as in a `Schedule`
     shares: list[list[float]]
     numbers_used: int
+    next_place: int | None = None  # of the first step above the mixture
     change: Change | None = None
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Recipe:
         sources = [Ingredient(*each) for each in saved["sources"]]
-        change = saved["change"]
-        return cls(**{**saved, "sources": sources, "change": change and Change(*change)})
+        change = None
+        if saved["change"]:
+            epoch, row, lanes, earlier = saved["change"]
+            switches = {lane: Switch(*each) for lane, each in lanes.items()}
+            change = Change(epoch, row, switches, earlier and cls.from_json(earlier))
+        return cls(**{**saved, "sources": sources, "change": change})
+
+    def to_json(self) -> dict[str, object]:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        if self.change and self.change.earlier:
+            fields["change"] = [*self.change[:3], self.change.earlier.to_json()]
+        return fields
 
     @property
     def names(self) -> list[str]:
@@ -55,12 +78,23 @@ class Recipe:
     def schedule(self) -> Schedule:
         return Schedule(self.firsts, np.array(self.shares), rounded=True)
 
-    def offsets(self, epoch: int, lane: Lane, draws: int) -> list[int]:
-        "What to add to the dealer's counts for a lane's draws from this one on."
-        change = self.change
-        if change and change.epoch == epoch and draws * lane.total >= change.row:
-            return change.offsets[lane.number]
-        return [0] * len(self.sources)
+    def switch(self, epoch: int, lane: Lane) -> Switch:
+        "A change holds for the epoch in which it was made. Any other epoch starts afresh."
+        if self.change and self.change.epoch == epoch:
+            return self.change.lanes[str(lane.number)]
+        return Switch(0, [0] * len(self.sources))
 
-    def to_json(self) -> dict[str, object]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+    def counts(self, epoch: int, lane: Lane, draws: int) -> dict[str, int]:
+        "By name, how many rows each source has given a lane after so many draws."
+        switch = self.switch(epoch, lane)
+        dealt = Dealer(self.schedule, lane).counts(draws)
+        if draws >= switch.draws:
+            return dict(zip(self.names, map(operator.add, dealt, switch.offsets)))
+        if not switch.delayed:  # only a look at a first batch goes back so far
+            return dict(zip(self.names, dealt))
+        if self.change and self.change.earlier:
+            return self.change.earlier.counts(epoch, lane, draws)
+        raise ValueError(
+            "The mixture was changed so lately that rows from before that are still to come. Take "
+            "more steps before you change it again, or change it from an earlier state."
+        )

@@ -1,0 +1,1 @@
+"""Batches of rows of similar length, from data whose lengths aren't known ahead."""
