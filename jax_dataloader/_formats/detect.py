@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from jax_dataloader._base.checks import check_choice
 from jax_dataloader._formats.array_record import ArrayRecord
+from jax_dataloader._formats.csv.reader import Csv
 from jax_dataloader._formats.format import Format
 from jax_dataloader._formats.ipc import Ipc
 from jax_dataloader._formats.jsonl import Json
@@ -15,12 +16,24 @@ from jax_dataloader._formats.npy import Npy
 from jax_dataloader._formats.parquet import Parquet
 from jax_dataloader._formats.saves.reader import Saved
 from jax_dataloader._formats.tar import Tar
+from jax_dataloader._formats.text import Lines
 from jax_dataloader._formats.tfrecord import TFRecord
 from jax_dataloader._storage.listing import DOCUMENTS, Listing
 from jax_dataloader._storage.storage import File
 
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.(md|txt|rst))?", re.IGNORECASE)
-FORMATS: list[type[Format]] = [Parquet, Saved, Ipc, Json, Tar, Npy, TFRecord, ArrayRecord]
+FORMATS: list[type[Format]] = [
+    Parquet,
+    Saved,
+    Ipc,
+    Json,
+    Tar,
+    Npy,
+    TFRecord,
+    ArrayRecord,
+    Csv,
+    Lines,
+]
 
 
 def format_of(file: File) -> type[Format] | None:
@@ -45,15 +58,22 @@ def data_files(listing: Listing, given: type[Format] | None) -> list[File]:
             f"{zarr.url} describes Zarr data. Open that with zarr.open, and pass the loader the "
             "array or group."
         )
+    if given is Lines:
+        return without_readme(listing)
     if given:
         named = [file for file in found if given.claims(file) or not file.suffix]
         others = [file for file in found if file.suffix not in (*DOCUMENTS, "json")]
         return (named or others or found) if listing.of == "folder" else found
-    if not (known := list(filter(format_of, found))):
+    known = list(filter(format_of, found))
+    others = [file for file in known if not cast("type[Format]", format_of(file)).last_resort]
+    if known and len(others) < len(known):
+        tables = [file for file in known if cast("type[Format]", format_of(file)).last_resort]
+        return tables if _only_describe(others) else data_files(Listing(others, listing.of), None)
+    if not known:
         raise ValueError(
             f"{found[0].url} is not of a known format: "
             f"{', '.join(suffix for kind in FORMATS for suffix in kind.suffixes)}. Pass a glob of "
-            "such files, their format=, or a function as read=. For CSV, load it with pandas and pass the DataFrame; "
+            "such files, their format=, or a function as read=. For lines of text, pass format='lines'; "
             "for .bin files of tokens, use jdl.TokenDataset."
         )
     yielding = {file: None for file in known if cast("type[Format]", format_of(file)).yields}
@@ -62,6 +82,13 @@ def data_files(listing: Listing, given: type[Format] | None) -> list[File]:
         rows = {file: sum(Json().explained(Json().count, file)["counts"]) for file in firm if small}
         return list(yielding) if small and _described(found, rows) else firm
     return known
+
+
+def _only_describe(files: list[File]) -> bool:
+    "Whether these are no data, but single JSON objects such as a dataset's card."
+    if any(file.suffix != "json" or file.size > 16 << 20 for file in files):
+        return False
+    return all(sum(Json().explained(Json().count, file)["counts"]) <= 1 for file in files)
 
 
 def without_readme(listing: Listing) -> list[File]:

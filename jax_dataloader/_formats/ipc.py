@@ -91,7 +91,7 @@ class Ipc(Tables):
                 batch = reader.read_next_batch()
         else:
             batch = reader.get_batch(chunk)
-        batch = batch.select(self.names)
+        batch = batch.select(self.stored)
         for start in range(skip, len(batch), size := max(size, 64)):
             if mapped:
                 _check_whole(file)
@@ -102,4 +102,4 @@ class Ipc(Tables):
                 with pa.ipc.new_stream(written, some.schema) as writer:
                     writer.write_batch(some)
                 some = pa.ipc.open_stream(written.getvalue()).read_next_batch()
-            yield self.table(some if mapped else pa.concat_batches([some]))
+            yield self.table(some if mapped else pa.concat_batches([some]), file)

@@ -105,7 +105,7 @@ class Parquet(Tables):
     def _extent(self, file: File, chunk: int) -> tuple[int, int, int]:
         "Where a row group's columns start and stop, and how many of the bytes between are theirs."
         reader = self._open(file, Handle(file))
-        names = set(self.names)
+        names = set(self.stored)
         group = reader.metadata.row_group(chunk)
         paths = reader.reader.column_paths
         columns = [group.column(i) for i, path in enumerate(paths) if path[0] in names]
@@ -116,18 +116,20 @@ class Parquet(Tables):
     def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
         with ExitStack() as stack:
             handle: Any = Handle(file)
-            buffer = max((256 << 10) // len(self.names), 4096)
+            buffer = max((256 << 10) // len(self.stored), 4096)
             if file.local and _spare_files().acquire(blocking=False):  # it reads without the GIL
                 stack.callback(_spare_files().release)
                 handle = stack.enter_context(import_module("pyarrow").OSFile(file.path))
             if not file.local:
                 start, stop, used = self._extent(file, chunk)
-                buffer = max((2 << 20) // len(self.names), 256 << 10)  # a request for each column
+                buffer = max((2 << 20) // len(self.stored), 256 << 10)  # a request for each column
                 if stop - start <= min(_ONE_REQUEST, 2 * used):
                     handle.fetch_ahead(start, stop)
                     buffer = 0  # pyarrow then decodes those bytes in place
             reader = self._open(file, handle, buffer)
-            for batch in reader.iter_batches(max(size, 64), [chunk], self.names, use_threads=False):
+            for batch in reader.iter_batches(
+                max(size, 64), [chunk], self.stored, use_threads=False
+            ):
                 if skip < len(batch):
-                    yield self.table(batch.slice(skip) if skip else batch)
+                    yield self.table(batch.slice(skip) if skip else batch, file)
                 skip = max(0, skip - len(batch))

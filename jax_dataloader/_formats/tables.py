@@ -10,16 +10,20 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jax_dataloader._base.checks import require
 from jax_dataloader._columns.tree import Path
 from jax_dataloader._formats.format import IN_COLUMNS, Entry, Format
+from jax_dataloader._formats.partitions import partitions_of
 from jax_dataloader._sources.arrow import Table, null_paths
 from jax_dataloader._storage.storage import File
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+
+_FLOATS = ("halffloat", "float", "double")
 
 
 def _fits(narrow: str, wide: str) -> bool:
@@ -36,29 +40,54 @@ def _type_name(kind: pa.DataType) -> str:
 
 class Tables(Format):
     traits = IN_COLUMNS
-    options = ("columns",)
+    options: tuple[str, ...] = ("columns",)
 
     def __init__(self, columns: list[str] | None = None) -> None:
         require("pyarrow", "files")
         self.columns = columns
         self.identity = f"{self.suffixes[0]} table, columns={columns}"
         self.names: list[str] = []
+        self.stored: list[str] = []  # those of them that are read from the files
+        self.partitions: dict[str, dict[str, Any]] = {}
         self.nullable: frozenset[Path] = frozenset()
         self.widened: dict[str, pa.DataType] = {}  # the types of columns that some files leave open
 
     def schema(self, file: File) -> pa.Schema:
         raise NotImplementedError
 
+    def check_files(self, files: list[File]) -> None:
+        super().check_files(files)
+        self.partitions = partitions_of(files)
+
+    def stored_columns(self, in_file: Collection[str]) -> list[str]:
+        "Those of `columns` that no folder's name gives."
+        return [
+            name for name in self.columns or () if name in in_file or name not in self.partitions
+        ]
+
+    def settle(self, stored: list[str], nullable: set[Path]) -> None:
+        "Fix the columns of all batches, from those that are read from the files."
+        self.stored = stored
+        self.partitions = {k: values for k, values in self.partitions.items() if k not in stored}
+        self.names = self.columns or [*stored, *self.partitions]
+        gaps = {(name,) for name, values in self.partitions.items() if None in values.values()}
+        self.nullable = frozenset(nullable | gaps)
+        self.partition_types = {
+            name: "string" if str in set(map(type, values.values())) else "int32"
+            for name, values in self.partitions.items()
+        }
+
     def types(self, schema: pa.Schema) -> dict[str, str]:
         "The names of the types of the columns that are read."
         counts = Counter(schema.names)
         types = dict(zip(schema.names, schema.types))
-        for name in self.columns or counts:
+        names = (self.stored_columns(counts) or schema.names[:1]) if self.columns else schema.names
+        for name in names:
             if name not in counts:
                 raise ValueError(f"it has no column {name!r}. Its columns are {schema.names}.")
             if counts[name] > 1:
                 raise ValueError(f"it has several columns named {name!r}.")
-        return {name: _type_name(types[name]) for name in self.columns or counts}
+        return {name: _type_name(types[name]) for name in names}
 
     def nulls(self, batch: pa.RecordBatch, names: Collection[str]) -> set[Path]:
         "The fields of a record batch that have a null."
@@ -91,25 +120,33 @@ class Tables(Format):
                         f"The column {name!r} is {first} in {other.url} but {kind} in {file.url}. "
                         "Write the files with one schema, or leave the column out with columns=."
                     )
-        self.names = list(filled[0][1]) if filled else []
         self.widened = {name: self.schema(widest[name][0]).field(name).type for name in varying}
-        self.nullable = frozenset(
-            tuple(path) for entry in entries for path in entry.get("nulls", ())
-        )
+        floats = {(name,) for name, (_, kind) in widest.items() if kind in _FLOATS}
+        nullable = {tuple(path) for entry in entries for path in entry.get("nulls", ())}
+        self.settle(list(widest), nullable - floats)
 
     def only(self, names: frozenset[str]) -> Format:
         if names.issuperset(self.names) or names.isdisjoint(self.names):
             return self
         narrow = copy.copy(self)
         narrow.names = [name for name in self.names if name in names]
-        narrow.widened = {name: kind for name, kind in self.widened.items() if name in narrow.names}
+        narrow.stored = [name for name in self.stored if name in names] or self.stored[:1]
         return narrow
 
-    def table(self, batch: pa.RecordBatch) -> Table:
+    def _column(self, batch: pa.RecordBatch, name: str, file: File) -> pa.Array:
+        import pyarrow as pa
+
+        if name in self.partitions:
+            value = pa.scalar(self.partitions[name][file.path], self.partition_types[name])
+            return pa.repeat(value, len(batch))
+        column = batch[name].cast(self.widened[name]) if name in self.widened else batch[name]
+        if column.null_count and pa.types.is_floating(column.type):  # as pandas saves NaN
+            return pa.array(column.to_numpy(False))
+        return column
+
+    def table(self, batch: pa.RecordBatch, file: File) -> Table:
         "A record batch, with the columns and types that all files agree on."
         import pyarrow as pa
 
-        batch = batch if batch.schema.names == self.names else batch.select(self.names)
-        for name, kind in self.widened.items():
-            batch = batch.set_column(self.names.index(name), name, batch[name].cast(kind))
-        return Table(pa.Table.from_batches([batch]), None, self.nullable)
+        columns = [self._column(batch, name, file) for name in self.names]
+        return Table(pa.Table.from_arrays(columns, self.names), None, self.nullable)
