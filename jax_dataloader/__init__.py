@@ -28,6 +28,7 @@ Modules:
 - `jax_dataloader._formats.parquet`: Decode row groups, a few rows at a time.
 - `jax_dataloader._formats.saves.folder`: Files appear whole, and a marker stands beside them until the last one has.
 - `jax_dataloader._formats.tables`: What Parquet and Arrow files share: every batch has the same columns and types, whichever file it comes from.
+- `jax_dataloader._formats.uncounted`: Files that are read as a stream, with no pass to count their rows.
 - `jax_dataloader._loader.keras`: A loader as the data of Keras 3's `fit`, `evaluate` and `predict`.
 - `jax_dataloader._loader.opener`: From a dataset to the source or stream that reads it.
 - `jax_dataloader._loader.options`: Check a loader's arguments once.

@@ -119,7 +119,7 @@ def test_refusals(tmp_path):
     with pytest.raises(ValueError, match="train-00000.*max_row_bytes=8"):
         jdl.FileDataset(tmp_path / "train-*", format="tfrecord", max_row_bytes=8)
     with pytest.raises(ValueError, match="format must be one of"):
-        jdl.FileDataset(tmp_path, format="csv")
+        jdl.FileDataset(tmp_path, format="xlsx")
 
 
 @settings(max_examples=150)

@@ -113,6 +113,7 @@ class ArrayRecord(Records, RandomFormat):
     identity = "array_record"
 
     def check_files(self, files: list[File]) -> None:
+        super().check_files(files)
         for file in files:
             if not (file.local or file.cache):
                 raise ValueError(

@@ -6,11 +6,13 @@ chunk as `counts`, and whatever else the format needs to find a chunk again.
 
 from __future__ import annotations
 
+import copy
 import gc
 import hashlib
 import os
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice
@@ -34,6 +36,7 @@ _MOST_CHUNKS = 256
 _LONGEST_RUN = 16384
 ROW_BYTES = 2**28  # the default of max_row_bytes
 T = TypeVar("T")
+_settling = threading.Lock()
 
 
 def _code_digest(value: object, depth: int = 3) -> str:
@@ -77,6 +80,8 @@ class Format:
     compressible = False  # its files may also end with the suffix of a compression
     options: tuple[str, ...] = ()  # the arguments of `FileDataset` that it takes, as keywords
     yields = False  # its files are passed over where a folder has data of a format that doesn't
+    last_resort = False  # they are passed over even beside those that yield
+    reads_to_count = False  # counting reads its files through
     identity: str  # entries that were made under another identity are not used
     traits = Traits(stacked=False, columnar=False, lists="values")  # of its rows
 
@@ -89,7 +94,9 @@ class Format:
         raise NotImplementedError
 
     def check_files(self, files: list[File]) -> None:
-        "Refuse, before counting, files that can't be read where they lie."
+        "Hear of all the files before any is read, and refuse those that can't be where they lie."
+        self.first = next((file for file in files if file.size), files[0])
+        self.first_entry: Entry | None = None
 
     def only(self, names: frozenset[str]) -> Format:
         "The format for reading just these columns, where that saves work."
@@ -109,6 +116,48 @@ class Format:
     def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
         "A chunk's rows after the first `skip`, about `size` at a time."
         raise NotImplementedError
+
+    # For data that isn't counted
+
+    def is_text(self, file: File) -> bool:
+        "Whether the file can be cut at any line end."
+        return False
+
+    def can_cut(self, file: File) -> bool:
+        "Whether `stream` reads a part of the file without what lies before it."
+        return self.is_text(file) or not self.reads_to_count
+
+    def sample(self, file: File) -> Entry:
+        "An entry that is good enough for `agree`."
+        return self.count(file)
+
+    def settle_by_first_file(self) -> Entry:
+        "Every host takes the columns and their types from the same file."
+        with _settling:
+            if self.first_entry is None:
+                entry = self.explained(self.sample, self.first)
+                self.agree([self.first], [entry])
+                self.first_entry = entry
+        return self.first_entry
+
+    def stream(self, file: File, part: range, skip: int, size: int) -> Iterator[Source]:
+        """The rows that start in a part of the file's bytes, after the first `skip`. By default a
+        chunk lies where the share of the rows before it says."""
+        first_entry = self.settle_by_first_file()
+        entry = self.count(file)
+        reader = copy.copy(self)
+        try:
+            reader.agree([self.first, file], [first_entry, entry])
+        except ValueError as error:
+            raise Misuse(str(error)) from None
+        before = 0
+        total = sum(entry["counts"])
+        for chunk, count in enumerate(entry["counts"]):
+            if count and before * file.size // total in part:
+                if skip < count:
+                    yield from reader.scan(file, entry, chunk, skip, size)
+                skip = max(0, skip - count)
+            before += count
 
     def explain(self, file: File, error: Exception) -> Exception:
         "The error to raise for one that reading a file has met."
@@ -189,6 +238,9 @@ def runs_of(rows: Iterator[object], least: int, compressed: bool) -> Entry:
     }
 
 
+AS_ONE_RUN: Entry = {"counts": [None], "starts": [0]}  # for a file that isn't counted
+
+
 def rows_of_run(rows: Iterator[object], entry: Entry, chunk: int, skip: int) -> Iterator[Any]:
     "The last run goes on to the end of the file, so that rows that were not counted show."
     last = chunk == len(entry["counts"]) - 1
@@ -203,6 +255,7 @@ class Custom(Format):
     "The items of a user's function of a path."
 
     traits = Traits(stacked=False, columnar=False)
+    reads_to_count = True
 
     def __init__(self, read: Callable[[str], Any]) -> None:
         self.read = read
@@ -234,6 +287,9 @@ class Custom(Format):
 
     def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
         return map(Items, in_lists(map(snapshot, islice(self._items(file), skip, None)), size))
+
+    def stream(self, file: File, part: range, skip: int, size: int) -> Iterator[Source]:
+        return self.scan(file, {}, 0, skip, size)
 
     def explain(self, file: File, error: Exception) -> Exception:
         return annotate(error, f"Raised while reading {file.url}.")

@@ -7,13 +7,14 @@ work, and a bad line fails only its own row.
 from __future__ import annotations
 
 import codecs
+import itertools
 import json
 import re
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.failures import Failure, attempt
@@ -26,6 +27,8 @@ from jax_dataloader._formats.format import (
     runs_of,
 )
 from jax_dataloader._formats.json_array import MoreLines, Nesting, element_runs, elements
+from jax_dataloader._formats.partitions import partitions_of
+from jax_dataloader._formats.text import lines_of
 from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.held import Items
 from jax_dataloader._storage.storage import File
@@ -35,10 +38,12 @@ _LINE_BYTES = 128  # that Python takes to hold a line, besides its text
 _BLANK_LINES = 1_000_000  # in a file, besides a hundred for each row
 
 
-class _Lines(Items):
-    "Texts of JSON, each with its file and line number."
+# A text of JSON, its file, its line, and the fields that its folders give.
+_Line: TypeAlias = tuple[bytes, str, int, dict[str, Any]]
 
-    def __init__(self, items: list[tuple[bytes, str, int]], fields: tuple[str, ...] | None) -> None:
+
+class _Lines(Items):
+    def __init__(self, items: list[_Line], fields: tuple[str, ...] | None) -> None:
         super().__init__(items, lists="values")
         self.traits = replace(self.traits, rereadable=False)
         self.fields = fields
@@ -48,17 +53,26 @@ class _Lines(Items):
         return _Lines, self.fields
 
     def held_bytes(self) -> int:
-        return sum(len(text) + _LINE_BYTES for text, _, _ in self.items)
+        return sum(len(text) + _LINE_BYTES for text, *_ in self.items)
 
     def samples(self, rows: Array, want: Want) -> list[Any]:
         lines = [self.items[i] for i in rows.tolist()]
         if self.fields is None:
-            return [_parse(*line) for line in lines]
+            return [_row(*line) for line in lines]
         return [_pick(self.fields, *line) for line in lines]
 
 
-def _pick(fields: tuple[str, ...], text: bytes, url: str, number: int) -> dict[str, Any]:
+def _row(text: bytes, url: str, number: int, of_folders: dict[str, Any]) -> Any:
     row = _parse(text, url, number)
+    if of_folders and isinstance(row, dict):
+        return row | {name: value for name, value in of_folders.items() if name not in row}
+    return row
+
+
+def _pick(
+    fields: tuple[str, ...], text: bytes, url: str, number: int, of_folders: dict[str, Any]
+) -> dict[str, Any]:
+    row = _row(text, url, number, of_folders)
     known = row if isinstance(row, dict) else {}
     if missing := [name for name in fields if name not in known]:
         raise ValueError(
@@ -98,7 +112,7 @@ class Json(Format):
     blank lines with its line number, or `None` if there are many."""
 
     suffixes = ("jsonl", "ndjson", "json")
-    compressible = True
+    compressible = reads_to_count = True
     options = ("columns", "max_row_bytes")
 
     def __init__(self, columns: list[str] | None = None, max_row_bytes: int = ROW_BYTES) -> None:
@@ -167,19 +181,47 @@ class Json(Format):
         entry = runs_of(starts(), 256, bool(file.compression))
         return {**entry, "layout": "lines", "gaps": gaps if len(gaps) <= 256 else None}
 
-    def count(self, file: File) -> Entry:
+    def _layout(self, file: File) -> tuple[Entry | None, bool]:
+        "The entry of a file that holds one array or object, and whether it starts with an array."
         with file.open(0, 64 << 10) as stream:
             head = stream.read(64 << 10).removeprefix(codecs.BOM_UTF8).lstrip()
         first, _, rest = head.partition(b"\n")
         if head.startswith(b"["):
-            return self._count_array(file, head) or {**self._count_lines(file), "of arrays": True}
+            return self._count_array(file, head), True
         # The first line of an indented object is no JSON, and the second starts no row.
         if head.startswith(b"{") and rest.strip() and not _is_json(first):
             second = next(line for line in rest.splitlines() if line.strip())
             if not (second.startswith(b"{") and first.strip() != b"{"):
                 _parse(self._object(file), file.url, 1)
-                return {"counts": [1], "layout": "object"}
-        return self._count_lines(file)
+                return {"counts": [1], "layout": "object"}, False
+        return None, False
+
+    def count(self, file: File) -> Entry:
+        entry, of_arrays = self._layout(file)
+        return entry or {**self._count_lines(file), "of arrays": of_arrays}
+
+    def check_files(self, files: list[File]) -> None:
+        super().check_files(files)
+        self.partitions = partitions_of(files)
+
+    def is_text(self, file: File) -> bool:
+        return file.suffix != "json" and not file.compression
+
+    def stream(self, file: File, part: range, skip: int, size: int) -> Iterator[Source]:
+        "Only a file that is named .json may hold one array or object."
+        if file.suffix == "json" and (entry := self._layout(file)[0]):
+            return self.scan(file, entry, 0, skip, size)
+        start, stop = lines_of(file, part)
+        url = f"{file.url} after its byte {start:,}" if start else file.url
+        lines = self._lines(file, start, 1, stop)
+        own = itertools.takewhile(lambda line: stop is None or line[1] < stop, lines)
+        texts = ((text, url, number) for text, _, number in own)
+        return self._sources(file, islice(texts, skip, None), size)
+
+    def _sources(self, file: File, texts: Iterator[Any], size: int) -> Iterator[Source]:
+        of_folders = {name: values[file.path] for name, values in self.partitions.items()}
+        lines = ((*text, of_folders) for text in texts)
+        return (_Lines(some, self.fields) for some in in_lists(lines, size))
 
     def may_be_empty(self, file: File) -> bool:
         return not file.compression
@@ -212,4 +254,4 @@ class Json(Format):
 
     def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
         rows = rows_of_run(self._texts(file, entry, chunk), entry, chunk, skip)
-        return (_Lines(some, self.fields) for some in in_lists(rows, size))
+        return self._sources(file, rows, size)

@@ -48,7 +48,15 @@ def _check_counts(file: File, entry: Entry) -> None:
         )
 
 
-def _size_up_cache(files: list[File]) -> None:
+def files_digest(files: list[File], sizes: list[Any]) -> str:
+    "Of their sizes and their relative names, so that the data may move."
+    paths = [without_secrets(file.path) for file in files]
+    root = common_folder(paths)
+    names = [path[len(root) :] for path in paths]
+    return hashlib.sha256(json.dumps([names, sizes]).encode()).hexdigest()[:16]
+
+
+def size_up_cache(files: list[File]) -> None:
     "Tell a cache if it can't hold the files."
     total = sum(file.size for file in files if file.cache)
     for cache in {file.cache for file in files if file.cache}:
@@ -76,7 +84,7 @@ class _Place:
 class FileSource(Source):
     def __init__(self, files: list[File], reader: Format, index: Index, skip: bool = False) -> None:
         reader.check_files(files)
-        _size_up_cache(files)
+        size_up_cache(files)
         entries = index.entries(files, reader, skip)
         self.skipped = {
             file.url: entry["error"] for file, entry in zip(files, entries) if "error" in entry
@@ -95,10 +103,7 @@ class FileSource(Source):
 
         self.threads = threads_for(files)
         counts = [entry["counts"] for entry in self.entries]
-        paths = [without_secrets(file.path) for file in files]
-        root = common_folder(paths)
-        names = [path[len(root) :] for path in paths]  # so that the data may move
-        digest = hashlib.sha256(json.dumps([names, counts]).encode()).hexdigest()[:16]
+        digest = files_digest(files, counts)
         self.traits = replace(reader.traits, files=Files(digest, sequential=True))
         self.firsts = np.cumsum([0, *map(sum, counts)])  # of each file, and then the end
         # Each chunk that has rows: its file's number, its number in that file, and its rows.

@@ -8,12 +8,13 @@ from __future__ import annotations
 import itertools
 import operator
 import posixpath
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, BinaryIO, cast
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._formats.format import (
+    AS_ONE_RUN,
     ROW_BYTES,
     Entry,
     Format,
@@ -44,6 +45,23 @@ class _Watched:
         return self.last
 
 
+def _samples(members: Iterator[tuple[str, str, Any, Any]]) -> Iterator[dict[str, Any]]:
+    seen: set[str] = set()
+    for key, group in itertools.groupby(members, operator.itemgetter(0)):
+        found = [(suffix, data) for _, suffix, _, data in group]
+        _check_neighbours(key, [suffix for suffix, _ in found], seen)
+        yield {"__key__": key, **dict(found)}
+
+
+def _check_neighbours(key: str, suffixes: Sequence[str], seen: set[str]) -> None:
+    if key in seen or len(set(suffixes)) < len(suffixes):
+        raise ValueError(
+            f"the members of the sample {key!r} are repeated, or don't lie next to each other. Make "
+            "the archive with tar --sort=name."
+        )
+    seen.add(key)
+
+
 class _Picked(Items):
     "Some members of each sample. One that is missing fails only its own row."
 
@@ -71,7 +89,7 @@ class _Picked(Items):
 
 class Tar(Format):
     suffixes = ("tar",)
-    compressible = True
+    compressible = reads_to_count = True
     options = ("columns", "max_row_bytes")
 
     def __init__(self, columns: list[str] | None = None, max_row_bytes: int = ROW_BYTES) -> None:
@@ -110,20 +128,18 @@ class Tar(Format):
                 pass
 
     def _starts(self, file: File) -> Iterator[int]:
-        keys = set()
+        keys: set[str] = set()
         for key, group in itertools.groupby(
             self._members(file, 0, None, False), operator.itemgetter(0)
         ):
             _, suffixes, headers, _ = zip(*group)
-            if key in keys or len(set(suffixes)) < len(suffixes):
-                raise ValueError(
-                    f"the members of the sample {key!r} are repeated, or don't lie next to each "
-                    "other. Make the archive with tar --sort=name."
-                )
+            _check_neighbours(key, suffixes, keys)
             if sum(header.size for header in headers) > self.limit:
                 raise ValueError(f"the sample {key!r} is larger than max_row_bytes={self.limit}.")
-            keys.add(key)
             yield headers[0].offset
+
+    def stream(self, file: File, part: range, skip: int, size: int) -> Iterator[Source]:
+        return self.scan(file, AS_ONE_RUN, 0, skip, size)
 
     def count(self, file: File) -> Entry:
         return runs_of(self._starts(file), 64, bool(file.compression))
@@ -133,10 +149,7 @@ class Tar(Format):
         members = self._members(
             file, 0 if file.compression else start, following[0] if following else None, True
         )
-        samples = (
-            {"__key__": key, **{suffix: data for _, suffix, _, data in group}}
-            for key, group in itertools.groupby(members, operator.itemgetter(0))
-        )
+        samples = _samples(members)
         lists = in_lists(rows_of_run(samples, entry, chunk, skip), size)
         if self.columns:
             return (_Picked(some, self.columns) for some in lists)

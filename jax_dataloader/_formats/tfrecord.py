@@ -8,7 +8,14 @@ from collections.abc import Callable, Iterator
 from functools import cache
 
 from jax_dataloader._base.checks import require
-from jax_dataloader._formats.format import ROW_BYTES, Entry, in_lists, rows_of_run, runs_of
+from jax_dataloader._formats.format import (
+    AS_ONE_RUN,
+    ROW_BYTES,
+    Entry,
+    in_lists,
+    rows_of_run,
+    runs_of,
+)
 from jax_dataloader._formats.records import Records, held_records
 from jax_dataloader._sources.base import Source
 from jax_dataloader._storage.compression import decompressed
@@ -34,7 +41,7 @@ def _is_head(head: bytes) -> bool:
 
 class TFRecord(Records):
     suffixes = ("tfrecord", "tfrecords")
-    compressible = True
+    compressible = reads_to_count = True
     options = ("max_row_bytes",)
 
     def __init__(self, max_row_bytes: int = ROW_BYTES) -> None:
@@ -85,6 +92,11 @@ class TFRecord(Records):
         offsets = (offset for offset, _ in self._records(file, hidden, 0, None, math.inf))
         runs = runs_of(offsets, 64, bool(hidden or file.compression))
         return {**runs, "gzipped": hidden == "gzip", "zlib": hidden == "zlib"}
+
+    def stream(self, file: File, part: range, skip: int, size: int) -> Iterator[Source]:
+        hidden = self._hidden_compression(file)
+        entry = {**AS_ONE_RUN, "gzipped": hidden == "gzip", "zlib": hidden == "zlib"}
+        return self.scan(file, entry, 0, skip, size)
 
     def of_length(self, file: File, rows: int) -> Entry:
         return {"counts": [rows], "starts": [0], "gzipped": False}

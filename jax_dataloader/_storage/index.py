@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import posixpath
+import time
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from jax_dataloader._base.checks import require
 from jax_dataloader._base.failures import Failure, Outage, attempt, is_damage
+from jax_dataloader._base.naming import common_folder
 from jax_dataloader._base.secrets import without_passwords, without_secrets
 from jax_dataloader._base.threads import in_threads
 from jax_dataloader._storage.private import make_private_folder, open_private
@@ -25,6 +27,8 @@ from jax_dataloader._storage.versions import bare
 if TYPE_CHECKING:
     from jax_dataloader._formats.format import Entry, Format
 
+_SAVE_EVERY = 30  # seconds
+_LONG_COUNT = 10**10  # bytes
 _MARK = "jax_dataloader index"
 
 
@@ -123,24 +127,78 @@ class Index:
                 found[file] = record[2]
             else:
                 uncounted[file] = key
-        counted = {}
+        changes = {}
+
+        def keep(file: File, entry: Entry) -> None:
+            record = [file.size, file.version, json.loads(json.dumps(entry))]
+            changes[uncounted.pop(file)] = [*record, _checksum(record)]
+            found[file] = record[2]
+
+        names = _names_under_one_folder(files) if self.given else {}
+        for file, entry in _moved(
+            saved, reader.identity, {f: names[f] for f in uncounted if names}
+        ):
+            keep(file, entry)
+        _warn_of_a_long_count(list(uncounted), reader)
+        last_save = time.monotonic()
         try:
-            for entry, (file, key) in zip(
-                _count_all(list(uncounted), reader, skip), uncounted.items()
+            for entry, file in zip(
+                _count_all(list(uncounted), reader, skip, names), list(uncounted)
             ):
                 if "error" in entry:  # it is not kept, so the next run tries again
                     found[file] = entry
                     continue
-                record = [file.size, file.version, json.loads(json.dumps(entry))]
-                counted[key] = [*record, _checksum(record)]
-                found[file] = record[2]
+                keep(file, entry)
+                if time.monotonic() > last_save + _SAVE_EVERY:  # the process may be killed
+                    self._save(changes)
+                    last_save = time.monotonic()
         finally:  # what was counted before an error or Ctrl-C is kept
-            if counted or self.holds_passwords:
-                self._save(counted)
+            if changes or self.holds_passwords:
+                self._save(changes)
         return [found[file] for file in files]
 
 
-def _count_one(reader: Format, skip: bool, file: File) -> Entry:
+def _names_under_one_folder(files: list[File]) -> dict[File, str]:
+    start = len(common_folder([file.url for file in files]))
+    return {file: file.url[start:] for file in files}
+
+
+def _fingerprint(file: File) -> int:
+    "A copy has another time or tag than its original, so its two ends stand in for those."
+    ends = file.read(0, min(4096, file.size)), file.read(max(0, file.size - 4096), file.size)
+    return zlib.crc32(b"".join(ends))
+
+
+def _moved(
+    saved: dict[str, Any], identity: str, names: dict[File, str]
+) -> Iterator[tuple[File, Entry]]:
+    "The files that have an entry from where they lay before, by their relative `names`."
+    here = {f"{identity} {file.key}" for file in names}
+    earlier = {}
+    for key, record in saved.items():
+        whole = isinstance(record, list) and record[3:] == [_checksum(record[:3])]
+        if whole and key.startswith(f"{identity} ") and key not in here and "name" in record[2]:
+            earlier[record[2]["name"], record[0]] = record[2]
+    # A file that has an entry of its own, a stale one, was changed where it lies.
+    known = [
+        f for f in names if (names[f], f.size) in earlier and f"{identity} {f.key}" not in saved
+    ]
+    for file, ends in zip(known, in_threads(_fingerprint, known, threads_for(known), "jdl-count")):
+        if ends == (entry := earlier[names[file], file.size])["ends_crc"]:
+            yield file, entry
+
+
+def _warn_of_a_long_count(files: list[File], reader: Format) -> None:
+    remote = sum(file.size for file in files if not file.local)
+    if reader.reads_to_count and remote > _LONG_COUNT:
+        warnings.warn(
+            f"Counting the rows will read {remote / 1e9:,.0f} GB of remote files. To start at once, "
+            "pass FileDataset count=False; to count only once for all hosts, index=.",
+            stacklevel=2,
+        )
+
+
+def count_one(reader: Format, skip: bool, file: File) -> Entry:
     if not file.size:
         if reader.may_be_empty(file):
             return {"counts": []}
@@ -158,10 +216,16 @@ def _count_one(reader: Format, skip: bool, file: File) -> Entry:
         raise
 
 
-def _count_all(files: list[File], reader: Format, skip: bool) -> Iterator[Entry]:
+def _count_all(
+    files: list[File], reader: Format, skip: bool, names: dict[File, str]
+) -> Iterator[Entry]:
+    def count(file: File) -> Entry:
+        entry = count_one(reader, skip, file)
+        if file in names and "error" not in entry:
+            return {**entry, "name": names[file], "ends_crc": _fingerprint(file)}
+        return entry
+
     if files:
-        entries = in_threads(
-            partial(_count_one, reader, skip), files, threads_for(files), "jdl-count"
-        )
+        entries = in_threads(count, files, threads_for(files), "jdl-count")
         progress = require("tqdm", "files").tqdm
         yield from progress(entries, "Counting rows", len(files), unit="file", leave=False)

@@ -110,6 +110,15 @@ class _Buffer(Selected):
         return self._read(rows) if found is None else found
 
 
+def gathering_ahead(block: Block) -> Block:
+    "The same rows, to be gathered many batches at a time if they are plain copies."
+    part, *others = block.parts
+    if others or not (isinstance(part, Held) and part.traits.pure):
+        return block
+    buffer = _Buffer(part, block.table[:, ROW].copy())
+    return Block([buffer], block.tagged(ROW, np.arange(block.size)).table, block.conform)
+
+
 class _Fetch(NamedTuple):
     "A buffer on its way."
 
@@ -117,7 +126,7 @@ class _Fetch(NamedTuple):
     wait_for_buffer: Callable[[], Block]
 
 
-def _cut_into_tracks(borders: Array, count: int) -> Array:
+def cut_at_borders(borders: Array, count: int) -> Array:
     "Of the `borders` of a lane's chunks, those at which its `count` tracks start, and its end."
     first = borders[0]
     last = borders[-1]
@@ -147,7 +156,7 @@ class LaneReader:
         inside = (self.first_turns > span.start) & (self.first_turns < span.stop)
         borders = np.array([span.start, *self.first_turns[inside], span.stop])
         wanted = max(_FEWEST_TRACKS, _TRACKS // run.lane.total) if stream.buffer else 1
-        cuts = _cut_into_tracks(borders, min(wanted, len(borders) - 1))
+        cuts = cut_at_borders(borders, min(wanted, len(borders) - 1))
         self.track_starts = cuts[:-1]
         self.track_lengths = np.diff(cuts).tolist()
         self.tracks: list[_Track] = []
@@ -233,12 +242,8 @@ class LaneReader:
             key = hash_key(run.seed, run.epoch, "chunk buffer", run.lane.number, number)
             order = permutation(block.size, key)(np.arange(block.size))
             block.table = block.table.take(order, 0)
-        part, *others = block.parts
-        if isinstance(part, Held) and part.traits.pure and not others:
-            block.parts = [_Buffer(part, block.table[:, ROW].copy())]
-            block.table[:, ROW] = np.arange(block.size)
         block.table[:, POSITION] = run.positions(int(self.rows_before(number).sum()), block.size)
-        return block
+        return gathering_ahead(block)
 
 
 class Chunked(Stream):

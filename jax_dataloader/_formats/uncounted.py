@@ -1,0 +1,254 @@
+"""Files that are read as a stream, with no pass to count their rows.
+
+The files are cut into *units*: pieces of a file that can be cut, and else whole files. In each pass:
+
+1. The units are shuffled and laid end to end, and that line of bytes is cut into equal lanes.
+2. A lane is cut into *tracks* likewise. A cut that falls into a whole file moves to that file's edge.
+3. Each buffer takes equally many rows from every track that has any left, and is permuted.
+
+With plain files of 60 and 40 bytes, in pieces of 20, and two lanes:
+
+    shuffled units   B[20:40]  A[0:20]  A[40:60]  B[0:20]  A[20:40]
+    lane 0           B[20:40]  A[0:20]  A[40:50]
+    lane 1                              A[50:60]  B[0:20]  A[20:40]
+
+A row belongs to the piece in which it starts. A checkpoint has each track's unit and the rows taken
+of it, so a restore reads only the units that were open.
+"""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TypedDict
+
+import numpy as np
+
+from jax_dataloader._base.checks import Array
+from jax_dataloader._base.failures import add_note, is_damage, unwrap
+from jax_dataloader._base.permute import hash_key, permutation
+from jax_dataloader._base.runs import ranges
+from jax_dataloader._base.threads import Outcome
+from jax_dataloader._formats.format import Format
+from jax_dataloader._formats.source import files_digest, size_up_cache
+from jax_dataloader._sources.base import Piece, Source
+from jax_dataloader._sources.held import whole
+from jax_dataloader._sources.skipping import Unreadable
+from jax_dataloader._sources.traits import Files
+from jax_dataloader._storage.index import count_one
+from jax_dataloader._storage.storage import File, threads_for
+from jax_dataloader._streams.base import Blocks, Run, Stream, StreamTraits
+from jax_dataloader._streams.block import ADDRESS, CHECK, POSITION, Block
+from jax_dataloader._streams.chunked import cut_at_borders, gathering_ahead
+
+_TRACKS, _FEWEST_TRACKS = 64, 8  # of all lanes together, and of one lane
+_UNSHUFFLED = 256  # rows that are read ahead without shuffling
+_SMALLEST_PIECE, _LARGEST_PIECE = 16 << 10, 16 << 20
+_MOST_WHOLE = 2**30  # decoded bytes that are shuffled whole
+_EXPANSION = 3  # about how much larger other files than plain text are once they are decoded
+
+
+class UncountedFiles(Source):
+    "The files and their units. As a source it only names files in errors: a row is a file's number."
+
+    def __init__(self, files: list[File], reader: Format, skip: bool) -> None:
+        reader.check_files(files)
+        size_up_cache(files)
+        self.listed = files
+        self.format = reader
+        self.skip = skip  # a damaged file is left out from the damage on
+        self.skipped: list[str] = []
+        for file in files:
+            if not file.size and "error" in count_one(reader, skip, file):
+                self.leave_out(file, "it has 0 bytes")
+        sizes = np.array([file.size for file in files])
+        self.can_cut = np.array([reader.can_cut(file) for file in files])
+        self.is_text = np.array([reader.is_text(file) for file in files])
+        self.sizes = sizes
+        self.size = len(files)
+
+        piece = min(max(int(sizes.sum()) // 256, _SMALLEST_PIECE), _LARGEST_PIECE)
+        counts = np.where(self.can_cut, -(-sizes // piece), sizes > 0)
+        self.unit_files = np.arange(len(files)).repeat(counts)
+        self.unit_starts = ranges(np.zeros_like(counts), counts) * piece
+        left = sizes[self.unit_files] - self.unit_starts
+        self.unit_sizes = np.where(self.can_cut[self.unit_files], np.minimum(left, piece), left)
+        self.traits = replace(reader.traits, files=Files(files_digest(files, sizes.tolist())))
+
+    def where(self, row: int) -> tuple[str, str]:
+        return self.listed[row].url, ""
+
+    def leave_out(self, file: File, cause: object) -> None:
+        if file.url not in self.skipped:
+            self.skipped.append(file.url)
+            warnings.warn(
+                f"Skipped the rest of {file.url}: {cause}. See dataset.skipped.", stacklevel=2
+            )
+
+    def buffer_for_few_files(self) -> int | None:
+        "One that holds all the rows, if the files are too few to be mixed in the usual one."
+        total = int(self.sizes.sum())
+        if 16 * int(self.sizes[~self.is_text].max(initial=0)) <= total:
+            return None
+        if total * _EXPANSION > _MOST_WHOLE:
+            raise ValueError(
+                f"The files are too few to be shuffled in a buffer, and at {total / 1e9:,.1f} GB too "
+                "large to be shuffled whole. Write them once with dataset.save(folder), and read that. "
+                "Or if their rows are stored in random order, pass shuffle_buffer=10_000."
+            )
+        return sys.maxsize
+
+
+class _Line:
+    "The units of one pass, end to end."
+
+    def __init__(self, files: UncountedFiles, order: Array) -> None:
+        self.files = files
+        self.order = order
+        self.bounds = np.append(0, files.unit_sizes[order].cumsum())
+
+    def unit_at(self, byte: int) -> int:
+        return int(self.bounds.searchsorted(byte, "right")) - 1
+
+    def _movable(self, byte: int) -> int:
+        "The nearest byte at which the line can be cut."
+        unit = self.unit_at(byte)
+        if unit == len(self.order) or self.files.can_cut[self.files.unit_files[self.order[unit]]]:
+            return byte
+        before, after = self.bounds[unit : unit + 2].tolist()
+        return int(before if byte - before < after - byte else after)
+
+    def cuts(self, start: int, stop: int, count: int) -> list[int]:
+        if not self.files.can_cut.any():  # then each part must get a file, if there are enough
+            borders = self.bounds[(self.bounds >= start) & (self.bounds <= stop)]
+            return list(cut_at_borders(borders, max(min(count, len(borders) - 1), 1)).tolist())
+        return [self._movable(start + i * (stop - start) // count) for i in range(count + 1)]
+
+    def part(self, start: int, stop: int) -> tuple[int, range]:
+        "The file, and its bytes, from a byte of the line to the end of that unit or to `stop`."
+        unit = self.unit_at(start)
+        first = int(self.files.unit_starts[self.order[unit]] + start - self.bounds[unit])
+        length = min(stop, int(self.bounds[unit + 1])) - start
+        return int(self.files.unit_files[self.order[unit]]), range(first, first + length)
+
+
+class _Track:
+    "Reads the bytes of a line from `start` to `stop`, after `taken` rows of the first part."
+
+    def __init__(self, line: _Line, start: int, taken: int, stop: int) -> None:
+        self.line = line
+        self.start = start
+        self.taken = taken
+        self.stop = stop
+        self.sources: Iterator[Source] | None = None  # of the current part
+        self.rest: Piece | None = None
+
+    def _read(self, number: int, part: range, size: int) -> Iterator[Source]:
+        files = self.line.files
+        file = files.listed[number]
+        try:
+            file.check_unchanged()
+            yield from files.format.stream(file, part, self.taken, size)
+            file.check_unchanged()
+        except Exception as error:
+            explained = files.format.explain(file, error)
+            if part.start and files.is_text[number]:
+                add_note(
+                    explained, f"Lines are counted from about byte {part.start:,} of the file."
+                )
+            if not is_damage(explained):
+                raise explained  # noqa: B904
+            if files.skip:
+                files.leave_out(file, explained)
+            else:  # one row stands for the rest, so that the loader may skip it
+                yield Unreadable(explained, 1, files.traits)
+
+    def take(self, count: int) -> list[tuple[int, Piece]]:
+        "Up to `count` rows, each piece with its file's number."
+        found = []
+        while count and self.start < self.stop:
+            number, part = self.line.part(self.start, self.stop)
+            self.sources = self.sources or self._read(number, part, min(max(count, 64), 4096))
+            if not self.rest and (source := next(self.sources, None)):
+                self.rest = whole(source)
+            ended = self.rest is None
+            if self.rest:
+                source, rows = self.rest
+                found.append((number, (source, rows[:count])))
+                self.rest = (source, rows[count:]) if len(rows) > count else None
+                self.taken += len(rows[:count])
+                count -= len(rows[:count])
+                ended = isinstance(source, Unreadable)
+            if ended:
+                self.start += len(part)
+                self.taken = 0
+                self.sources = None
+        return found
+
+
+class FilesCheckpoint(TypedDict):
+    tracks: list[list[int]]  # each one's byte in the line, and its rows taken from there
+    count: int  # the rows before the buffer
+
+
+class Uncounted(Stream):
+    def __init__(self, files: UncountedFiles, buffer: int | None, address: int) -> None:
+        self.files = files
+        self.buffer = buffer
+        self.address = address
+        self.traits = StreamTraits(stacked=files.traits.stacked)
+
+    def describe(self) -> str:
+        buffer = "all" if self.buffer == sys.maxsize else self.buffer
+        return f"files #{self.files.traits.files.digest} by name and size, shuffle_buffer={buffer}"
+
+    def _tracks(self, run: Run, state: FilesCheckpoint | None) -> list[_Track]:
+        order = np.arange(len(self.files.unit_sizes))
+        lanes = run.lane.total
+        if len(order) < lanes and not self.files.can_cut.any() and lanes > 1:
+            raise ValueError(
+                f"There are {len(order)} files for {lanes} lanes, and they can be read only from their "
+                "start. Write more files, lower num_lanes, or omit count=False."
+            )
+        if self.buffer:
+            order = permutation(len(order), hash_key(run.seed, run.epoch, "files"))(order)
+        line = _Line(self.files, order)
+        place = (run.lane.number + run.lane.passes) % lanes
+        start, stop = line.cuts(0, int(line.bounds[-1]), lanes)[place : place + 2]
+        cuts = line.cuts(start, stop, max(_FEWEST_TRACKS, _TRACKS // lanes) if self.buffer else 1)
+        starts = state["tracks"] if state else [[cut, 0] for cut in cuts[:-1]]
+        return [_Track(line, first, taken, end) for (first, taken), end in zip(starts, cuts[1:])]
+
+    def _block(self, run: Run, count: int, taken: list[tuple[int, Piece]]) -> Block:
+        block = Block.join([Block.of(*piece) for _, piece in taken])
+        sizes = [len(rows) for _, (_, rows) in taken]
+        block.table[:, ADDRESS] = np.repeat([self.address + number for number, _ in taken], sizes)
+        block.table[:, CHECK] = block.table[:, ADDRESS] - self.address
+        block = block.merged()
+        if self.buffer:
+            key = hash_key(run.seed, run.epoch, "file buffer", run.lane.number, count)
+            block = block.take(permutation(block.size, key)(np.arange(block.size)))
+        block.table[:, POSITION] = run.positions(count, block.size)
+        return gathering_ahead(block)
+
+    def open(self, run: Run, size: int, state: FilesCheckpoint | None) -> Blocks:
+        tracks = self._tracks(run, state)
+        threads = run.context.resources.threads(threads_for(self.files.listed[:1]))
+
+        def fetch(count: int) -> tuple[FilesCheckpoint, list[Outcome]]:
+            checkpoint = FilesCheckpoint(tracks=[[t.start, t.taken] for t in tracks], count=count)
+            live = [track for track in tracks if track.start < track.stop]
+            share = max((self.buffer or _UNSHUFFLED) // max(len(live), 1), 1)
+            return checkpoint, [threads.submit(track.take, share) for track in live]
+
+        def blocks(checkpoint: FilesCheckpoint, outcomes: list[Outcome]) -> Blocks:
+            while outcomes:
+                taken = [piece for each in outcomes for piece in unwrap(threads.wait(each))]
+                current = checkpoint
+                checkpoint, outcomes = fetch(current["count"] + sum(len(p[1]) for _, p in taken))
+                if taken:
+                    yield self._block(run, current["count"], taken), current
+
+        return blocks(*fetch(state["count"] if state else 0))
