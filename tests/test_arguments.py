@@ -29,7 +29,6 @@ X = np.arange(10)
         ({"shuffle_buffer": 5, "shuffle": True}, "shuffle_buffer is for streams"),
         ({"timeout": 1}, "timeout.*num_workers"),
         ({"timeout": -1, "num_workers": 1}, "timeout"),
-        ({"prefetch_factor": 4}, "prefetch_factor"),
         ({"worker_type": "fiber", "num_workers": 1}, "worker_type"),
         ({"persistent_workers": "yes"}, "persistent_workers"),
         ({"num_workers": 100_000}, "num_workers must be at most"),

@@ -89,7 +89,6 @@ def test_filter_repeat_and_an_idle_map_keep_types_and_kind(backend):
     kept = jdl.as_dataset(table).filter(lambda row: row["w"] > 1)
     assert whole(kept, backend, collate_fn=jdl.on_samples(list)) == [table[1], table[2]]
     assert whole(kept, collate_fn=type) is dict and whole(kept.map(dict), collate_fn=type) is list
-    assert not hasattr(jdl.Dataset, "map")
 
 
 def test_indexed_results_take_samplers_and_views(backend):

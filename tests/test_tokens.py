@@ -127,7 +127,7 @@ def test_it_mixes_with_pack_in_one_dtype(tmp_path):
         (lambda at: (at / "a.bin").write_bytes(llm_c(TOKENS)), "u4", "Omit dtype"),
         (lambda at: megatron(at, TOKENS[:-1], 8), None, "promises"),
         (lambda at: megatron(at, TOKENS, 7), None, "integer tokens"),
-        (lambda at: np.uint32([1, 2**31, 3, 4, 5]).tofile(at / "a.bin"), "u4", "past int32"),
+        (lambda at: np.uint32([1, 2**31, 3, 4, 5]).tofile(at / "a.bin"), "u4", "no vocabulary has"),
         (lambda at: np.save(at / "a.npy", np.array([{}])), None, "object"),
         (lambda at: np.save(at / "a.npy", np.ones((9, 9), int)), None, "one axis"),
         (lambda at: jdl.as_dataset({"text": ["a"]}).save(at), None, r"\['text'\]"),

@@ -118,6 +118,7 @@ class Json(Format):
     def __init__(self, columns: list[str] | None = None, max_row_bytes: int = ROW_BYTES) -> None:
         self.fields = columns and tuple(columns) or None
         self.limit = max_row_bytes
+        self.partitions: dict[str, dict[str, Any]] = {}
         self.identity = f"json texts, rows up to {max_row_bytes} bytes"
 
     def _lines(

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
-from jax_dataloader._columns.columns import Column, convert, find_field, unstack, with_root
+from jax_dataloader._columns.columns import Column, convert, find_field, split, unstack, with_root
 from jax_dataloader._columns.tree import Path, dotted, leaves, snapshot, tree_map
 from jax_dataloader._sources.arrays import ArraySource
 from jax_dataloader._sources.arrow import Table
@@ -24,6 +24,16 @@ def _has(row: object, name: str) -> bool:
         return find_field(row, name) is not None
     except ValueError:
         return False
+
+
+def _as_keyed(row: object, path: Path) -> Path:
+    "A key that has dots of its own, as LeRobot's do, stays one key."
+    for depth in range(len(path) - 1):
+        fields = split(row)[1] or {}
+        if (rest := dotted(path[depth:])) in fields:
+            return (*path[:depth], rest)
+        row = fields.get(path[depth])
+    return path
 
 
 def _nested(fields: Mapping[Path, Any]) -> dict[str, Any]:
@@ -58,10 +68,10 @@ class Selection(Step):
         "Also of columns, if each field has one path."
         fields = {}
         for path, names in self.choices.items():
-            name = (
-                names[0] if len(names) == 1 else next((n for n in names if _has(row, n)), names[0])
-            )
-            fields[path] = find_field(row, name)
+            name = names[0]
+            if len(names) > 1:
+                name = next((each for each in names if _has(row, each)), name)
+            fields[_as_keyed(row, path)] = find_field(row, name)
         return _nested(fields)
 
     def of_columns(self, columns: Any) -> Any:
@@ -132,7 +142,9 @@ class _SelectedColumns(Mapped):
     def reader(self, want: Want) -> Reader:
         step = self.step
         if want.only:
-            kept = {path: names for path, names in step.choices.items() if path[0] in want.only}
+            kept = {
+                p: names for p, names in step.choices.items() if with_root(dotted(p)) & want.only
+            }
             step = Selection(kept) if kept else step
         inner_want = want.unstacked()._replace(
             only=step.needed, exact=step.sources_of(want.exact), raw=step.sources_of(want.raw)

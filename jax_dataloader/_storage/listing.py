@@ -125,8 +125,7 @@ def walk(
 
 def describe_all(store: Store, found: Iterable[tuple[str, Info]]) -> list[File]:
     "The files at these paths. A remote store is asked about many at once."
-    found = list(found)
-    if store.local or all(info for _, info in found):
+    if store.local or (isinstance(found, list) and all(info for _, info in found)):
         return [store.file(*each) for each in found]
     return list(in_threads(lambda each: store.file(*each), found, REQUESTS, "jdl-list"))
 

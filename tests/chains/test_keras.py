@@ -14,9 +14,9 @@ y = x @ np.float32([[1], [-2]])
 varying = jdl.as_dataset((x, y)).filter(lambda _: jdl.get_rng().random() < 0.5)
 
 class Steps(keras.callbacks.Callback):
-    def on_train_begin(self, _): self.counts = []
-    def on_epoch_begin(self, *_): self.counts.append(0)
-    def on_train_batch_end(self, *_): self.counts[-1] += 1
+    def on_train_begin(self, logs): self.counts = []
+    def on_epoch_begin(self, epoch, logs): self.counts.append(0)
+    def on_train_batch_end(self, batch, logs): self.counts[-1] += 1
 
 filled, cut = {"batch_size": 32, "pad_batches": True}, {"batch_size": 4, "drop_last": True}
 for data, options in [((x, y), filled), (varying, cut)]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jax_dataloader._base.batch_facts import BatchFacts
 from jax_dataloader._base.tasks import Extent, Shard, Task
 from jax_dataloader._loader.stages.base import Read, Work
 from jax_dataloader._loader.stages.collate import Collating
@@ -24,7 +25,7 @@ def test_base():
 def test_collate():
 
     work = Work(Task(0, 0, 0, 0, np.arange(2)), [3, 4], 2)
-    assert Collating(Wrapped(sum, "samples"), plain=True, sharded=False)(work).data == 7
+    assert Collating(Wrapped(sum, "samples"), plain=True, facts=BatchFacts())(work).data == 7
 
 
 def test_fill():

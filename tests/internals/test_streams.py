@@ -43,7 +43,7 @@ def test_base():
             for number in range(state or 0, 2):
                 yield Block.of(*whole(Items(list(["abc", "de"][number])))), number
 
-    run = Run(context=None, seed=0, epoch=0)
+    run = Run(Context.without_workers(0, 0), seed=0, epoch=0)
     cursor = Cursor(Letters(), run, size=2)
     assert cursor.take(4).read(Want(), None) == list("abcd")
     assert Cursor(Letters(), run, 2, cursor.mark()).take(4).read(Want(), None) == ["e"]
