@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from jax_dataloader._base.checks import Array
@@ -11,6 +12,17 @@ class Transform:
     "It is safe on any thread, and gets its random numbers as an argument, so it counts as no user's code."
 
     draws = 0  # uniform numbers that it needs for each row
+
+    fields: tuple[str, ...] = ()  # of a transform of whole rows: those that it decodes by itself
+
+    def __repr__(self) -> str:
+        "Its arguments are attributes of the same names."
+        given = [
+            f"{name}={getattr(self, name)!r}"
+            for name, parameter in inspect.signature(type(self)).parameters.items()
+            if getattr(self, name, parameter.default) != parameter.default
+        ]
+        return f"{type(self).__name__}({', '.join(given)})"
 
     def __call__(self, value: Any) -> Any:
         raise NotImplementedError

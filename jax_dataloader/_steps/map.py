@@ -157,7 +157,9 @@ class Mapped(Wrapper):
         if self.step.by_sample:
             return want.unstacked()._replace(exact=exact | {field})
         if self.step.transform:
-            return want._replace(form="columns", raw=want.raw | {field})
+            return want._replace(
+                form="columns", raw=want.raw | {field, *self.step.transform.fields}
+            )
         return want._replace(form="columns", unconverted=want.as_given)
 
     def _field_reader(self, want: Want) -> Reader:

@@ -8,16 +8,13 @@ from __future__ import annotations
 
 import io
 import math
-import os
 import struct
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from jax_dataloader._base.checks import Array, is_a, require
-from jax_dataloader._base.failures import Outage
-from jax_dataloader._base.secrets import without_secrets
+from jax_dataloader._base.checks import Array, is_a
 from jax_dataloader._codecs.images.geometry import Box
 from jax_dataloader._codecs.images.picture import Picture, check_pixels, of_array, reduction_for
 from jax_dataloader._codecs.images.pillow import (
@@ -29,7 +26,8 @@ from jax_dataloader._codecs.images.pillow import (
 )
 from jax_dataloader._codecs.images.resample import opencv
 from jax_dataloader._codecs.images.turbo import Decompressor
-from jax_dataloader._columns.tree import children, is_array_like, is_list, to_numpy
+from jax_dataloader._codecs.media import encoded_bytes, refuse_row
+from jax_dataloader._columns.tree import is_array_like, is_list, to_numpy
 
 _PNG = b"\x89PNG\r\n\x1a\n"
 _GREY, _COLOUR, _PALETTE = 0, 2, 3  # PNG's colour types without alpha
@@ -187,33 +185,12 @@ def check_layout(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         )
 
 
-def _read(path: str) -> bytes:
-    if "://" not in path:
-        with open(path, "rb") as file:
-            return file.read()
-    open_url = require("fsspec", "vision").open
-    try:
-        with open_url(path, "rb") as file:
-            return cast(bytes, file.read())
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error.__cause__ or error}"
-        raise Outage(without_secrets(f"Cannot read {path} ({cause})")) from None
-
-
 def open_picture(image: object, mode: str | None, exif: bool) -> Picture:
-    if isinstance(image, bytes | bytearray | memoryview):
-        return _from_bytes(bytes(image), mode, exif)
-    if isinstance(image, dict) and image.keys() == {"bytes", "path"}:
-        return open_picture(image["path" if image["bytes"] is None else "bytes"], mode, exif)
-    if isinstance(image, str | os.PathLike):
-        return _from_bytes(_read(os.fspath(image)), mode, exif)
+    if (data := encoded_bytes(image)) is not None:
+        return _from_bytes(data, mode, exif)
     if is_a(image, "PIL.Image", "Image"):
         return from_pillow(image, False, mode, exif)
-    if (fields := children(image)) is not None:
-        raise TypeError(
-            f"A transform takes an image, but got a row with the fields {list(fields)}. Name the "
-            f"image's field, as in map(transform, field={next(iter(fields), 'image')!r})."
-        )
+    refuse_row(image, "an image")
     if not (is_array_like(image) or is_list(image)):
         raise ValueError(f"{image!r:.60} is not bytes, a path, a PIL image or an array.")
     pixels = to_numpy(image)

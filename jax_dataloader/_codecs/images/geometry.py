@@ -5,6 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import numpy as np
+
+from jax_dataloader._base.checks import Array
+
 
 class Box(NamedTuple):
     "A rectangle, whose edges may lie inside pixels."
@@ -34,6 +38,18 @@ class Crop(NamedTuple):
     shape: tuple[int, int]  # of the output
     place: tuple[slice, slice] | None = None  # where the box goes, if zeros surround it
     flip: bool = False
+
+    def moved_boxes(self, corners: Array) -> Array:
+        "Boxes of the image, each as left, top, right, bottom, where they lie in the output, clipped."
+        rows, columns = self.place or (slice(0, self.shape[0]), slice(0, self.shape[1]))
+        start = np.array([columns.start or 0, rows.start or 0] * 2)
+        stop = np.array([columns.stop, rows.stop] * 2)
+        top, left, bottom, right = self.box
+        scale = (stop - start) / ([right - left, bottom - top] * 2)
+        moved: Array = ((corners - [left, top] * 2) * scale + start).clip(start, stop)
+        if self.flip:
+            moved[:, [0, 2]] = self.shape[1] - moved[:, [2, 0]]
+        return moved
 
 
 def whole_image(height: int, width: int, shape: tuple[int, int]) -> Crop:

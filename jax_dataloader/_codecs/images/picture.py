@@ -6,7 +6,7 @@ import numpy as np
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._codecs.images.geometry import Box, Crop
-from jax_dataloader._codecs.images.resample import mirror, nearest, resample
+from jax_dataloader._codecs.images.resample import bicubic, mirror, nearest, resample
 
 MOST_PIXELS = 2**28
 # By EXIF orientation: whether the stored image is transposed, and then flipped down and across.
@@ -55,14 +55,18 @@ class Picture:
         "Pixels that cover a box of the stored image, at most so much smaller; and the box in those."
         return self.array, box
 
-    def _draw_stored(self, box: Box, out: Array) -> None:
-        shrink = min((box.bottom - box.top) / len(out), (box.right - box.left) / out.shape[1])
-        pixels, box = self.pixels(box, shrink)
-        (nearest if self.of_ids else resample)(pixels, box, out)
+    def _draw_stored(self, box: Box, out: Array, interpolation: str) -> None:
+        if self.of_ids or interpolation == "nearest":
+            nearest(*self.pixels(box, 1), out)
+        elif interpolation == "bicubic":
+            bicubic(*self.pixels(box, 1), out)
+        else:
+            shrink = min((box.bottom - box.top) / len(out), (box.right - box.left) / out.shape[1])
+            resample(*self.pixels(box, shrink), out)
 
-    def _draw_upright(self, box: Box, out: Array) -> None:
+    def _draw_upright(self, box: Box, out: Array, interpolation: str) -> None:
         if self.orientation not in TURNS:
-            return self._draw_stored(box, out)
+            return self._draw_stored(box, out, interpolation)
         transposed, down, across = TURNS[self.orientation]
         top, left, bottom, right = box
         height, width = self.shape
@@ -77,17 +81,17 @@ class Picture:
             box = Box(left, top, right, bottom)
             out = out.swapaxes(0, 1)
         stored = np.empty(out.shape, out.dtype)
-        self._draw_stored(box, stored)
+        self._draw_stored(box, stored, interpolation)
         out[...] = stored
 
-    def draw(self, crop: Crop, out: Array) -> None:
+    def draw(self, crop: Crop, out: Array, interpolation: str, fill: float = 0) -> None:
         "Fill `out`, which is contiguous and has a channel axis."
         part = out
         if crop.place:
-            out[...] = 0
+            out[...] = fill
             part = out[crop.place]
         if part.size:
-            self._draw_upright(crop.box, part)
+            self._draw_upright(crop.box, part, interpolation)
         if crop.flip:
             mirror(out)
 

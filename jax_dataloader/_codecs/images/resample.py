@@ -39,6 +39,25 @@ def nearest(image: Array, box: Box, out: Array) -> None:
     out[...] = image.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
 
 
+def bicubic(image: Array, box: Box, out: Array) -> None:
+    "As `resample`, by Pillow itself, whose filter the checkpoints of CLIP and ViT have seen."
+    pillow = require("PIL.Image", "vision")
+    top, left, bottom, right = box
+    within = left, top, min(right, image.shape[1]), min(bottom, image.shape[0])
+
+    def resized(pixels: Array) -> Array:
+        return np.asarray(pillow.fromarray(pixels).resize(out.shape[1::-1], pillow.BICUBIC, within))
+
+    if image.dtype == np.uint8 and image.shape[2] == 3:
+        out[...] = resized(image)
+        return
+    for channel in range(image.shape[2]):
+        plane = resized(image[..., channel].astype(np.float32))
+        if out.dtype.kind in "iu":
+            plane = plane.round().clip(np.iinfo(out.dtype).min, np.iinfo(out.dtype).max)
+        out[..., channel] = plane > 0.5 if out.dtype == bool else plane
+
+
 def resample(image: Array, box: Box, out: Array) -> None:
     "Resize a box of `image` into `out`. Both have a channel axis."
     cv2 = opencv()

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import math
-import os
-from typing import Any, TypeAlias, cast
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jax_dataloader._base.checks import Array, check_flag, check_int
-from jax_dataloader._base.draws import current_draws
-from jax_dataloader._base.secrets import without_secrets
-from jax_dataloader._base.transform import Transform
+from jax_dataloader._base.checks import Array, check_choice, check_flag, check_int
 from jax_dataloader._codecs.images.decode import check_layout, open_picture
-from jax_dataloader._codecs.images.geometry import Crop
-from jax_dataloader._codecs.images.picture import check_pixels
+from jax_dataloader._codecs.images.geometry import Crop, whole_image
+from jax_dataloader._codecs.images.picture import Picture, check_pixels
 from jax_dataloader._codecs.images.resample import opencv
+from jax_dataloader._codecs.media import MediaTransform, naming_path
 from jax_dataloader._columns.columns import Column, unstack
-from jax_dataloader.random import get_rng
+from jax_dataloader._columns.tree import is_list, is_numbers
 
 Size: TypeAlias = "int | tuple[int, int]"
 
@@ -44,16 +42,34 @@ def check_range(name: str, bounds: Any) -> tuple[float, float]:
     return float(bounds[0]), float(bounds[1])
 
 
-class ImageTransform(Transform):
-    "A subclass says which crop to take. Its arguments are attributes of the same names."
+class Placed(NamedTuple):
+    "What was done to one image."
+
+    shape: tuple[int, int]  # when upright
+    crop: Crop
+    turned: bool = False  # by its EXIF
+
+
+def is_clip(value: Any) -> bool:
+    "A list of images, or an array of frames."
+    if is_list(value):
+        return not value or not is_numbers(value) or np.ndim(value) == 4
+    return getattr(value, "ndim", 0) == 4
+
+
+class ImageTransform(MediaTransform):
+    "A subclass says which crop to take."
 
     size: Size | None = None
 
-    def __init__(self, mode: str | None, exif: bool) -> None:
+    def __init__(self, mode: str | None, exif: bool, interpolation: str = "bilinear") -> None:
         if mode not in ("RGB", "L", None):
             raise ValueError(f"mode must be one of ('RGB', 'L', None), but got {mode!r}.")
         self.mode = mode
         self.exif = check_flag("exif", exif)
+        self.interpolation = check_choice(
+            "interpolation", interpolation, ("bilinear", "bicubic", "nearest")
+        )
         opencv()  # a missing extra shows now
 
     def crop(self, height: int, width: int, draws: list[float]) -> Crop:
@@ -63,55 +79,97 @@ class ImageTransform(Transform):
         "The result for stacked images with a channel axis, if one call can give it."
         return None
 
-    def __repr__(self) -> str:
-        import inspect
+    def of_frames(
+        self, frames: Iterable[Any], draws: Array, placed: list[Placed] | None = None
+    ) -> Array:
+        "One draw serves all frames, which may be `Picture`s already."
+        frames = list(frames)
+        if not frames:
+            raise ValueError("the clip has no frames.")
+        each: list[Placed] = []
+        clip = self.column(Column(frames), np.tile(draws, (len(frames), 1)), each)
+        if len(shapes := {one.shape for one in each}) > 1:
+            raise ValueError(f"the frames of a clip must have one size, but have {sorted(shapes)}.")
+        if placed is not None:
+            placed.append(each[0])
+        return np.stack(clip.values) if isinstance(clip, Column) else clip
 
-        given = [
-            f"{name}={getattr(self, name)!r}"
-            for name, parameter in inspect.signature(type(self)).parameters.items()
-            if getattr(self, name, parameter.default) != parameter.default
-        ]
-        return f"{type(self).__name__}({', '.join(given)})"
-
-    def __call__(self, image: Any, rng: np.random.Generator | None = None) -> Array:
-        if self.draws and rng is None:
-            if current_draws.get() is None:
-                raise RuntimeError(
-                    f"{self!r} is random, and no loader is running it. Pass rng=np.random.default_rng(seed)."
-                )
-            rng = get_rng()
-        draws = np.empty((1, 0)) if rng is None else rng.random((1, self.draws))
-        return cast(Array, unstack(self.column(Column([image]), draws))[0])
-
-    def column(self, values: Any, draws: Array) -> Array | Column:
-        if isinstance(values, np.ndarray) and len(values):
+    def column(
+        self, values: Any, draws: Array, placed: list[Placed] | None = None
+    ) -> Array | Column:
+        "What is done to each image is added to `placed`."
+        if isinstance(values, np.ndarray) and len(values) and values.ndim < 5 and placed is None:
             check_layout(values.shape[1:], values.dtype)
             flat = values.ndim == 3
             if (done := self.batch(values[..., None] if flat else values, draws)) is not None:
                 return done[..., 0] if flat else done
-        images = unstack(values)
-        results = list[Array]()
-        batch = np.empty(0)
-        in_batch = 0
-        for i, (image, numbers) in enumerate(zip(images, draws.tolist())):
+        batch = _Batch(len(draws), fixed=isinstance(self.size, tuple))
+        for image, numbers in zip(unstack(values), draws):
             try:
-                picture = open_picture(image, self.mode, self.exif)
-                if picture.fresh and self.size is None:  # the whole image is wanted
-                    results.append(picture.array[..., 0] if picture.flat else picture.array)
-                    continue
-                crop = self.crop(*picture.shape, numbers)
-                shape = *check_pixels(*crop.shape), *[picture.channels] * (not picture.flat)
-                if not i and isinstance(self.size, tuple):
-                    batch = np.empty((len(images), *shape), picture.dtype)
-                fits = batch.shape[1:] == shape and batch.dtype == picture.dtype
-                results.append(out := batch[i] if fits else np.empty(shape, picture.dtype))
-                in_batch += fits
-                picture.draw(crop, out[..., None] if picture.flat else out)
+                if is_clip(image):
+                    batch.add(self.of_frames(image, numbers, placed))
+                else:
+                    self._add(image, numbers.tolist(), batch, placed)
             except ValueError as error:
-                path = image.get("path") if isinstance(image, dict) else image
-                if isinstance(path, str | os.PathLike):
-                    raise ValueError(
-                        f"{without_secrets(os.fspath(path))}: {error}"
-                    ) from error.__cause__
-                raise
-        return batch if in_batch == len(images) else Column(results)
+                raise naming_path(error, image)  # noqa: B904
+        return batch.result()
+
+    def _add(
+        self, image: object, draws: list[float], batch: _Batch, placed: list[Placed] | None
+    ) -> None:
+        picture = image if isinstance(image, Picture) else open_picture(image, self.mode, self.exif)
+        crop = self.crop(*picture.shape, draws)
+        if placed is not None:
+            placed.append(Placed(picture.shape, crop, picture.orientation != 1))
+        if picture.fresh and self.size is None:  # the whole image is wanted
+            batch.add(picture.array[..., 0] if picture.flat else picture.array)
+            return
+        shape: tuple[int, ...] = check_pixels(*crop.shape)
+        out = batch.room(shape if picture.flat else (*shape, picture.channels), picture.dtype)
+        picture.draw(crop, out[..., None] if picture.flat else out, self.interpolation)
+
+
+class _Batch:
+    "Images of a `fixed` size are drawn straight into one array, as long as they are alike."
+
+    def __init__(self, count: int, fixed: bool) -> None:
+        self.count = count
+        self.fixed = fixed
+        self.array = np.empty(0)
+        self.in_array = 0
+        self.images: list[Array] = []
+
+    def add(self, image: Array) -> None:
+        self.images.append(image)
+
+    def room(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        "For the next image."
+        if self.fixed and not self.images:
+            self.array = np.empty((self.count, *shape), dtype)
+        if self.array.shape[1:] == shape and self.array.dtype == dtype:
+            self.in_array += 1
+            self.add(self.array[len(self.images)])
+        else:
+            self.add(np.empty(shape, dtype))
+        return self.images[-1]
+
+    def result(self) -> Array | Column:
+        return self.array if self.in_array == self.count else Column(self.images)
+
+
+class WholeFrame(ImageTransform):
+    "For frames that get no crop."
+
+    def crop(self, height: int, width: int, draws: list[float]) -> Crop:
+        return whole_image(height, width, (height, width))
+
+
+def check_crop(crop: object) -> ImageTransform:
+    "The transform for a video's frames, which are always decoded to RGB and turned upright."
+    if crop is None:
+        return WholeFrame("RGB", True)
+    if not isinstance(crop, ImageTransform) or (crop.mode, crop.exif) != ("RGB", True):
+        raise TypeError(
+            f"crop must be a transform of jdl.vision, without mode or exif, but got {crop!r:.60}."
+        )
+    return crop

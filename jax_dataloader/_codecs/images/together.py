@@ -1,0 +1,101 @@
+"""Move a row's masks and boxes as its image was moved."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from jax_dataloader._base.checks import Array
+from jax_dataloader._base.failures import Misuse
+from jax_dataloader._codecs.images.decode import open_picture
+from jax_dataloader._codecs.images.transform import Placed
+from jax_dataloader._columns.columns import Column, focus
+from jax_dataloader._columns.tree import is_list, is_numbers
+
+BOX_FORMATS = ("xyxy", "xywh", "tfds")
+
+
+def check_same_size(name: str, shape: tuple[int, int], placed: Placed) -> None:
+    if shape == placed.shape:
+        return
+    fix = "Give them one size."
+    if placed.turned and shape == placed.shape[::-1]:
+        fix = "The image's EXIF turns it; if it was labelled as it is stored, pass the crop exif=False."
+    raise ValueError(
+        f"{name!r} is {shape[0]} x {shape[1]}, but its image is {placed.shape[0]} x "
+        f"{placed.shape[1]}. {fix}"
+    )
+
+
+def moved_mask(name: str, mask: object, placed: Placed, exif: bool, fill: float) -> Array:
+    picture = open_picture(mask, None, exif)
+    check_same_size(name, picture.shape, placed)
+    if np.array(fill).astype(picture.dtype) != fill and fill == fill:
+        raise Misuse(f"{name!r} is {picture.dtype}, which can't hold mask_fill={fill}.")
+    out = np.empty((*placed.crop.shape, picture.channels), picture.dtype)
+    picture.draw(placed.crop, out, "nearest", fill)
+    return out[..., 0] if picture.flat else out
+
+
+def moved_stack(name: str, masks: Any, placed: Placed, exif: bool, fill: float) -> Array:
+    "A mask for each box."
+    if not len(masks):
+        return np.empty((0, *placed.crop.shape), getattr(masks, "dtype", np.uint8))
+    return np.stack([moved_mask(name, mask, placed, exif, fill) for mask in masks])
+
+
+def moved_boxes(name: str, given: object, placed: Placed, box_format: str) -> tuple[Array, Array]:
+    "The boxes that have an area left, in their format; and for each given box, whether it has."
+    boxes = np.array(given, np.float64)
+    boxes = boxes.reshape(0, 4) if not boxes.size else boxes
+    if boxes.ndim != 2 or boxes.shape[1] != 4 or not np.isfinite(boxes).all():
+        raise ValueError(f"{name!r} must have four numbers for each box, but has {given!r:.80}.")
+    if box_format == "tfds":
+        if np.abs(boxes).max(initial=0) > 2:
+            raise Misuse(f"{name!r} seems to be in pixels, but box_format='tfds' is from 0 to 1.")
+        boxes = (boxes * (placed.shape * 2))[:, [1, 0, 3, 2]]
+    elif box_format == "xywh":
+        boxes[:, 2:] += boxes[:, :2]
+    if (boxes[:, 2:] < boxes[:, :2]).any():
+        raise ValueError(
+            f"{name!r} has a box that ends before it starts, read as box_format={box_format!r}. For "
+            "COCO's boxes, pass 'xywh'."
+        )
+    boxes = placed.crop.moved_boxes(boxes)
+    kept = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
+    boxes = boxes[kept]
+    if box_format == "tfds":
+        boxes = boxes[:, [1, 0, 3, 2]] / (placed.crop.shape * 2)
+    elif box_format == "xywh":
+        boxes[:, 2:] -= boxes[:, :2]
+    return boxes.astype(np.float32), kept
+
+
+def of_kept_boxes(name: str, entries: Any, kept: Array) -> Any:
+    if len(entries) != len(kept):
+        raise ValueError(f"{name!r} has {len(entries)} entries, but there are {len(kept)} boxes.")
+    if is_list(entries) and not is_numbers(entries):
+        return list(itertools.compress(entries, kept))
+    return np.asarray(entries)[kept] if len(entries) or not is_list(entries) else []
+
+
+def with_records_as_fields(columns: Any, names: Sequence[str]) -> Any:
+    """Where a named field lies in a list of records, as in COCO's annotations, that list becomes a
+    dict with a list for each field that is named."""
+    keys: dict[str, list[str]] = {}
+    for parent, _, key in (name.rpartition(".") for name in names):
+        keys.setdefault(parent, []).append(key)
+    for parent in filter(None, keys):
+        with suppress(ValueError):  # the dot may be part of a name
+            records, put = focus(columns, parent)
+            if isinstance(records, Column) and all(map(is_list, records.values)):
+                columns = put({key: _of_records(records, key) for key in keys[parent]})
+    return columns
+
+
+def _of_records(records: Column, key: str) -> Column:
+    return Column([[record[key] for record in row] for row in records.values], lists="values")
