@@ -1,10 +1,11 @@
-"""One file for each row, under a folder for each class."""
+"""One file for each row: an image, a recording or a video."""
 
 from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterable
+import posixpath
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -14,6 +15,7 @@ from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._base.threads import in_threads
 from jax_dataloader._columns.columns import Column, convert
+from jax_dataloader._columns.joining import take_rows
 from jax_dataloader._formats.format import Format
 from jax_dataloader._sources.base import Reader, Source, Want
 from jax_dataloader._sources.traits import Files, Traits
@@ -21,52 +23,52 @@ from jax_dataloader._storage.clients import REQUESTS
 from jax_dataloader._storage.listing import Info, describe_all, walk
 from jax_dataloader._storage.storage import File, Store
 
-_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".png",
-    ".ppm",
-    ".bmp",
-    ".pgm",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".jfif",
-    ".gif",
-    ".avif",
-)
 _HIDDEN = (".", "__MACOSX")
-Images: TypeAlias = "list[str] | list[File]"  # a million local files take less memory as bare paths
+Media: TypeAlias = list[str] | list[File]  # a million local files take less memory as bare paths
 
 
-def _images(store: Store, found: Iterable[tuple[str, Info]]) -> Images:
+def _media(store: Store, found: Iterable[tuple[str, Info]], suffixes: tuple[str, ...]) -> Media:
     if store.local:
-        return sorted([path for path, _ in found if path.lower().endswith(_SUFFIXES)])
-    images = {path: info for path, info in found if path.lower().endswith(_SUFFIXES)}
-    return describe_all(store, sorted(images.items()))
+        return sorted([path for path, _ in found if path.lower().endswith(suffixes)])
+    wanted = {path: info for path, info in found if path.lower().endswith(suffixes)}
+    return describe_all(store, sorted(wanted.items()))
 
 
-def list_images(store: Store) -> tuple[dict[str, Images], Images]:
-    "The images under each subfolder of a store's root, by its name, and those beside the subfolders."
-    if not store.is_folder(store.root):
-        raise FileNotFoundError(
-            f"There is no folder {without_secrets(store.address(store.root))!r}."
-        )
+def list_classes(store: Store, suffixes: tuple[str, ...]) -> tuple[dict[str, Media], Media]:
+    "The files under each subfolder of a store's root, by its name, and those beside the subfolders."
     top = list(walk(store, store.root, _HIDDEN, 1))
-    folders = {path.split("/")[-2]: path for path, _ in top if path.endswith("/")}
+    folders = dict(sorted((path.split("/")[-2], path) for path, _ in top if path.endswith("/")))
+    groups: dict[str, Any]
+    if store.client.lists_trees and folders:  # one listing, in place of one for each class
+        groups = {name: [] for name in folders}
+        for path, info in walk(store, store.root, _HIDDEN):
+            name, slash, _ = path[len(store.root.rstrip("/")) + 1 :].partition("/")
+            if slash:
+                groups.setdefault(name, []).append((path, info))
+    else:
+        groups = {name: walk(store, path, _HIDDEN) for name, path in folders.items()}
+    classes = {name: _media(store, group, suffixes) for name, group in groups.items()}
+    return classes, _media(store, top, suffixes)
 
-    if not (store.client.lists_trees and folders):
-        found = {
-            name: _images(store, walk(store, folders[name], _HIDDEN)) for name in sorted(folders)
-        }
-        return found, _images(store, top)
-    # One listing of the whole tree, in place of one for each class.
-    groups: dict[str, list[tuple[str, Info]]] = {name: [] for name in sorted(folders)}
-    for path, info in walk(store, store.root, _HIDDEN):
-        name, slash, _ = path[len(store.root.rstrip("/")) + 1 :].partition("/")
-        if slash:
-            groups.setdefault(name, []).append((path, info))
-    return {name: _images(store, group) for name, group in groups.items()}, _images(store, top)
+
+def find_files(store: Store, names: Sequence[object], named_by: str) -> Media:
+    "The files at these paths under a store's root."
+    root = store.root.rstrip("/")
+    listed = {} if store.local else dict(walk(store, root, ()))
+    paths = []
+    for row, name in enumerate(names):
+        relative = posixpath.normpath(name.replace("\\", "/")) if isinstance(name, str) else "/"
+        if relative.startswith(("/", "../")):
+            raise ValueError(
+                f"Row {row} of {named_by} must give a path under the folder, but has {name!r}."
+            )
+        paths.append(f"{root}/{relative}")
+        if not (os.path.isfile(paths[-1]) if store.local else paths[-1] in listed):
+            raise FileNotFoundError(
+                f"Row {row} of {named_by} names {without_secrets(store.address(paths[-1]))}, which is "
+                "missing. Copy it there, or remove the row."
+            )
+    return paths if store.local else describe_all(store, [(path, listed[path]) for path in paths])
 
 
 def _read_local(path: str) -> bytes:
@@ -78,48 +80,54 @@ def _read_remote(file: File) -> bytes:
     return Format().explained(lambda file: file.read(0, file.size), file)
 
 
-class ImageFiles(Source):
-    "Rows with an image's bytes and, if there are `labels`, its label."
+class MediaFiles(Source):
+    "Rows with a file's bytes as `field`, beside the fields of `others`."
 
-    def __init__(self, store: Store, groups: list[Images], labels: Array | None) -> None:
-        self.images: list[Any] = [image for group in groups for image in group]
-        self.local, self.labels, self.size = store.local, labels, len(self.images)
+    def __init__(
+        self, store: Store, field: str, groups: list[Media], others: dict[str, Any]
+    ) -> None:
+        self.media: list[Any] = [each for group in groups for each in group]
+        self.field = field
+        self.others = others  # columns
+        self.local = store.local
+        self.size = len(self.media)
+        self.root = store.root.rstrip("/")
         digest = hashlib.sha256()
-        root = store.root.rstrip("/")
         for group in groups:  # by relative paths, so that the data may move
             paths = cast("list[str]", group if self.local else [cast(File, f).path for f in group])
-            digest.update(os.fsencode("\n".join(["", *paths]).replace(f"\n{root}", "\n")))
-        self.root = root
+            digest.update(os.fsencode("\n".join(["", *paths]).replace(f"\n{self.root}", "\n")))
         self.traits = Traits(files=Files(digest.hexdigest()[:16]))
 
     def urls(self) -> list[str]:
-        return self.images.copy() if self.local else [file.url for file in self.images]
+        return self.media.copy() if self.local else [file.url for file in self.media]
 
     def where(self, row: int) -> tuple[str, str]:
-        return self.images[row] if self.local else self.images[row].url, ""
+        return self.media[row] if self.local else self.media[row].url, ""
 
     def file_names(self, rows: Array, relative: bool) -> Array:
-        images = [self.images[row] for row in rows.tolist()]
+        media = [self.media[row] for row in rows.tolist()]
         if self.local:
-            return np.array(
-                [path[len(self.root) + 1 :] if relative else path for path in images], object
-            )
-        return np.array([file.relative if relative else file.key for file in images], object)
+            start = len(self.root) + 1 if relative else 0
+            return np.array([path[start:] for path in media], object)
+        return np.array([file.relative if relative else file.key for file in media], object)
+
+    def _read(self, rows: Array) -> list[bytes]:
+        media = [self.media[row] for row in rows.tolist()]
+        if self.local:
+            return list(map(_read_local, media))
+        return list(in_threads(_read_remote, media, REQUESTS, "jdl-fetch"))
 
     def reader(self, want: Want) -> Reader:
         def reader(rows: Array, visit: Visit | None) -> Any:
-            images = [self.images[row] for row in rows.tolist()]
-            columns = dict[str, Any]()
-            if not want.only or "image" in want.only:
-                data: Iterable[bytes]
-                if self.local:
-                    data = map(_read_local, images)
-                else:
-                    data = in_threads(_read_remote, images, REQUESTS, "jdl-fetch")
-                columns["image"] = Column(list(data), rows, as_list=True)
-            if self.labels is not None:
-                labels = self.labels.take(rows)
-                columns["label"] = Column(labels.tolist()) if want.form == "samples" else labels
+            columns: dict[str, Any] = {}
+            if not want.only or self.field in want.only:
+                columns[self.field] = Column(self._read(rows), rows, as_list=True)
+            for name, column in self.others.items():
+                taken = take_rows(column, rows, copy=True)
+                as_numbers = (
+                    want.form == "samples" and type(taken) is np.ndarray and taken.ndim == 1
+                )
+                columns[name] = Column(taken.tolist()) if as_numbers else taken
             return convert(columns, want.form)
 
         return reader

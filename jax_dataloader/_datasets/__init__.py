@@ -1,0 +1,1 @@
+"""What the public datasets of folders and of robots are made of."""
