@@ -33,7 +33,7 @@ from jax_dataloader._columns.tree import snapshot
 from jax_dataloader._sources.arrow import Table
 from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.held import Items
-from jax_dataloader._sources.huggingface import feature_decoders
+from jax_dataloader._sources.huggingface import feature_decoders, recordings
 from jax_dataloader._streams.base import Run
 
 _WHOLE_STATE = {
@@ -142,8 +142,11 @@ class HuggingFaceStream(Adapter):
 
         given = self.iterable
         nodes = _copy_nodes(nodes)
+        info = given.info.copy()
+        for name in recordings(info.features):
+            info.features[name].decode = False
         return IterableDataset(
-            nodes, given.info, given.split, formatting, given._distributed, given._token_per_repo_id
+            nodes, info, given.split, formatting, given._distributed, given._token_per_repo_id
         )
 
     def _in_tables(self) -> bool:

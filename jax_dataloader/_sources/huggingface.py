@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._base.checks import Array, is_a, reads_like
+from jax_dataloader._codecs.media import encoded_bytes
 from jax_dataloader._columns.columns import Column, transpose
 from jax_dataloader._columns.tree import snapshot
 from jax_dataloader._sources.arrow import ArrowSource
@@ -22,11 +23,21 @@ from jax_dataloader._sources.traits import Traits
 def feature_decoders(features: Any, tokens: object = None) -> dict[str, Any]:
     "For each column of images, audio and the like, the function that decodes a list of them."
     decode = {"token_per_repo_id": tokens} if tokens else {}
-    return {
+    decoders: dict[str, Any] = {
         name: partial(features.decode_column, column_name=name, **decode)
         for name in features or ()
         if features._column_requires_decoding.get(name)
     }
+    return decoders | dict.fromkeys(decoders.keys() & recordings(features), _as_bytes)
+
+
+def recordings(features: Any) -> list[str]:
+    "The columns of audio and video. They are read as bytes, as the library would need torch."
+    return [name for name in features or () if type(features[name]).__name__ in ("Audio", "Video")]
+
+
+def _as_bytes(values: list[Any]) -> list[bytes | None]:
+    return list(map(encoded_bytes, values))
 
 
 class HuggingFaceSource(ArrowSource):
@@ -42,7 +53,8 @@ class HuggingFaceSource(ArrowSource):
             indices = indices.column(0).to_numpy().astype(np.int64, copy=False)
         decoders = {k: v for k, v in feature_decoders(dataset.features).items() if k in names}
         super().__init__(dataset.data.table.select(names), indices, decoders)
-        self.formatted = dataset.format["type"] is not None
+        self.has_recordings = bool(decoders.keys() & recordings(dataset.features))
+        self.formatted = dataset.format["type"] is not None and not self.has_recordings
 
     def values(self, rows: Array) -> Callable[[str], list[Any]]:
         if not self.formatted:
@@ -51,6 +63,8 @@ class HuggingFaceSource(ArrowSource):
         return lambda name: [sample[name] for sample in samples]
 
     def samples(self, rows: Array, want: Want) -> list[Any]:
+        if self.has_recordings:
+            return super().samples(rows, want)
         if self.formatted:
             return [snapshot(self.dataset[i]) for i in rows.tolist()]
         return list(self.dataset.__getitems__(rows.tolist()))

@@ -1,0 +1,1 @@
+"""Decoding frames of videos, by PyAV."""
