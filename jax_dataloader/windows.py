@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,11 @@ import numpy as np
 from ._base.checks import check_int
 from ._base.describing import describe_call
 from ._loader.opener import Opener
-from ._sources.base import Source
+from ._sources.base import Source, Want
 from ._sources.keys import episode_bounds
+from ._sources.offsets import check_offsets, with_offsets
 from ._sources.spans import Episodes
+from ._sources.visits import first_visit
 from ._sources.windows import Windows
 from .chains import DatasetView
 
@@ -30,14 +33,22 @@ class WindowDataset(DatasetView):
     def __init__(
         self,
         data: Any,  # Any indexed dataset
-        length: int,  # Rows in a window
+        length: int | None = None,  # Rows in a window
         *,
         stride: int = 1,  # Rows from the start of one window to the start of the next
         by: Any = None,  # What tells episodes apart: a column's name, a value for each row, or `"__file__"`
         pad: tuple[int, int]
         | None = None,  # How often an episode's first and last rows stand again
+        offsets: Mapping[str, Iterable[int]]
+        | None = None,  # In place of `length`: by field, the rows around each row
     ) -> None:
         self.data = data
+        self._offsets = None if offsets is None else check_offsets(offsets)
+        if offsets is not None and (length, stride, pad) != (None, 1, None):
+            raise ValueError("offsets can't be combined with length, stride or pad. Omit those.")
+        length = 1 if offsets is not None else length
+        if length is None:
+            raise TypeError("WindowDataset needs a length, or offsets.")
         self.length = check_int("length", length)
         self.stride = check_int("stride", stride)
         if pad is not None and not (
@@ -59,7 +70,10 @@ class WindowDataset(DatasetView):
                 f"{length}, and give no rows. To keep them, pass pad=.",
                 stacklevel=2,
             )
-        if pad is not None and len(self):
+        if self._offsets and source.size:
+            first = np.arange(1)
+            self._first_row = source.reader(Want("samples"))(first, first_visit(first))[0]
+        if (pad is not None or self._offsets) and len(self):
             self[0]  # refuses now rows that are no dicts
 
     def _episodes(self, source: Source) -> Episodes:
@@ -72,8 +86,13 @@ class WindowDataset(DatasetView):
         return Episodes(bounds, self.length, self.stride, self._pad)
 
     def _describe(self) -> str:
+        if self._offsets:
+            return describe_call("WindowDataset", self.data, offsets=list(self._offsets))
         return describe_call("WindowDataset", self.data, self.length)
 
     def _open(self, opener: Opener) -> Source:
         source = opener.source(self.data, "WindowDataset")
-        return Windows(source, self._episodes(source))
+        episodes = self._episodes(source)
+        if self._offsets and source.size:
+            return with_offsets(source, episodes.bounds, self._offsets, self._first_row)
+        return Windows(source, episodes)

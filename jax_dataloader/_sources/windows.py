@@ -36,7 +36,27 @@ from jax_dataloader._sources.views import Selected
 _COPIED_BYTES = 4096  # larger windows share their rows until they are read, as they overlap
 
 
-def _regroup(leaf: object, path: Path, count: int, length: int) -> Any:
+class SlidingRows:
+    "Decodes the rows from `start` to `stop` in turn, and holds those that windows still need."
+
+    def __init__(self, chunks: Chunks, start: int, stop: int, size: int) -> None:
+        self.pieces = chunks.span(start, stop, size)
+        self.start = self.end = start  # of the rows that are held
+        self.held: deque[Source] = deque()
+
+    def covering(self, first: int, last: int) -> Source:
+        "The rows from `self.start` on."
+        held = self.held
+        while self.end <= last or self.start + held[0].size <= first:
+            if held and self.start + held[0].size <= first:
+                self.start += held.popleft().size
+            else:
+                held.append(Selected(*next(self.pieces)))
+                self.end += held[-1].size
+        return Joined(list(held))
+
+
+def regroup(leaf: object, path: Path, count: int, length: int) -> Any:
     if isinstance(leaf, Ragged):
         leaf = regular(leaf)
     if isinstance(leaf, Ragged):
@@ -106,9 +126,7 @@ class Windows(Source):
                 columns = {k: x.reshape(count, length, *x.shape[1:]) for k, x in columns.items()}
                 form: Form = "columns" if want.form == "batch" else want.form
             else:
-                columns = tree_map(
-                    partial(_regroup, count=count, length=length), transpose(columns)
-                )
+                columns = tree_map(partial(regroup, count=count, length=length), transpose(columns))
                 form = want.form
             return convert(columns if is_pad is None else _with_mask(columns, is_pad), form)
 
@@ -146,18 +164,11 @@ class Windows(Source):
     def _scan(self, inner: Chunks, first: int, stop: int, size: int) -> Iterator[Piece]:
         ends = self.spans.locate(np.array([first, stop - 1]))[0]
         stride = cast(Episodes, self.spans).stride
-        start = end = int(ends[0, 0])  # the inner rows that are held
-        pieces = inner.span(start, int(ends[1, -1]) + 1, size * stride)
-        held = deque[Source]()
+        held = SlidingRows(inner, int(ends[0, 0]), int(ends[1, -1]) + 1, size * stride)
         for window in range(first, stop, size):
             within, is_pad = self.spans.locate(np.arange(window, min(window + size, stop)))
-            while end <= within[-1, -1] or start + held[0].size <= within[0, 0]:
-                if held and start + held[0].size <= within[0, 0]:
-                    start += held.popleft().size
-                else:
-                    held.append(Selected(*next(pieces)))
-                    end += held[-1].size
-            windows = Windows(Joined(list(held)), ListedSpans(within - start, is_pad))
+            rows = held.covering(int(within[0, 0]), int(within[-1, -1]))
+            windows = Windows(rows, ListedSpans(within - held.start, is_pad))
             # A read that runs code, or may fail, must wait for the workers.
             if windows.traits.pure and windows.row_bytes <= _COPIED_BYTES:
                 columns = windows.reader(Want("columns"))(np.arange(windows.size), None)
