@@ -1,0 +1,224 @@
+"""Rows with offsets, and LeRobot's folders."""
+
+import json
+import shutil
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import jax_dataloader as jdl
+from examples.robot_folder import made, write_folder, write_video
+from tests.media.files import all_frames, panning
+from tests.pictures import encoded
+from tests.support import assert_same_tree, first, saved, whole
+
+LENGTHS = [7, 1, 12]
+EPISODE = np.arange(3).repeat(LENGTHS)
+ACTION = np.arange(40, dtype=np.float32).reshape(20, 2)
+TOP = "observation.images.top"
+
+
+def around(steps):
+    """LeRobot's rule: each row's neighbours, clamped to its episode, and which were clamped."""
+    spans = [np.flatnonzero(episode == EPISODE)[[0, -1]] for episode in EPISODE]
+    wanted = np.arange(20)[:, None] + steps
+    rows = np.array([np.clip(each, *span) for each, span in zip(wanted, spans)])
+    return rows, rows != wanted
+
+
+@pytest.mark.parametrize("kind", ["arrays", "rows", "parquet"])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_offsets(kind, shuffle, backend, tmp_path):
+    data = {"n": np.arange(20), "action": ACTION, "x": np.arange(20) / 2, "episode": EPISODE}
+    rows = [{name: column[i] for name, column in data.items()} for i in range(20)]
+    pq.write_table(pa.table({**data, "action": list(ACTION)}), tmp_path / "a.parquet", 3)
+    source = {"arrays": data, "rows": rows, "parquet": jdl.FileDataset(tmp_path)}[kind]
+    windows = jdl.WindowDataset(source, offsets={"action": range(5), "x": [-3, 0]}, by="episode")
+    batch = whole(windows, backend, shuffle=shuffle)
+    (ahead, ahead_pad), (back, back_pad) = around(range(5)), around([-3, 0])
+    expected = data | {"action": ACTION[ahead], "x": back / 2}
+    expected |= {"action_is_pad": ahead_pad, "x_is_pad": back_pad}
+    assert sorted(batch["n"]) == list(range(20))
+    assert_same_tree(batch, {name: column[batch["n"]] for name, column in expected.items()})
+
+
+def test_only_the_rows_that_a_field_needs_are_mapped():
+    seen = []
+    data = jdl.as_dataset({"image": np.arange(100), "action": np.arange(100)})
+    mapped = data.map(lambda image: seen.append(int(image)) or image, field="image")
+    windows = jdl.WindowDataset(mapped, offsets={"action": range(50), "image": [-1, 0]})
+    windows[0], seen.clear()
+    assert windows[10]["action"].tolist() == list(range(10, 60)) and set(seen) <= {0, 9, 10}
+    with pytest.raises(ValueError, match="offsets"):
+        jdl.WindowDataset(data, 4, offsets={"action": [0]})
+
+
+def layout_3(root, codec="libsvtav1"):
+    write_folder(root, LENGTHS, {"action": ACTION}, {TOP: panning(20)}, codec)
+    return all_frames((root / f"videos/{TOP}/chunk-000/file-000.mp4").read_bytes())
+
+
+def layout_2(root, lengths=LENGTHS, as_images=False):
+    """A file for each episode, in chunks of two episodes."""
+    features = {"action": {"dtype": "float32", "shape": [2]}}
+    features["timestamp"] = {"dtype": "float32", "shape": [1]}
+    for name in ("frame_index", "episode_index", "index", "task_index"):
+        features[name] = {"dtype": "int64", "shape": [1]}
+    features[TOP] = {"dtype": "image" if as_images else "video", "shape": [64, 96, 3]}
+    info = {"codebase_version": "v2.1", "fps": 30, "chunks_size": 2, "features": features}
+    name = "episode_{episode_index:06d}"
+    info["data_path"] = "data/chunk-{episode_chunk:03d}/" + name + ".parquet"
+    info["video_path"] = "videos/chunk-{episode_chunk:03d}/{video_key}/" + name + ".mp4"
+    made(root / "meta/info.json").write_text(json.dumps(info))
+    lines = {
+        "episodes": [],
+        "episodes_stats": [],
+        "tasks": [{"task_index": 0, "task": "Reach the square."}],
+    }
+    frames = []
+    for episode, (length, end) in enumerate(zip(lengths, np.cumsum(lengths))):
+        place = {"episode_chunk": episode // 2, "episode_index": episode, "video_key": TOP}
+        index = np.arange(end - length, end)
+        action = ACTION[index % 20]
+        pictures = [panning(20)[i % 20] for i in index]
+        table = {"action": list(action), "timestamp": np.float32(np.arange(length) / 30)}
+        table |= {"frame_index": np.arange(length), "episode_index": [episode] * length}
+        table |= {"index": index, "task_index": [0] * length}
+        if as_images:
+            table[TOP] = [{"bytes": encoded(each, "PNG"), "path": "a.png"} for each in pictures]
+        else:
+            write_video(path := root / info["video_path"].format(**place), pictures)
+            pictures = all_frames(path.read_bytes())
+        frames += list(pictures)
+        pq.write_table(pa.table(table), made(root / info["data_path"].format(**place)))
+        stats = {key: getattr(action, key)(0).tolist() for key in ("min", "max", "mean", "std")}
+        lines["episodes"].append({"episode_index": episode, "length": length})
+        lines["episodes_stats"].append(
+            {"episode_index": episode, "stats": {"action": stats | {"count": [length]}}}
+        )
+    for name, records in lines.items():
+        (root / f"meta/{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return np.stack(frames)
+
+
+LAYOUTS = {"3.0": layout_3, "2.1": layout_2, "images": lambda at: layout_2(at, as_images=True)}
+
+
+@pytest.fixture(scope="module", params=LAYOUTS)
+def robot(request, tmp_path_factory):
+    root = tmp_path_factory.mktemp("robot")
+    return root, LAYOUTS[request.param](root)
+
+
+def test_rows(robot, backend):
+    root, frames = robot
+    steps = jdl.LeRobotDataset(root)
+    batch = whole(steps, backend, shuffle=True, num_workers=2)
+    index = batch["index"]
+    frame = np.concatenate([np.arange(length) for length in LENGTHS])[index]
+    expected = {"action": ACTION[index], "timestamp": np.float32(frame / 30), "frame_index": frame}
+    expected |= {"episode_index": EPISODE[index], "index": index, "task_index": np.zeros(20, int)}
+    assert_same_tree(batch, expected | {TOP: frames[index], "task": ["Reach the square."] * 20})
+    assert sorted(index) == list(range(20)) != index.tolist() and steps.fps == 30
+    np.testing.assert_allclose(steps.stats["action"]["std"], ACTION.std(0), rtol=1e-6)
+    assert_same_tree(steps[8][TOP], frames[8])
+
+
+def test_offsets_episodes_and_columns(robot, backend):
+    root, frames = robot
+    offsets = {"action": range(4), TOP: [-5, -1, 0]}
+    steps = jdl.LeRobotDataset(root, offsets=offsets, episodes=[2, 1], columns=["action", TOP])
+    (ahead, ahead_pad), (back, back_pad) = around(offsets["action"]), around(offsets[TOP])
+    expected = {"action": ACTION[ahead], TOP: frames[back]}
+    expected |= {"action_is_pad": ahead_pad, f"{TOP}_is_pad": back_pad}
+    assert_same_tree(whole(steps, backend), {name: rows[7:] for name, rows in expected.items()})
+
+
+def test_resume_on_another_number_of_hosts(robot):
+    steps = jdl.LeRobotDataset(robot[0], crop=jdl.vision.RandomResizedCrop(8))
+    steps = steps.select_columns([TOP, "index"])
+    unbroken = list(jdl.DataLoader(steps, batch_size=4, shuffle=True))
+    before = jdl.DataLoader(steps, batch_size=4, shuffle=True)
+    first(before, 2)
+    parts = []
+    for host in range(2):
+        after = jdl.DataLoader(steps, batch_size=2, shuffle=True, num_shards=2, shard_index=host)
+        after.load_state_dict(saved(before))
+        parts.append(list(after))
+    joined = [{name: np.concatenate([a[name], b[name]]) for name in a} for a, b in zip(*parts)]
+    assert_same_tree(joined, unbroken[2:])
+
+
+def test_keys_with_dots_stay_whole(backend):
+    state = "observation.state"
+    rows = [{state: np.ones(n), "in": {"a.b": n, "c": 0}} for n in (1, 2)]
+    selected = jdl.as_dataset(rows).select_columns(state, "in.a.b")
+    expected = {state: np.array([[1.0, 0], [1, 1]]), "in": {"a.b": np.array([1, 2])}}
+    for collate in (
+        jdl.PadCollate(),
+        jdl.PadCollate(shapes={state: (2,)}),
+        jdl.FieldCollate({state: jdl.PadCollate()}),
+    ):
+        assert_same_tree(whole(selected, backend, collate_fn=collate), expected)
+
+
+def test_split_and_save(robot, tmp_path):
+    steps = jdl.LeRobotDataset(robot[0], crop=jdl.vision.Resize((16, 24)))
+    train, test = jdl.random_split(steps, [0.5, 0.5], generator=1, by="episode_index")
+    episodes = [set(whole(part)["episode_index"].tolist()) for part in (train, test)]
+    assert episodes[0].isdisjoint(episodes[1]) and len(train) + len(test) == 20
+    steps.save(tmp_path / "small")
+    offsets = {"action": range(4)}
+    again = jdl.WindowDataset(
+        jdl.FileDataset(tmp_path / "small"), offsets=offsets, by="episode_index"
+    )
+    direct = jdl.LeRobotDataset(robot[0], crop=jdl.vision.Resize((16, 24)), offsets=offsets)
+    assert_same_tree(whole(again), whole(direct))
+
+
+@pytest.mark.slow
+def test_from_an_object_store_with_a_cache(tmp_path):
+    import s3fs
+
+    from tests.object_store import options_for, s3_server
+
+    (tmp_path / "server").mkdir()
+    with s3_server(tmp_path / "server") as port:
+        for name, write in LAYOUTS.items():
+            frames = write(tmp_path / name)
+            s3fs.S3FileSystem(**options_for(port)).put(f"{tmp_path}/{name}/", f"data/{name}/", True)
+            options = {"storage_options": options_for(port), "cache": tmp_path / "cache"}
+            steps = jdl.LeRobotDataset(f"s3://data/{name}", **options)
+            batch = whole(steps, shuffle=True, num_workers=2)
+            assert_same_tree(batch[TOP], frames[batch["index"]])
+    assert sum(file.stat().st_size for file in (tmp_path / "cache").rglob("*")) > 20_000
+
+
+def test_open_files_are_bounded(tmp_path):
+    layout_2(tmp_path, [1] * 80)
+    before = psutil.Process().num_fds()
+    for _ in jdl.DataLoader(jdl.LeRobotDataset(tmp_path), batch_size=8):
+        assert psutil.Process().num_fds() <= before + 36
+
+
+def test_faults(tmp_path):
+    frames = layout_2(tmp_path)
+    path = tmp_path / f"videos/chunk-001/{TOP}/episode_000002.mp4"
+    shutil.copy(tmp_path / f"videos/chunk-000/{TOP}/episode_000000.mp4", path)
+    with pytest.raises(ValueError, match="no frame within 0.0001 s of 0.2333") as caught:
+        whole(jdl.LeRobotDataset(tmp_path))
+    assert "episode_000002.mp4" in str(caught.value)
+    path.write_bytes(path.read_bytes()[:900])
+    with pytest.warns(UserWarning, match="episode_000002.mp4"):
+        assert_same_tree(whole(jdl.LeRobotDataset(tmp_path), on_error="skip")[TOP], frames[:8])
+    path.unlink()
+    with pytest.raises(FileNotFoundError, match="episode_000002.mp4"):
+        jdl.LeRobotDataset(tmp_path)
+    assert_same_tree(whole(jdl.LeRobotDataset(tmp_path, columns=["action"])), {"action": ACTION})
+    with pytest.raises(ValueError, match="no feature 'actions'"):
+        jdl.LeRobotDataset(tmp_path, columns=["actions"])
+    with pytest.raises(FileNotFoundError, match="no meta/info.json"):
+        jdl.LeRobotDataset(tmp_path / "data")
