@@ -1,0 +1,1 @@
+"""What `show` draws with. Importing it imports matplotlib."""
