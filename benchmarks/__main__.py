@@ -8,10 +8,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import episodes, files, images, prepared, report, scaling, workloads
+from benchmarks import episodes, files, images, media, prepared, report, scaling, workloads
 from benchmarks.timing import race
 
-SUITES = workloads.ALL | files.ALL | images.ALL | prepared.ALL | episodes.ALL | scaling.ALL
+MODULES = workloads, files, images, media, prepared, episodes, scaling
+SUITES = {name: make for module in MODULES for name, make in module.ALL.items()}
 
 HF_HOME = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 
