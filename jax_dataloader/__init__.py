@@ -18,9 +18,11 @@ Modules:
 - `jax_dataloader._codecs.images.resample`: Antialiased resizing from OpenCV's vectorised kernels, none of which holds the GIL.
 - `jax_dataloader._codecs.images.turbo`: Decode one region of a JPEG, at a reduced scale, without the GIL.
 - `jax_dataloader._codecs.records.example`: Records of `tf.train.Example`, as a column for each feature.
+- `jax_dataloader._codecs.video.clips`: Decode chosen frames of a video, counted in the order in which they are shown.
 - `jax_dataloader._columns.columns`: A batch between reading and collating.
 - `jax_dataloader._columns.gather`: `array[rows]`, as fast as the memory allows.
 - `jax_dataloader._columns.joining`: Pick rows from columns, and lay the columns of several datasets end to end.
+- `jax_dataloader._datasets.lerobot`: Read the folders of LeRobot, in the layouts 2.1 and 3.0.
 - `jax_dataloader._formats.format`: The interface of a file format, and the format of a user's `read` function.
 - `jax_dataloader._formats.ipc`: Read the record batches of Arrow's file format, and of its stream format, which Hugging Face saves.
 - `jax_dataloader._formats.json_array`: Cut one long JSON array into its elements, without holding it.
@@ -50,6 +52,7 @@ Modules:
 - `jax_dataloader._sources.detect`: Which source reads a dataset?
 - `jax_dataloader._sources.foreign`: Read pandas, polars, Arrow, h5py, Zarr, xarray and SciPy columns a batch at a time.
 - `jax_dataloader._sources.held`: Sources for rows that a stream has given, or that were decoded ahead of use.
+- `jax_dataloader._sources.offsets`: Each row, with some of its fields taken from the rows around it.
 - `jax_dataloader._steps.buckets.windows`: Cut a stream of measured rows into batches, a window of about 2,000 rows at a time.
 - `jax_dataloader._steps.filter`: Steps whose work on each block runs on the workers, and may drop rows.
 - `jax_dataloader._steps.flat_map`: Any number of rows for each row.
@@ -83,24 +86,30 @@ from .mixing import MixedDataset
 from .padding import PadCollate, Padded
 from .random import Config, Generator, get_config, get_rng, manual_seed
 from .samplers import BucketBatchSampler, BudgetBatchSampler, PoissonBatchSampler, WeightedSampler
+from .showing import show
 from .subsets import ConcatDataset, Subset, random_split
 from .text import CausalLMCollate, PackedDataset, sequence_lengths
 from .utils import asnumpy
 from .windows import WindowDataset
 
 if TYPE_CHECKING:
-    from . import vision
+    from . import audio, video, vision
     from .files import FileDataset
     from .records import ParseExample, TFDSDataset
+    from .robots import LeRobotDataset
     from .tokens import TokenDataset
 
 # These load the whole file layer, so they wait for their first use.
 _LATER = {
     "FileDataset": "files",
+    "LeRobotDataset": "robots",
     "ParseExample": "records",
     "TFDSDataset": "records",
     "TokenDataset": "tokens",
 }
+
+# The exporter lists every module there, the private ones too.
+__doc__ = (__doc__ or "").partition("\n\nModules:")[0]
 
 __all__ = [
     "ArrayDataset",
@@ -118,6 +127,7 @@ __all__ = [
     "FileDataset",
     "Generator",
     "JAXDataset",
+    "LeRobotDataset",
     "MixedDataset",
     "PackedDataset",
     "PadCollate",
@@ -131,6 +141,7 @@ __all__ = [
     "WindowDataset",
     "as_dataset",
     "asnumpy",
+    "audio",
     "core",
     "datasets",
     "default_collate",
@@ -145,7 +156,9 @@ __all__ = [
     "on_tensors",
     "random_split",
     "sequence_lengths",
+    "show",
     "utils",
+    "video",
     "vision",
 ]
 
@@ -157,7 +170,7 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> object:
     if name in _LATER:
         return getattr(import_module(f".{_LATER[name]}", __name__), name)
-    if name in ("vision", *_LATER.values()):
+    if name in ("audio", "video", "vision", *_LATER.values()):
         return import_module(f".{name}", __name__)
     if name == "__version__":
         from importlib.metadata import version

@@ -39,7 +39,7 @@ def test_the_api_page_lists_every_public_name():
     public = {name for name in jdl.__all__ if not inspect.ismodule(getattr(jdl, name))}
     inner = {
         f"{module}.{name}"
-        for module in ("loaders", "vision")
+        for module in ("loaders", "vision", "audio", "video")
         for name in getattr(jdl, module).__all__
     }
     assert listed == public | inner

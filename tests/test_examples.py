@@ -199,3 +199,26 @@ def test_pretraining_is_killed_on_two_hosts_and_resumed_on_one(tmp_path):
     after = sums(python(*command))
     assert list(before) == ["4"] and "4" not in after and len(after) >= 3
     assert {**before, **after}.items() <= unbroken.items() and "20" in after
+
+
+def test_segmentation(run):
+    from examples import segmentation
+
+    output = run(segmentation)
+    assert min(figure(name, output) for name in segmentation.CLASSES) > 0.9
+
+
+def test_speech_of_mixed_rates_has_one_pitch(run):
+    from examples import speech
+
+    output = run(speech)
+    found = dict(re.findall(r"\(80, (\d+)\): (\d+)", output))
+    assert set(found) <= {"400", "800", "1600", "3000"} and sum(map(int, found.values())) == 64
+    assert "Loudest mel bands: [11]" in output
+
+
+def test_robot_policy(run):
+    from examples import robot_policy
+
+    output = run(robot_policy)
+    assert figure("after", output) < figure("before", output) / 10
