@@ -8,10 +8,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import episodes, files, images, media, prepared, report, scaling, workloads
+from benchmarks import corpora, episodes, files, images, media, prepared, report, scaling, workloads
+from benchmarks.targets import scorecard
 from benchmarks.timing import race
 
-MODULES = workloads, files, images, media, prepared, episodes, scaling
+MODULES = workloads, files, corpora, images, media, prepared, episodes, scaling
 SUITES = {name: make for module in MODULES for name, make in module.ALL.items()}
 
 HF_HOME = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
@@ -23,10 +24,8 @@ def run_apart(name: str, rounds: int) -> dict[str, list[float]]:
     with tempfile.NamedTemporaryFile() as file, tempfile.TemporaryDirectory() as folder:
         options = [f"--rounds={rounds}", f"--into={file.name}"]
         command = [sys.executable, "-m", "benchmarks", name, *options]
-        cache = {
-            "XDG_CACHE_HOME": folder,
-            "HF_HOME": HF_HOME,
-        }  # row counts of files that won't last
+        # Keeps the row counts of these temporary files out of the user's cache.
+        cache = {"XDG_CACHE_HOME": folder, "HF_HOME": HF_HOME}
         # Only with oneDNN's allocator does tf.data reuse large buffers. It is on by default on few CPUs.
         env = {**os.environ, **cache, "TF_ENABLE_ONEDNN_OPTS": "1"}
         done = subprocess.run(command, capture_output=True, text=True, env=env)
@@ -42,10 +41,18 @@ def main() -> None:
     parser.add_argument(
         "--publish", action="store_true", help="renew these workloads' figures in the manual"
     )
+    parser.add_argument(
+        "--stored", action="store_true", help="run nothing, and print the published figures"
+    )
     parser.add_argument("--into", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.names) - set(SUITES):
         parser.error(f"no such workload: {sorted(unknown)}")
+
+    if args.stored:
+        published = report.stored_rates()
+        print(scorecard({name: published[name] for name in args.names or SUITES}))
+        return
 
     if args.into:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
@@ -58,8 +65,10 @@ def main() -> None:
     for name in args.names or SUITES:
         results[name] = run_apart(name, args.rounds)
         if args.publish:
-            report.publish(name, results[name], list(SUITES))
-    print(report.tables(results))
+            report.store(name, results[name])
+    print(scorecard(results))
+    if args.publish:
+        report.write_manual()
 
 
 if __name__ == "__main__":

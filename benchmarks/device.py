@@ -1,8 +1,11 @@
-"""On a GPU: how long a jitted step of 20 ms waits for images, and how fast they reach the device beside torch."""
+"""On a GPU: how long a step of 20 ms waits for images, and how fast arrays and JPEGs reach the device."""
 
 import argparse
+import os
+import tempfile
 from collections.abc import Callable, Iterable
 from itertools import chain, islice, repeat
+from pathlib import Path
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -12,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_dataloader as jdl
+from benchmarks.images import CROP, write_photographs
 
 
 @jax.jit
@@ -59,6 +63,20 @@ def transfer_rates(data: Any, placed: Any, platform: str, steps: int) -> None:
         print(f"{name:22} {rate:9,.0f} images a second")
 
 
+def decoding_rates(platform: str, steps: int) -> None:
+    """The imagenet workload, placed on the device, by the kind and number of workers."""
+    cores = os.cpu_count() or 1
+    with tempfile.TemporaryDirectory() as folder:
+        write_photographs(Path(folder), 375, 500, 512)
+        crops = jdl.vision.ImageFolder(folder).map(CROP, field="image").repeat()
+        for kind, count in [("thread", 1), ("thread", 4), ("thread", cores), ("process", cores)]:
+            workers = {"worker_type": kind, "num_workers": count}
+            with jdl.DataLoader(crops, "jax", 256, True, device=platform, **workers) as loader:
+                pairs = ((batch["image"], batch["label"]) for batch in loader)
+                rate = images_per_second(pairs, jax.block_until_ready, max(1, steps * count // 16))
+            print(f"{f'JPEGs, {kind} x {count}':22} {rate:9,.0f} images a second")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.device", description=__doc__)
     parser.add_argument("--platform", default="gpu", help="cpu only shows that the script runs")
@@ -70,9 +88,13 @@ def main() -> None:
     repeats = 10
     for _ in range(4):
         repeats = max(1, round(repeats * 0.02 / seconds_per_step(repeat(resident), repeats, 5)))
+    endless = jdl.DataLoader(
+        jdl.as_dataset(data).repeat(), batch_size=256, shuffle=True, device=args.platform
+    )
     feeds = {
         "already on the device": lambda: repeat(resident),
-        "device=": lambda: chain.from_iterable(repeat(placed)),
+        "device=": lambda: endless,
+        "device=, epochs of 8": lambda: chain.from_iterable(repeat(placed)),
         "jax.device_put": lambda: map(jax.device_put, chain.from_iterable(repeat(on_host))),
     }
     rounds = [
@@ -82,6 +104,7 @@ def main() -> None:
     for name, seconds in zip(feeds, times):
         print(f"{name:22} {1e3 * seconds:6.2f} ms a step, {1 - times[0] / seconds:6.1%} waiting")
     transfer_rates(data, placed, args.platform, args.steps)
+    decoding_rates(args.platform, args.steps)
 
 
 if __name__ == "__main__":

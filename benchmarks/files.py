@@ -66,6 +66,9 @@ def parquet(column: Any, batch_size: int, padded: bool, folder: Path) -> Race:
     contenders = {
         "floor": partial(decode_only, files, batch_size),
         **ours(jdl.FileDataset(files), batch_size, **options),
+        "jdl jax, select_columns": jdl.DataLoader(
+            jdl.FileDataset(files).select_columns(y="x"), "jax", batch_size, True, True, **options
+        ).__iter__,
         "Hugging Face streaming": lambda: (
             pad(b["x"]) if padded else b["x"] for b in stream.iter(batch_size, True)
         ),
@@ -112,16 +115,23 @@ def packed(documents: Any) -> Iterator[np.ndarray]:
             del tokens[:8192]
 
 
-def tokenized(folder: Path) -> tuple[Any, list[str], Any, Any]:
-    """The documents that are long enough, as tokens; their files; and the chain's two functions."""
+def write_documents(folder: Path) -> list[str]:
     import fsspec
-    from transformers import AutoTokenizer
 
-    tokenizer, texts = AutoTokenizer.from_pretrained("openai-community/gpt2"), standard_library()
+    texts = standard_library()
     files = [str(folder / f"{i:02}.jsonl.zst") for i in range(32)]
     for i, path in enumerate(files):
         with fsspec.open(path, "wt", compression="zstd") as file:
             file.writelines(json.dumps({"text": each}) + "\n" for each in texts[i::32])
+    return files
+
+
+def tokenized(folder: Path) -> tuple[Any, list[str], Any, Any]:
+    """The documents that are long enough, as tokens; their files; and the chain's two functions."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    files = write_documents(folder)
 
     def tokenize(batch: dict[str, Any]) -> dict[str, Any]:
         return {

@@ -41,6 +41,13 @@ def arrays(shape: tuple[int, ...], dtype: str, batch_size: int, _: Path) -> Race
             True,
             True,
         ).__iter__,
+        "jdl jax, select_columns": jdl.DataLoader(
+            jdl.as_dataset(dict(zip("xy", data))).select_columns("x", label="y"),
+            "jax",
+            batch_size,
+            True,
+            True,
+        ).__iter__,
         "jax-dataloader 0.1.4": peers.previous_package(data, batch_size),
         "torch": peers.torch_loader(data, batch_size),
         "tf.data": peers.tf_data(data, batch_size, prefetch=False),

@@ -1,0 +1,120 @@
+"""Workloads of large corpora: CSV, files that aren't counted, and buckets on lanes."""
+
+import atexit
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import cache, partial
+from itertools import islice, repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+import jax_dataloader as jdl
+from benchmarks.files import BUFFER, standard_library, write_documents
+from benchmarks.timing import CUT_AFTER, Race, Timed
+from benchmarks.workloads import ours, rng
+
+BOUNDARIES = [32, 64, 96, 128, 192, 288, 512]
+LANES = 16
+
+
+def csv(folder: Path) -> Race:
+    import datasets
+
+    files = [str(folder / f"{i}.csv") for i in range(8)]
+    for path in files:
+        floats = {f"f{i}": rng.random(250_000).round(4) for i in range(13)}
+        integers = {f"i{i}": rng.integers(0, 100_000, 250_000) for i in range(26)}
+        pyarrow.csv.write_csv(pa.table(floats | integers), path)
+
+    def parse_only() -> Iterator[None]:
+        rows = sum(len(block) for path in files for block in pyarrow.csv.open_csv(path))
+        return repeat(None, rows // 1024)
+
+    stream = datasets.IterableDataset.from_csv(files).with_format("numpy")
+    stream = stream.shuffle(buffer_size=BUFFER)
+    contenders = {
+        "floor": parse_only,
+        **ours(jdl.FileDataset(files), 1024, shuffle_buffer=BUFFER),
+        "Hugging Face streaming": partial(stream.iter, 1024, True),
+    }
+    return Race(1024, contenders, cut_after=10)
+
+
+def uncounted(folder: Path) -> Race:
+    files = write_documents(folder)
+
+    def epoch(count: bool) -> Any:
+        dataset = jdl.FileDataset(files, count=count)
+        return jdl.DataLoader(dataset, "jax", 64, True, True, shuffle_buffer=BUFFER).__iter__
+
+    return Race(64, {"counted": epoch(True), "count=False": epoch(False)}, turn=CUT_AFTER)
+
+
+def first_batch(folder: Path) -> Race:
+    """Not rates: the bytes in the store, and those that one host fetches, with the listing."""
+    import s3fs
+
+    from tests.object_store import Proxy, options_for, s3_server
+
+    servers = ExitStack()
+    atexit.register(servers.close)
+    port = servers.enter_context(s3_server(folder))
+    lines = "".join(json.dumps({"text": each}) + "\n" for each in standard_library()[:200])
+    content = pa.compress(lines.encode(), "zstd", asbytes=True)
+    files = {f"data/web/{i:05}.jsonl.zst": content for i in range(30_000)}
+    s3fs.S3FileSystem(**options_for(port)).pipe(files, batch_size=16)
+
+    @cache
+    def fetched() -> float:
+        proxy = Proxy(port)
+        options = options_for(proxy.port)
+        web = jdl.FileDataset("s3://data/web", count=False, storage_options=options)
+        shard = {"num_shards": 64, "shard_index": 0}
+        with jdl.DataLoader(web.repeat(), batch_size=8, shuffle=True, **shard) as loader:
+            next(loader)
+        return proxy.sent
+
+    total = len(files) * len(content)
+    return Race(1, {"bytes stored": Timed(lambda: total), "bytes fetched": Timed(fetched)}, turn=0)
+
+
+def buckets(_: Path) -> Race:
+    """Not rates: the share of the batches' cells that hold tokens."""
+    sources = [
+        rng.lognormal(np.log(median), 0.7, 50_000).clip(1, 512).astype(int) for median in (80, 140)
+    ]
+    lengths = np.concatenate(sources)
+
+    def rows(lengths: np.ndarray) -> Any:
+        return jdl.as_dataset([{"tokens": np.ones(length, np.int8)} for length in lengths])
+
+    def real_share(dataset: Any, by: Any, boundaries: list[int], **options: Any) -> Timed:
+        sampler = jdl.BucketBatchSampler(by, max_tokens=LANES * 4096, boundaries=boundaries)
+        pad = jdl.PadCollate(buckets=boundaries)
+        loader = jdl.DataLoader(
+            dataset, batch_sampler=sampler, collate_fn=pad, pad_batches=True, **options
+        )
+
+        @cache
+        def share() -> float:
+            batches = list(islice(loader, 1000))
+            real = sum(int(batch.data["tokens"][batch.mask].sum()) for batch in batches)
+            return real / sum(batch.data["tokens"].size for batch in batches)
+
+        return Timed(share)
+
+    mixture = jdl.MixedDataset([rows(each) for each in sources], [1, 1])
+    contenders = {
+        "lanes": real_share(mixture, "tokens", BOUNDARIES, num_lanes=LANES),
+        "known lengths": real_share(rows(lengths), lengths, BOUNDARIES),
+        "one width": real_share(rows(lengths), lengths, BOUNDARIES[-1:]),
+    }
+    return Race(1, contenders, turn=0)
+
+
+ALL = {"csv": csv, "uncounted": uncounted, "first-batch": first_batch, "buckets": buckets}
