@@ -42,7 +42,7 @@ def csv(folder: Path) -> Race:
         **ours(jdl.FileDataset(files), 1024, shuffle_buffer=BUFFER),
         "Hugging Face streaming": partial(stream.iter, 1024, True),
     }
-    return Race(1024, contenders, cut_after=10)
+    return Race(1024, contenders, cut_after=4)
 
 
 def uncounted(folder: Path) -> Race:

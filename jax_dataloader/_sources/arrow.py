@@ -28,6 +28,8 @@ from jax_dataloader._sources.traits import Traits
 if TYPE_CHECKING:
     import pyarrow as pa
 
+_SMALL_CHUNK = 32 << 10  # bytes of one column
+
 
 def _make_exact(node: dict[str, Any], path: Path, exact: frozenset[str], values: Any) -> None:
     for key, field in node.items():
@@ -186,6 +188,16 @@ class ArrowSource(ColumnSource):
         )
 
 
+def _has_small_chunks(table: pa.Table) -> bool:
+    "Whether to copy the chunks into one is cheaper than to prepare each for reading."
+    import pyarrow as pa
+
+    # Joining the chunks of nested and dictionary columns can overflow their offsets or codes.
+    is_flat = all(pa.types.is_primitive(kind) or kind == pa.string() for kind in table.schema.types)
+    chunks = sum(column.num_chunks for column in table.columns)
+    return is_flat and bool(table.get_total_buffer_size() < _SMALL_CHUNK * chunks)
+
+
 class Table(ArrowSource, Held):
     """A table that a stream has given, or that was decoded from a file. Unless `nullable` is known,
     a field is a list in just the batches where it has a null."""
@@ -231,6 +243,8 @@ class Table(ArrowSource, Held):
         import pyarrow as pa
 
         table = pa.concat_tables([each.table for each in alike], promote_options="permissive")
+        if _has_small_chunks(table):
+            table = table.combine_chunks()
         return Table(table, self.decoders, self.known)
 
     def extract(self, rows: Array) -> Piece:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
@@ -84,6 +85,7 @@ def type_of(name: str, censuses: Sequence[tuple[str, Census]]) -> str:
     return "int64" if counts.keys() == {"int64"} else "float64"
 
 
+@cache
 def arrow_type(kind: str) -> pa.DataType:
     import pyarrow as pa
 
