@@ -69,6 +69,26 @@ def test_what_is_ambiguous_names_the_file_the_line_and_the_option(tmp_path, text
         read(tmp_path, text)
 
 
+@pytest.mark.parametrize("count", [True, False])
+def test_a_space_after_each_delimiter_is_no_part_of_the_text(tmp_path, count):
+    assert read(tmp_path, "age, job\n39, clerk\n", count=count)["job"] == ["clerk"]
+    assert read(tmp_path, "39, clerk\n", count=count, names=["age", "job"])["job"] == ["clerk"]
+    assert read(tmp_path, "id,token\n1, the\n", count=count)["token"] == [" the"]
+
+
+def test_a_buffer_of_small_chunks_is_read_as_one(tmp_path, monkeypatch):
+    from jax_dataloader._sources import arrow
+
+    build, counts = arrow.build_reader, []
+    monkeypatch.setattr(
+        arrow, "build_reader", lambda chunks, *a: counts.append(len(chunks)) or build(chunks, *a)
+    )
+    pd.DataFrame({"n": range(50_000)}).to_csv(tmp_path / "a.csv", index=False)
+    batches = list(jdl.DataLoader(jdl.FileDataset(tmp_path), batch_size=1000, shuffle=True))
+    assert sorted(np.concatenate([batch["n"] for batch in batches])) == list(range(50_000))
+    assert set(counts) == {1}
+
+
 def test_tsv_has_no_quoting_unless_asked(tmp_path):
     text = 'id\ttext\n1\t"So, he said\n2\t"no"\n'
     assert read(tmp_path, text, "a.tsv")["text"] == ['"So, he said', '"no"']

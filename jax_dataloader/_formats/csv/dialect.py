@@ -77,6 +77,7 @@ class Dialect(NamedTuple):
     delimiter: str
     quote: str  # empty for none
     names: list[str]  # as the header has them; some may be empty
+    spaced: bool = False  # a space follows each delimiter, and belongs to no value
 
     def records(self, text: str) -> Iterator[tuple[int, list[str]]]:
         "Each row that isn't blank, after the number of lines before it. This slow way serves errors."
@@ -103,7 +104,7 @@ class Dialect(NamedTuple):
             return "error" if row.text.strip(f" \t{self.delimiter}") else "skip"
 
         places = list(map(str, range(len(self.names))))
-        return arrow.read_csv(
+        table = arrow.read_csv(
             sys.modules["pyarrow"].BufferReader(block),
             arrow.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=places),
             arrow.ParseOptions(
@@ -114,6 +115,15 @@ class Dialect(NamedTuple):
             ),
             arrow.ConvertOptions(column_types=types, include_columns=list(types), **conversion),
         )
+        return _without_leading_spaces(table) if self.spaced else table
+
+
+def _without_leading_spaces(table: pa.Table) -> pa.Table:
+    for place, field in enumerate(table.schema):
+        if field.type == "string":
+            text = import_module("pyarrow.compute").utf8_ltrim(table.column(place), " ")
+            table = table.set_column(place, field, text)
+    return table
 
 
 @cache
@@ -165,9 +175,11 @@ def read_header(text: str, options: CsvOptions, is_tsv: bool) -> tuple[Dialect, 
     delimiter = options.delimiter or _sniffed(lines[first].rstrip(), is_tsv)
     usual_quote = "" if is_tsv and delimiter == "\t" else '"'
     dialect = Dialect(delimiter, usual_quote if options.quote is None else options.quote or "", [])
+    _, cells = next(dialect.records("".join(lines[first:])), (0, []))
+    if len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
+        dialect = dialect._replace(spaced=True)
     if options.names:
         return dialect._replace(names=options.names), first
-    _, cells = next(dialect.records("".join(lines[first:])), (0, []))
     dialect = dialect._replace(names=[cell.strip() for cell in cells])
     following = [] if options.delimiter else [lines[i] for i in filled[1:20]]
     _check_header(dialect, first + 1, following)
