@@ -2,8 +2,6 @@ project:
   type: website
   output-dir: _docs
 
-filters: [source-links.lua]
-
 format:
   html:
     theme: cosmo
@@ -21,37 +19,28 @@ website:
   search: true
   sidebar:
     style: docked
-    collapse-level: 1
+    collapse-level: 2
     contents:
       - index.ipynb
-      - text: "---"
       - core.ipynb
-      - datasets.ipynb
-      - files.ipynb
-      - vision.ipynb
-      - records.ipynb
-      - huggingface.ipynb
-      - streams.ipynb
-      - text: "---"
-      - chains.ipynb
-      - tokens.ipynb
-      - mixing.ipynb
-      - collate.ipynb
-      - ragged.ipynb
-      - random.ipynb
-      - text: "---"
-      - shapes.ipynb
-      - workers.ipynb
-      - resume.ipynb
-      - long_runs.ipynb
-      - privacy.ipynb
-      - diagnose.ipynb
-      - text: "---"
-      - migrating.ipynb
-      - benchmarks.md
-      - section: API
-        href: api.qmd
-        contents: [samplers.ipynb, subsets.ipynb, windows.ipynb, padding.ipynb, text.ipynb, batch.ipynb, utils.ipynb]
-      - section: Backends
-        contents: [backends/jax.ipynb, backends/torch.ipynb, backends/tensorflow.ipynb]
-      - stored.md
+      - show.ipynb
+      - section: Your data
+        contents: [datasets.ipynb, files.ipynb, huggingface.ipynb, records.ipynb, streams.ipynb]
+      - section: Your field
+        contents: [vision.ipynb, tokens.ipynb, text.ipynb, audio.ipynb, video.ipynb, robots.ipynb, windows.ipynb]
+      - section: From rows to batches
+        contents:
+          [chains.ipynb, subsets.ipynb, mixing.ipynb, samplers.ipynb, collate.ipynb, padding.ipynb, ragged.ipynb, random.ipynb]
+      - section: Training
+        contents: [shapes.ipynb, workers.ipynb, resume.ipynb, long_runs.ipynb, privacy.ipynb, diagnose.ipynb]
+      - section: Reference
+        contents:
+          - api.qmd
+          - benchmarks.md
+          - migrating.ipynb
+          - batch.ipynb
+          - utils.ipynb
+          - backends/jax.ipynb
+          - backends/torch.ipynb
+          - backends/tensorflow.ipynb
+          - stored.md

@@ -4,7 +4,7 @@ project:
 website:
   title: "jax-dataloader"
   site-url: "/"
-  description: ""
+  description: "One data loader for JAX training loops, on a JAX, PyTorch or TensorFlow backend"
   repo-branch: main
   repo-url: ""
 
