@@ -44,3 +44,15 @@ def test_the_api_page_lists_every_public_name():
     }
     assert listed == public | inner
     assert listed <= RELEASED.keys()
+
+
+def test_the_dataloader_page_has_each_argument_with_its_default():
+    cells = json.loads((ROOT / "nbs/core.ipynb").read_text())["cells"]
+    page = next(text for cell in cells if "## Arguments" in (text := "".join(cell["source"])))
+    rows = re.findall(r"^\| `(\w+)` \| (?:`(.*?)` )?\|", page.split("## What a")[0], re.MULTILINE)
+    defaults = {
+        each.name: "" if each.default is each.empty else repr(each.default).replace("'", '"')
+        for each in inspect.signature(jdl.DataLoader).parameters.values()
+        if each.kind is not each.VAR_KEYWORD
+    }
+    assert dict(rows) == defaults | {"multiprocessing_context": ""}
