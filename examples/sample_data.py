@@ -100,7 +100,9 @@ def robot(data: Path) -> None:
     write_reaching(data / "robot", episodes=4)
 
 
-WRITERS = {each.__name__: each for each in (table, photos, flowers, web, chats, speech, videos, robot)}
+WRITERS = {
+    each.__name__: each for each in (table, photos, flowers, web, chats, speech, videos, robot)
+}
 
 
 def main() -> None:

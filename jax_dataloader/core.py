@@ -32,42 +32,41 @@ _BACKENDS: dict[str, type[BaseDataLoader]] = {
 }
 
 
-# %% ../nbs/core.ipynb #9aa9d3aa
+# %% ../nbs/core.ipynb #914d3a49
 class DataLoader:
     "Yields the batches of a dataset, one epoch for each `iter()`."
 
     def __init__(
         self,
-        dataset: Any,  # Arrays, an indexable object, a table or a stream
-        backend: str = "jax",  # `"jax"`, `"pytorch"` (`"torch"`) or `"tensorflow"` (`"tf"`)
-        batch_size: int | None = 1,  # Rows on each shard; `None` if items are batches already
-        shuffle: bool | None = False,  # A new order in each epoch
-        drop_last: bool = False,  # Drop the last batch if it is short
-        generator: Any = None,  # The seed: an int, a JAX key or a generator; by default the global seed
-        collate_fn: Callable[[Any], Any] | None = None,  # Makes the batch; `None` stacks the rows
+        dataset: Any,
+        backend: str = "jax",
+        batch_size: int | None = 1,
+        shuffle: bool | None = False,
+        drop_last: bool = False,
+        generator: Any = None,
+        collate_fn: Callable[[Any], Any] | None = None,
         *,
-        sampler: Iterable[int] | None = None,  # The rows to draw, in order
-        batch_sampler: Iterable[Any] | None = None,  # The rows of each batch
-        shuffle_buffer: int | None = None,  # Rows of files or a stream to mix; usually 10,000
-        pad_batches: bool | int = False,  # Yield a `Batch` filled to `batch_size`, or to a multiple
-        with_info: bool = False,  # Yield `Batch`, with row numbers
-        microbatches: int | None = None,  # Cut each batch into this many, on a new first axis
-        device: Any = None,  # A `jax.Device`, a `Sharding` or a platform name to place batches on
-        num_workers: int = 0,  # Workers that read and collate
-        worker_type: str
-        | None = None,  # `"thread"`, or `"process"`; by default as the dataset needs
-        prefetch_factor: int | None = 2,  # Batches ahead for each worker, and on the device
-        worker_init_fn: Callable[[int], Any] | None = None,  # Each worker calls it with its number
-        timeout: float = 0,  # Seconds to wait for a worker's batch; 0 for no limit
-        persistent_workers: bool | None = None,  # `False` ends the workers after each epoch
-        pin_memory: bool = False,  # Page-lock the torch tensors that `collate_fn` returns
-        in_order: bool = True,  # Accepted for torch's sake; batches always come in order
-        on_error: str = "raise",  # Or `"skip"` the rows that can't be read
-        num_shards: int | None = None,  # The number of hosts that share each epoch
-        shard_index: int | None = None,  # This host's number
-        num_lanes: int | None = None,  # Parts of files or endless data; by default one per shard
-        presplit: str | None = None,  # The stream splits among `"hosts"`, `"workers"` or `"both"`
-        **backend_options: Any,  # On pytorch: `multiprocessing_context`
+        sampler: Iterable[int] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        shuffle_buffer: int | None = None,
+        pad_batches: bool | int = False,
+        with_info: bool = False,
+        microbatches: int | None = None,
+        device: Any = None,
+        num_workers: int = 0,
+        worker_type: str | None = None,
+        prefetch_factor: int | None = 2,
+        worker_init_fn: Callable[[int], Any] | None = None,
+        timeout: float = 0,
+        persistent_workers: bool | None = None,
+        pin_memory: bool = False,
+        in_order: bool = True,
+        on_error: str = "raise",
+        num_shards: int | None = None,
+        shard_index: int | None = None,
+        num_lanes: int | None = None,
+        presplit: str | None = None,
+        **backend_options: Any,
     ) -> None:
         options = {
             k: v for k, v in locals().items() if k not in ("self", "backend", "backend_options")

@@ -104,7 +104,7 @@ def _lookup(names: Any, path: Path) -> str | None:
     )
 
 
-# %% ../nbs/padding.ipynb #a24aaf19
+# %% ../nbs/padding.ipynb #7242b9a3
 class Padded(NamedTuple):
     "A batch, and masks of the same structure and shapes that are true for real values."
 
@@ -126,8 +126,8 @@ class PadCollate(Collate):
         side: str = "right",  # Or `"left"`
         return_mask: bool = False,  # Return `Padded(batch, masks)`
         same_length: bool = False,  # Give all of `fields` one width, as preference pairs need
-        shapes: Mapping[Any, Any]
-        | None = None,  # By dotted path, each axis's size, list of sizes, or `None`
+        # By dotted path, each axis's size, list of sizes, or `None`
+        shapes: Mapping[Any, Any] | None = None,
         truncate_side: str = "right",  # With `"left"`, `max_length` keeps the end of each row
     ) -> None:
         if not isinstance(shapes, Mapping | None):

@@ -28,7 +28,7 @@ from .chains import DatasetView
 __all__ = ["TFDSDataset", "ParseExample"]
 
 
-# %% ../nbs/records.ipynb #1d5463e9
+# %% ../nbs/records.ipynb #25cd0b6f
 class TFDSDataset(DatasetView):
     "One split of a prepared TFDS folder, in the order of its shards."
 
@@ -38,8 +38,8 @@ class TFDSDataset(DatasetView):
         split: str,  # A name, a slice such as `"train[:90%]"`, a sum such as `"train+test"`, or `"all"`
         *,
         columns: Sequence[str] | None = None,  # Read only the features at these dotted paths
-        storage_options: Mapping[str, Any]
-        | None = None,  # This and the next three: as for `FileDataset`
+        # This and the next three: as for `FileDataset`
+        storage_options: Mapping[str, Any] | None = None,
         cache: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
         retry_for: float = 120,
@@ -94,14 +94,14 @@ class TFDSDataset(DatasetView):
             return list(map(str, range(labels[field].classes)))
 
 
-# %% ../nbs/records.ipynb #fc87bc8b
+# %% ../nbs/records.ipynb #1101abb3
 class ParseExample(Parser):
     "A function for `map`, from a `tf.train.Example` to a dict of its features: int64, float32 or bytes."
 
     def __init__(
         self,
-        shapes: Mapping[str, Sequence[int]]
-        | None = None,  # By name. `()` is one value, and -1 an axis of any length
+        # By name. `()` is one value, and -1 an axis of any length
+        shapes: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
         example_type()
         if shapes is not None and not (isinstance(shapes, Mapping) and shapes):

@@ -25,7 +25,7 @@ from .chains import DatasetView
 __all__ = ["LeRobotDataset"]
 
 
-# %% ../nbs/robots.ipynb #34db088b
+# %% ../nbs/robots.ipynb #364cf485
 class LeRobotDataset(DatasetView):
     "A row for each frame. `.fps` is their rate, and `.stats` has each feature's mean, std, min and max."
 
@@ -33,12 +33,12 @@ class LeRobotDataset(DatasetView):
         self,
         root: str | os.PathLike[str],  # The folder that holds `meta/`, local or any fsspec URL
         *,
-        offsets: Mapping[str, Iterable[int]]
-        | None = None,  # By field, the frames around each one, as for `WindowDataset`
+        # By field, the frames around each one, as for `WindowDataset`
+        offsets: Mapping[str, Iterable[int]] | None = None,
         episodes: Iterable[int] | None = None,  # Read only these
         columns: Sequence[str] | None = None,  # Read only these features, or `"task"`
-        crop: ImageTransform
-        | None = None,  # For each camera, with one draw for all its frames in a row
+        # For each camera, with one draw for all its frames in a row
+        crop: ImageTransform | None = None,
         storage_options: Mapping[str, Any] | None = None,  # As for `FileDataset`
         cache: str | os.PathLike[str] | None = None,  # As for `FileDataset`
         cache_bytes: int | None = None,  # As for `FileDataset`

@@ -39,7 +39,7 @@ from .padding import Widths
 __all__ = ["CausalLMCollate", "sequence_lengths", "PackedDataset"]
 
 
-# %% ../nbs/text.ipynb #8985cc19
+# %% ../nbs/text.ipynb #6c6308c5
 class CausalLMCollate(Collate):
     """Gives `(inputs, targets)`, or with `keep` a dict. Their dtype is the tokens' own, widened if
     the special values need it."""
@@ -58,8 +58,8 @@ class CausalLMCollate(Collate):
         loss_mask: LossMask = None,  # A field with a 0 or 1 for each token, `"labels"`, or `False`
         eos_token_id: int | None = None,  # The last token's target; by default `pad_token_id`
         append_eos: bool = True,  # With `False`, the last token is only a target
-        keep: Sequence[str]
-        | None = None,  # Other fields to give; one with a number for each token is shifted
+        # Other fields to give; one with a number for each token is shifted
+        keep: Sequence[str] | None = None,
     ) -> None:
         self.keep = check_names("keep", keep)
         if taken := {"inputs", "targets"}.intersection(self.keep or ()):

@@ -28,7 +28,7 @@ from .files import RowsOfFiles
 __all__ = ["TokenDataset"]
 
 
-# %% ../nbs/tokens.ipynb #0b6a0eb8
+# %% ../nbs/tokens.ipynb #b1330c26
 class TokenDataset(RowsOfFiles):
     "Rows of `inputs`, `targets`, `segment_ids` and `positions`, all int32, cut from files of tokens."
 
@@ -42,8 +42,8 @@ class TokenDataset(RowsOfFiles):
         ignore_index: int = -100,  # The target of that token, and of filler rows
         split: str | Sequence[str] | None = None,  # As for `FileDataset`
         loss_mask: Literal[False] | None = None,  # `False` learns every token of a save with a mask
-        storage_options: Mapping[str, Any]
-        | None = None,  # This and the next three: as for `FileDataset`
+        # This and the next three: as for `FileDataset`
+        storage_options: Mapping[str, Any] | None = None,
         cache: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
         retry_for: float = 120,

@@ -20,7 +20,7 @@ from ._datasets.folder import MediaFolder
 __all__ = ["RandomClip", "CenterClip", "VideoFolder"]
 
 
-# %% ../nbs/video.ipynb #aff857da
+# %% ../nbs/video.ipynb #bc89f296
 class _Clip(MediaTransform):
     def __init__(
         self,
@@ -28,8 +28,8 @@ class _Clip(MediaTransform):
         *,
         stride: int
         | None = 1,  # From one frame to the next; `None` spreads them from the first to the last
-        crop: ImageTransform
-        | None = None,  # A transform of `jdl.vision`, with one draw for the clip
+        # A transform of `jdl.vision`, with one draw for the clip
+        crop: ImageTransform | None = None,
     ) -> None:
         require("av", "video")
         self.frames = check_int("frames", frames)

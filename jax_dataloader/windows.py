@@ -26,7 +26,7 @@ from .chains import DatasetView
 __all__ = ["WindowDataset"]
 
 
-# %% ../nbs/windows.ipynb #1179c10d
+# %% ../nbs/windows.ipynb #ce879dee
 class WindowDataset(DatasetView):
     "Each row is `length` consecutive rows of every column. Rows at the end that fill no window are left out."
 
@@ -37,10 +37,10 @@ class WindowDataset(DatasetView):
         *,
         stride: int = 1,  # Rows from the start of one window to the start of the next
         by: Any = None,  # What tells episodes apart: a column's name, a value for each row, or `"__file__"`
-        pad: tuple[int, int]
-        | None = None,  # How often an episode's first and last rows stand again
-        offsets: Mapping[str, Iterable[int]]
-        | None = None,  # In place of `length`: by field, the rows around each row
+        # How often to repeat each episode's first and last row
+        pad: tuple[int, int] | None = None,
+        # In place of `length`: by field, the rows around each row
+        offsets: Mapping[str, Iterable[int]] | None = None,
     ) -> None:
         self.data = data
         self._offsets = None if offsets is None else check_offsets(offsets)

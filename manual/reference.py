@@ -71,7 +71,11 @@ def entry(path: str, thing: Any, described: set[str]) -> str:
     arguments = argument_rows(thing)
     is_long = len(call_of(name, thing)) > 80
     call = short_call_of(name, thing) if arguments or is_long else call_of(name, thing)
-    parts = [f"### `{call}` {{#{anchor} .entry}}", inspect.getdoc(thing) or "", "\n".join(arguments)]
+    parts = [
+        f"### `{call}` {{#{anchor} .entry}}",
+        inspect.getdoc(thing) or "",
+        "\n".join(arguments),
+    ]
     if inspect.isclass(thing):
         parts.append("\n".join(member_rows(thing, described)))
     return "\n\n".join(filter(None, parts))
