@@ -40,7 +40,7 @@ from ._streams.base import Stream
 # %% auto #0
 __all__ = ["as_dataset"]
 
-# %% ../nbs/chains.ipynb #fd68ea4a
+# %% ../nbs/chains.ipynb #1ca6901f
 # What other libraries' datasets have, and what to write here.
 _ELSEWHERE = {
     "shuffle": "Pass the loader shuffle=True.",
@@ -90,9 +90,8 @@ class Composable(Described):
     def select_columns(
         self,
         *names: str | Sequence[str],  # Dotted paths, or a list of them
-        **renamed: str
-        | int
-        | tuple[str, ...],  # New names. A tuple means the first field that a row has
+        # New names. A tuple means the first field that a row has
+        **renamed: str | int | tuple[str, ...],
     ) -> Composable:
         "Dicts of just these fields, in this order. The others aren't decoded."
         choices = _choices(names, renamed)
@@ -117,9 +116,7 @@ class Composable(Described):
 
     def flat_map(
         self,
-        fn: Callable[
-            [Any], Iterable[Any]
-        ],  # Takes a sample, and returns or yields any number of them
+        fn: Callable[[Any], Iterable[Any]],  # Takes a sample, and gives any number of them
         *,
         together: bool = False,  # With `shuffle=True`, keep the rows of one input next to each other
     ) -> Composable:

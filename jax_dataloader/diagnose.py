@@ -34,7 +34,7 @@ from .core import DataLoader
 # %% auto #0
 __all__ = ["Shapes", "Report", "diagnose"]
 
-# %% ../nbs/diagnose.ipynb #f05066cb
+# %% ../nbs/diagnose.ipynb #cdf42f73
 Shapes: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
 
 
@@ -42,12 +42,12 @@ Shapes: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
 class Report:
     "What `diagnose` found."
 
-    steps: int
+    steps: int  # The batches that were made
     samples_per_second: float  # Real rows, not counting the start-up before the first batch
     seconds: dict[str, float]  # Totals in plan, read, collate and place; a stream is read in plan
     shapes: dict[Shapes, int]  # Each distinct set of (field, shape), with its count
     padding: float | None  # The share of cells that are padding or filler, where known
-    advice: list[str]
+    advice: list[str]  # What to try
     filler: float = 0  # The share of rows that are filler
 
     def __repr__(self) -> str:
@@ -291,9 +291,9 @@ def _device_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
         )
 
 
-# %% ../nbs/diagnose.ipynb #f8373d72
+# %% ../nbs/diagnose.ipynb #98aa0312
 def diagnose(
-    loader: DataLoader | BaseDataLoader,
+    loader: DataLoader | BaseDataLoader,  # As you train with it
     steps: int = 100,  # The most batches to look at, within one epoch
 ) -> Report:
     "Measure where a loader's time goes and which shapes it makes, and say what to try."

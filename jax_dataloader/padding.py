@@ -104,7 +104,7 @@ def _lookup(names: Any, path: Path) -> str | None:
     )
 
 
-# %% ../nbs/padding.ipynb #7242b9a3
+# %% ../nbs/padding.ipynb #5d2108d9
 class Padded(NamedTuple):
     "A batch, and masks of the same structure and shapes that are true for real values."
 
@@ -196,7 +196,7 @@ class PadCollate(Collate):
         columns: object,
         known: dict[Path, Array] | None,  # Masks of earlier padding; with `None`, none are made
     ) -> tuple[Any, dict[Path, Array]]:
-        "The batch, and the mask of each padded field."
+        # Gives the batch, and the mask of each padded field.
         for name in (*self.values, *(self.fields or ()), *self.shapes):
             find_field(columns, name)
         least = self._longest(columns) if self.same_length else 0

@@ -28,7 +28,7 @@ from .chains import DatasetView
 __all__ = ["TFDSDataset", "ParseExample"]
 
 
-# %% ../nbs/records.ipynb #25cd0b6f
+# %% ../nbs/records.ipynb #dd04b6fd
 class TFDSDataset(DatasetView):
     "One split of a prepared TFDS folder, in the order of its shards."
 
@@ -38,11 +38,10 @@ class TFDSDataset(DatasetView):
         split: str,  # A name, a slice such as `"train[:90%]"`, a sum such as `"train+test"`, or `"all"`
         *,
         columns: Sequence[str] | None = None,  # Read only the features at these dotted paths
-        # This and the next three: as for `FileDataset`
-        storage_options: Mapping[str, Any] | None = None,
-        cache: str | os.PathLike[str] | None = None,
-        cache_bytes: int | None = None,
-        retry_for: float = 120,
+        storage_options: Mapping[str, Any] | None = None,  # As for `FileDataset`
+        cache: str | os.PathLike[str] | None = None,  # As for `FileDataset`
+        cache_bytes: int | None = None,  # As for `FileDataset`
+        retry_for: float = 120,  # As for `FileDataset`
     ) -> None:
         storage = Storage(storage_options, cache, cache_bytes, retry_for)
         store = Store(path, storage)

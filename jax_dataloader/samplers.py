@@ -173,7 +173,7 @@ def _best_boundaries(lengths: Array, count: int) -> tuple[int, ...]:
     return tuple(widths[ends[::-1]].tolist())
 
 
-# %% ../nbs/samplers.ipynb #1373487d
+# %% ../nbs/samplers.ipynb #99c13bbf
 class BucketBatchSampler(BatchSampler):
     "Batches rows of similar length. `.boundaries` holds each bucket's greatest length."
 
@@ -223,7 +223,7 @@ class BucketBatchSampler(BatchSampler):
         self._counts = np.bincount(self._bucket, minlength=len(self.boundaries))
 
     def limits(self, parts: int = 1) -> list[int]:
-        "The most rows of each bucket in a batch, or in each of its equal `parts`."
+        # The most rows of each bucket in a batch, or in each of its equal `parts`.
         limits = []
         for width in self.boundaries:
             caps = [self.batch_size // parts] if self.batch_size else []
@@ -301,7 +301,7 @@ def _evened(bounds: list[int], num_shards: int) -> list[int]:
     return bounds[:first] + tail
 
 
-# %% ../nbs/samplers.ipynb #accfebb4
+# %% ../nbs/samplers.ipynb #5dc9dc38
 class BudgetBatchSampler(BatchSampler):
     "Fills each shard's batch with rows, as far as every budget allows."
 
@@ -309,9 +309,8 @@ class BudgetBatchSampler(BatchSampler):
 
     def __init__(
         self,
-        sizes: Mapping[
-            str, Any
-        ],  # For each thing that is counted, such as nodes, how many each row has
+        # For each thing that is counted, such as nodes, how many each row has
+        sizes: Mapping[str, Any],
         budget: Mapping[str, int],  # The most of each in one shard's batch
         *,
         batch_size: int | None = None,  # The most rows in one shard's batch

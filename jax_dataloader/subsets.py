@@ -26,7 +26,7 @@ from .random import to_seed
 __all__ = ["Subset", "random_split", "ConcatDataset"]
 
 
-# %% ../nbs/subsets.ipynb #2ee936dd
+# %% ../nbs/subsets.ipynb #126bbb8c
 class Subset(DatasetView):
     "Some rows of a dataset, read as fast as the dataset itself."
 
@@ -79,7 +79,7 @@ def _split_by(source: Source, lengths: list[float], seed: int, by: object) -> li
 
 
 def random_split(
-    dataset: object,
+    dataset: object,  # Any indexed dataset
     lengths: Sequence[float],  # Row counts that add up to the dataset's, or fractions of 1
     generator: object = None,  # The seed, as for `DataLoader`
     *,

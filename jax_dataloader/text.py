@@ -151,9 +151,9 @@ def _measure(source: Source, field: str | None) -> Array:
     return np.concatenate(parts)
 
 
-# %% ../nbs/text.ipynb #32355c77
+# %% ../nbs/text.ipynb #3164eac5
 def sequence_lengths(
-    dataset: object,
+    dataset: object,  # Any indexed dataset
     field: str | int | None = None,  # A dotted path; by default `input_ids`, or the only sequence
 ) -> Array:
     "The length of each row's sequence. Arrow's offsets give them without reading a token."

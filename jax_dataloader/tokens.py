@@ -28,7 +28,7 @@ from .files import RowsOfFiles
 __all__ = ["TokenDataset"]
 
 
-# %% ../nbs/tokens.ipynb #b1330c26
+# %% ../nbs/tokens.ipynb #2f874f08
 class TokenDataset(RowsOfFiles):
     "Rows of `inputs`, `targets`, `segment_ids` and `positions`, all int32, cut from files of tokens."
 
@@ -42,11 +42,10 @@ class TokenDataset(RowsOfFiles):
         ignore_index: int = -100,  # The target of that token, and of filler rows
         split: str | Sequence[str] | None = None,  # As for `FileDataset`
         loss_mask: Literal[False] | None = None,  # `False` learns every token of a save with a mask
-        # This and the next three: as for `FileDataset`
-        storage_options: Mapping[str, Any] | None = None,
-        cache: str | os.PathLike[str] | None = None,
-        cache_bytes: int | None = None,
-        retry_for: float = 120,
+        storage_options: Mapping[str, Any] | None = None,  # As for `FileDataset`
+        cache: str | os.PathLike[str] | None = None,  # As for `FileDataset`
+        cache_bytes: int | None = None,  # As for `FileDataset`
+        retry_for: float = 120,  # As for `FileDataset`
     ) -> None:
         self.length = check_int("length", length)
         self._ignore_index = check_int("ignore_index", ignore_index, -(2**31))

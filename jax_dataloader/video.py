@@ -20,14 +20,14 @@ from ._datasets.folder import MediaFolder
 __all__ = ["RandomClip", "CenterClip", "VideoFolder"]
 
 
-# %% ../nbs/video.ipynb #bc89f296
+# %% ../nbs/video.ipynb #c31aa8b8
 class _Clip(MediaTransform):
     def __init__(
         self,
         frames: int,  # In the clip
         *,
-        stride: int
-        | None = 1,  # From one frame to the next; `None` spreads them from the first to the last
+        # From one frame to the next; `None` spreads them from the first to the last
+        stride: int | None = 1,
         # A transform of `jdl.vision`, with one draw for the clip
         crop: ImageTransform | None = None,
     ) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from dataclasses import is_dataclass
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
@@ -18,7 +19,7 @@ def one_line(text: str | None) -> str:
 
 
 def parameters_of(thing: Any) -> list[inspect.Parameter]:
-    found = inspect.signature(thing).parameters.values()
+    found = inspect.signature(thing.__init__ if is_dataclass(thing) else thing).parameters.values()
     return [each.replace(annotation=each.empty) for each in found if each.name != "self"]
 
 
