@@ -192,7 +192,7 @@ def test_what_else_lies_in_a_folder(backend, tmp_path):
     for paths, options, message in [
         (f"{tmp_path}/*.jsonl", {}, "matches no file"),
         (tmp_path / "missing", {}, "no file or folder"),
-        (tmp_path / "table.csv", {}, "read=.*pandas"),
+        (tmp_path / "README.md", {}, "not of a known format.*read="),
         (tmp_path, {"columns": ["m"]}, r"no column 'm'.*\['n'\]"),
         (tmp_path, {"max_row_bytes": 9}, "max_row_bytes is for"),
         (tmp_path, {"read": list, "columns": ["n"]}, "no effect with read="),
