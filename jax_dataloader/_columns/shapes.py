@@ -126,7 +126,9 @@ def fitted(ragged: Ragged, shape: Axes, path: Path) -> tuple[int, ...]:
 
 def pad_to(ragged: Ragged, value: Any, shape: tuple[int, ...], left: bool) -> Array:
     "As `pad`, to a `shape` on every axis."
-    tight = pad(truncate(ragged, shape[0]), value, shape[0], left)
+    if batch_facts.get().all_filler:  # only its rows can be longer than their size
+        ragged = truncate(ragged, shape[0])
+    tight = pad(ragged, value, shape[0], left)
     if tight.shape[1:] == shape:
         return tight
     out = np.full((len(tight), *shape), value, tight.dtype)

@@ -59,14 +59,19 @@ def _flat_values(batch: Any) -> Iterable[Any]:
 def _own_arrays(batch: Any, given: object, count: int) -> Any:
     """A flat batch of numeric arrays, with a copy of each that the function may keep. `None` for
     any other batch."""
-    ours = set(map(id, _flat_values(given)))
+    inputs = _flat_values(given)
     owned = []
     for array in _flat_values(batch):
         if type(array) is not np.ndarray or array.shape[:1] != (count,):
             return None
         if array.dtype.kind in "OSUT":
             return None
-        owned.append(array if id(array) in ours else array.copy())
+        for each in inputs:
+            if each is array:
+                break
+        else:
+            array = array.copy()
+        owned.append(array)
     if type(batch) is dict:
         return dict(zip(batch, owned))
     return tuple(owned) if type(batch) is tuple else owned[0]
