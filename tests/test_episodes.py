@@ -3,6 +3,7 @@
 import itertools
 import shutil
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -43,8 +44,6 @@ def by_hand(ids, length, stride, pad):
 
 
 def in_hdf5(folder, columns, cuts):
-    import h5py
-
     file = h5py.File(folder / "episodes.h5", "w")
     for number, rows in enumerate(np.split(np.arange(len(columns["x"])), cuts)):
         file.create_group(str(number)).update(
@@ -170,6 +169,21 @@ def test_hdf5_episodes_cost_little_for_each_file(tmp_path):
     )
     next(batches := iter(loader))
     assert count_calls(lambda: next(batches)) < 30 * 100
+
+
+@pytest.mark.parametrize("joined", ["episodes", "windows"])
+def test_hdf5_windows_are_read_as_slices(tmp_path, monkeypatch, joined):
+    groups = in_hdf5(tmp_path, {"x": np.arange(3000)}, range(1000, 3000, 1000))
+    if joined == "episodes":
+        windows = jdl.WindowDataset(jdl.ConcatDataset(groups), 4, by=np.arange(3000) // 1000)
+    else:
+        windows = jdl.ConcatDataset(jdl.WindowDataset(group, 4) for group in groups)
+    loader = jdl.DataLoader(windows, batch_size=16, shuffle=True)
+    reads, read = [], h5py.Dataset.__getitem__
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *a: reads.append(a[1]) or read(*a))
+    assert (np.diff(next(iter(loader))["x"]) == 1).all()
+    assert {type(rows) for rows in reads} == {slice}
+    assert sum(rows.stop - rows.start for rows in reads) <= 16 * 4
 
 
 def test_mistakes():

@@ -35,7 +35,7 @@ def run_reader(source: Source) -> Reader | None:
         read = run_reader(source.inner)
         select = source.select
         return read and (lambda rows, visit: read(select(rows), visit))
-    parts = source.parts if type(source) is Joined else [source]
+    parts = source.parts if isinstance(source, Joined) else [source]
     if source.traits.pure or None in (found := list(map(_fields, parts))):
         return None
     each = cast("list[dict[Path, Any]]", found)
