@@ -59,19 +59,14 @@ def _flat_values(batch: Any) -> Iterable[Any]:
 def _own_arrays(batch: Any, given: object, count: int) -> Any:
     """A flat batch of numeric arrays, with a copy of each that the function may keep. `None` for
     any other batch."""
-    inputs = _flat_values(given)
+    ours = set(map(id, _flat_values(given)))
     owned = []
     for array in _flat_values(batch):
         if type(array) is not np.ndarray or array.shape[:1] != (count,):
             return None
         if array.dtype.kind in "OSUT":
             return None
-        for each in inputs:
-            if each is array:
-                break
-        else:
-            array = array.copy()
-        owned.append(array)
+        owned.append(array if id(array) in ours else array.copy())
     if type(batch) is dict:
         return dict(zip(batch, owned))
     return tuple(owned) if type(batch) is tuple else owned[0]
