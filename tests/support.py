@@ -22,6 +22,11 @@ BACKENDS = [backend for backend, library in LIBRARIES.items() if library not in 
 ROOT = Path(__file__).parent.parent
 
 
+def examples(quick):
+    """How many inputs a random test draws. Set JDL_EXAMPLES for a long run."""
+    return int(os.environ.get("JDL_EXAMPLES", quick))
+
+
 def assert_same_tree(actual, expected, where="batch"):
     """Equal in types, key order, dtypes, shapes and values."""
     assert type(actual) is type(expected), f"{where}: {actual!r} is not like {expected!r}"
