@@ -18,6 +18,7 @@ from jax_dataloader._base.checks import (
     check_int,
     check_optional_int,
 )
+from ._base.failures import Misuse
 from jax_dataloader._codecs.images.geometry import (
     Crop,
     centered,
@@ -30,6 +31,7 @@ from ._codecs.images.resample import cut_windows, mirror
 from jax_dataloader._codecs.images.together import (
     BOX_FORMATS,
     check_same_size,
+    lists_beside,
     moved_boxes,
     moved_mask,
     moved_stack,
@@ -272,19 +274,32 @@ class Together(MediaTransform):
         if not self._boxes and (box_format != "xyxy" or set(self.per_box) - set(self.masks)):
             raise ValueError("box_format and per_box have no effect without boxes. Pass that too.")
 
-    def _replace(self, columns: Any, name: str, fn: Callable[..., Any], *others: Any) -> Any:
-        "With `fn` of each row's field. Rows stay apart if their numbers of boxes may differ."
+    def _replace(
+        self, columns: Any, name: str, fn: Callable[..., Any], others: list[Any], varies: bool
+    ) -> Any:
+        "With `fn` of each row's field. Rows stay apart if their number of entries `varies`."
         values, put = focus(columns, name)
-        results = [fn(name, *each) for each in zip(unstack(values), *others)]
-        varies = name in self._boxes or name in self.per_box
+        results = [fn(name, *each) for each in zip(unstack(values), others)]
         return put(Column(results, lists="apart" if varies else "values"))
+
+    def _following(self, columns: Any, boxes: str) -> list[str]:
+        "The fields that have an entry for each of these boxes."
+        beside = lists_beside(columns, boxes, (*self.fields, *self._boxes, *self.per_box))
+        parents = [name.rpartition(".")[0] for name in self._boxes]
+        if beside and parents.count(boxes.rpartition(".")[0]) > 1:
+            raise Misuse(
+                f"{beside[0]!r} lies beside several fields of boxes, and can't follow them all. "
+                "Move the other boxes to a dict of their own first, with map."
+            )
+        return [*self.per_box, *beside]
 
     def _move_boxes(self, columns: Any, name: str, placed: list[Placed]) -> Any:
         values, put = focus(columns, name)
         moved = [moved_boxes(name, *each, self.box_format) for each in zip(unstack(values), placed)]
+        kept = [each for _, each in moved]
         columns = put(Column([boxes for boxes, _ in moved], lists="apart"))
-        for other in self.per_box:
-            columns = self._replace(columns, other, of_kept_boxes, [kept for _, kept in moved])
+        for other in self._following(columns, name):
+            columns = self._replace(columns, other, of_kept_boxes, kept, varies=True)
         return columns
 
     def column(self, values: Any, draws: Array) -> Any:
@@ -304,5 +319,5 @@ class Together(MediaTransform):
         for name in self.masks:
             move = moved_stack if name in self.per_box else moved_mask
             fn = partial(move, exif=self.crop.exif, fill=self.mask_fill)
-            columns = self._replace(columns, name, fn, placed)
+            columns = self._replace(columns, name, fn, placed, varies=name in self.per_box)
         return columns

@@ -3,44 +3,37 @@
 from __future__ import annotations
 
 import os
-import posixpath
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jax_dataloader._base.checks import Array, check_choice, check_rows, require
+from jax_dataloader._base.checks import Array, check_choice, check_names, check_rows, require
 from jax_dataloader._base.describing import describe_call
 from jax_dataloader._base.secrets import without_secrets
-from jax_dataloader._columns.columns import split, unstack
-from jax_dataloader._formats.detect import choose_format, data_files
-from jax_dataloader._formats.media import MediaFiles, find_files, list_classes
-from jax_dataloader._formats.random import open_files
+from jax_dataloader._columns.columns import unstack
+from jax_dataloader._datasets.classes import (
+    refuse_other_classes_than_training,
+    refuse_splits_as_classes,
+)
+from jax_dataloader._datasets.metadata import find_column, read_metadata
+from jax_dataloader._formats.media import Media, MediaFiles, find_files, list_classes
 from jax_dataloader._loader.opener import Opener
-from jax_dataloader._sources.base import Source, Want
-from jax_dataloader._sources.visits import first_visit
+from jax_dataloader._sources.base import Source
 from jax_dataloader._storage.arguments import Storage
-from jax_dataloader._storage.listing import Listing
-from jax_dataloader._storage.splits import names_a_split
 from jax_dataloader._storage.storage import Store
 from jax_dataloader.chains import DatasetView
 
 
-def _read_metadata(store: Store, metadata: object) -> dict[str, Any]:
-    "Its columns, from a file under the store's root or from a table."
-    source: Source
-    if isinstance(metadata, str | os.PathLike):
-        file = store.file(posixpath.join(store.root, os.fspath(metadata)))
-        source = open_files(
-            [file], choose_format(data_files(Listing([file], "file"), None), None, {})
-        )
-    else:
-        source = Opener().source(metadata, "metadata")
-    if not source.size:
-        raise ValueError("metadata has no rows.")
-    rows = np.arange(source.size)
-    columns = source.reader(Want("columns"))(rows, first_visit(rows))
-    return dict(split(columns)[1] or {})
+def _check_arguments(metadata: object, classes: Sequence[str] | None, **given: bool) -> None:
+    "`given` says of each argument that describes the metadata whether it was passed."
+    if metadata is not None and classes is not None:
+        raise ValueError("Pass either metadata or classes.")
+    for name, is_given in given.items():
+        if is_given and metadata is None:
+            raise ValueError(f"{name} has no effect without metadata. Pass that too, or omit it.")
+    if isinstance(classes, str) or (classes is not None and len(set(classes)) < len(classes)):
+        raise ValueError(f"classes must list each name once, but got {classes!r:.200}.")
 
 
 class MediaFolder(DatasetView):
@@ -56,6 +49,8 @@ class MediaFolder(DatasetView):
         others: str = "raise",  # With `"skip"`, subfolders that `classes` lacks are left out
         metadata: Any = None,  # A CSV, TSV, JSON Lines or Parquet file under `root`, or a table
         path_column: str = "file_name",  # Its column of paths under `root`
+        paths: str | Sequence[str] | None = None,  # Its other columns of files to read, as of masks
+        csv: Mapping[str, Any] | None = None,  # How it is written, as for `FileDataset`
         storage_options: Mapping[str, Any] | None = None,  # As for `FileDataset`
         cache: str | os.PathLike[str] | None = None,  # As for `FileDataset`
         cache_bytes: int | None = None,  # As for `FileDataset`
@@ -65,10 +60,14 @@ class MediaFolder(DatasetView):
         skips = check_choice("others", others, ("raise", "skip")) == "skip"
         if skips and classes is None:
             raise ValueError("others='skip' has no effect without classes. Pass that too.")
-        if (path_column != "file_name" and metadata is None) or not (
-            metadata is None or classes is None
-        ):
-            raise ValueError("Pass either metadata, with its path_column, or classes.")
+        _check_arguments(
+            metadata,
+            classes,
+            path_column=path_column != "file_name",
+            paths=paths is not None,
+            csv=csv is not None,
+        )
+        other_paths = check_names("paths", paths) or []
         storage = Storage(storage_options, cache, cache_bytes, retry_for)
         store = Store(root, storage)
         storage.check_needed(not store.local)
@@ -80,57 +79,68 @@ class MediaFolder(DatasetView):
         if metadata is None:
             self._source = self._by_classes(store, classes, skips)
         else:
-            self._source = self._by_metadata(store, metadata, path_column)
+            columns = read_metadata(store, metadata, csv)
+            self._source = self._by_metadata(store, columns, path_column, other_paths)
         self.files = self._source.urls()
 
-    def _by_metadata(self, store: Store, metadata: object, path_column: str) -> MediaFiles:
-        columns = _read_metadata(store, metadata)
-        if path_column not in columns:
-            raise ValueError(
-                f"metadata has no column {path_column!r}. Pass the one with the files' paths as "
-                f"path_column=. Its columns are {list(columns)}."
-            )
-        files = find_files(store, unstack(columns.pop(path_column)), "metadata")
-        if self._field in columns:
+    def _by_metadata(
+        self, store: Store, columns: dict[str, Any], path_column: str, paths: list[str]
+    ) -> MediaFiles:
+        own = find_column(columns, path_column, "path_column")
+        others = [find_column(columns, name, "paths") for name in paths]
+        if own in others:
+            raise ValueError(f"paths names {own!r}, which is the path_column. Leave it out.")
+        if self._field in columns.keys() - {own}:
             raise ValueError(
                 f"metadata has a column {self._field!r}, as the files' field is named. Rename it."
             )
-        return MediaFiles(store, self._field, [files], columns)
+        named = {name: unstack(columns[name]) for name in (own, *others)}
+        files = find_files(store, named)
+        beside = {name: column for name, column in columns.items() if name not in named}
+        return MediaFiles(store, self._field, [files.pop(own)], beside, files)
+
+    @property
+    def _things(self) -> str:
+        return "images" if self._field == "image" else f"{self._field} files"
+
+    def _check_subfolders(self, store: Store, found: dict[str, Media], loose: Media) -> None:
+        "That they can be the classes, where the user has named none."
+        refuse_splits_as_classes(self._url, found)
+        if loose and any(found.values()):
+            raise ValueError(
+                f"{len(loose)} {self._things} lie directly in {self._url}, and have no class. Move "
+                "them into subfolders, or to leave them out, name the subfolders in classes=."
+            )
+        if any(found.values()):
+            refuse_other_classes_than_training(store, self._url, list(found))
+
+    def _of_known_classes(self, found: dict[str, Media], skips: bool) -> dict[str, Media]:
+        known = set(self.classes)
+        unknown = [name for name in found if name not in known]
+        if unknown and not skips:
+            raise ValueError(
+                f"{self._url} has the subfolders {unknown[:10]}, which classes lacks. Add them, or "
+                "pass others='skip'."
+            )
+        found = {name: files for name, files in found.items() if name in known}
+        if known and not any(found.values()):
+            raise ValueError(
+                f"The {self._things} of {self._url} are in no class's subfolder. For "
+                f"{self._things} without labels, pass a folder with no subfolders, and omit classes."
+            )
+        return found
 
     def _by_classes(self, store: Store, classes: Sequence[str] | None, skips: bool) -> MediaFiles:
         found, loose = list_classes(store, self._suffixes)
-        url = self._url
-        things = "images" if self._field == "image" else f"{self._field} files"
         if not (any(found.values()) or loose):
-            raise FileNotFoundError(f"There are no {things} under {url!r}.")
-        if isinstance(classes, str) or (classes is not None and len(set(classes)) < len(classes)):
-            raise ValueError(f"classes must list each name once, but got {classes!r:.200}.")
-        if classes is None and found and all(map(names_a_split, found)):
-            raise ValueError(
-                f"The subfolders of {url} are the splits {list(found)}, which would become labels. "
-                "Pass one of them as root. If they are classes, name them in classes=."
-            )
+            raise FileNotFoundError(f"There are no {self._things} under {self._url!r}.")
+        if classes is None:
+            self._check_subfolders(store, found, loose)
         self.classes = list(found if classes is None else classes)
-        numbers = {name: number for number, name in enumerate(self.classes)}
-        unknown = [name for name in found if name not in numbers]
-        if unknown and not skips:
-            raise ValueError(
-                f"{url} has the subfolders {unknown[:10]}, which classes lacks. Add them, or pass "
-                "others='skip'."
-            )
-        found = {name: files for name, files in found.items() if name in numbers}
-        if self.classes and not any(found.values()):
-            raise ValueError(
-                f"The {things} of {url} are in no class's subfolder. For {things} without labels, "
-                "pass a folder with no subfolders, and omit classes."
-            )
-        if found and loose and classes is None:
-            raise ValueError(
-                f"{len(loose)} {things} lie directly in {url}, and have no class. Move them into "
-                "subfolders, or to leave them out, name the subfolders in classes=."
-            )
+        found = self._of_known_classes(found, skips)
         if not found:
             return MediaFiles(store, self._field, [loose], {})
+        numbers = {name: number for number, name in enumerate(self.classes)}
         labels = np.repeat([numbers[name] for name in found], list(map(len, found.values())))
         self.labels = labels.copy()
         return MediaFiles(store, self._field, list(found.values()), {"label": labels})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import posixpath
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -34,10 +34,19 @@ def _media(store: Store, found: Iterable[tuple[str, Info]], suffixes: tuple[str,
     return describe_all(store, sorted(wanted.items()))
 
 
+def _subfolders(entries: Iterable[tuple[str, Info]]) -> dict[str, str]:
+    return dict(sorted((path.split("/")[-2], path) for path, _ in entries if path.endswith("/")))
+
+
+def list_subfolders(store: Store, folder: str) -> dict[str, str]:
+    "Their paths, by their names in sorted order."
+    return _subfolders(walk(store, folder, _HIDDEN, 1))
+
+
 def list_classes(store: Store, suffixes: tuple[str, ...]) -> tuple[dict[str, Media], Media]:
     "The files under each subfolder of a store's root, by its name, and those beside the subfolders."
     top = list(walk(store, store.root, _HIDDEN, 1))
-    folders = dict(sorted((path.split("/")[-2], path) for path, _ in top if path.endswith("/")))
+    folders = _subfolders(top)
     groups: dict[str, Any]
     if store.client.lists_trees and folders:  # one listing, in place of one for each class
         groups = {name: [] for name in folders}
@@ -51,24 +60,50 @@ def list_classes(store: Store, suffixes: tuple[str, ...]) -> tuple[dict[str, Med
     return classes, _media(store, top, suffixes)
 
 
-def find_files(store: Store, names: Sequence[object], named_by: str) -> Media:
-    "The files at these paths under a store's root."
+def _relative(store: Store, name: object) -> str | None:
+    "A path under the store's root, which may be given in full. `None` if it leads elsewhere."
+    if not isinstance(name, str | os.PathLike):
+        return None
     root = store.root.rstrip("/")
-    listed = {} if store.local else dict(walk(store, root, ()))
+    path = os.fspath(name).replace("\\", "/")
+    if "://" in path:
+        start = f"{store.fs.unstrip_protocol(root)}/"
+        if not path.startswith(start):
+            return None
+        path = path.removeprefix(start)
+    path = posixpath.normpath(path)
+    if store.local and os.path.isabs(path):
+        if not path.startswith(f"{root}/"):  # either may have been written through a link
+            root = os.path.realpath(root)
+            path = f"{os.path.realpath(os.path.dirname(path))}/{os.path.basename(path)}"
+        path = path.removeprefix(f"{root}/")
+    return None if os.path.isabs(path) or path.startswith("../") else path
+
+
+def _find_column(
+    store: Store, column: str, names: Sequence[object], listed: Mapping[str, Info]
+) -> Media:
+    root = store.root.rstrip("/")
     paths = []
     for row, name in enumerate(names):
-        relative = posixpath.normpath(name.replace("\\", "/")) if isinstance(name, str) else "/"
-        if relative.startswith(("/", "../")):
+        if (relative := _relative(store, name)) is None:
             raise ValueError(
-                f"Row {row} of {named_by} must give a path under the folder, but has {name!r}."
+                f"Row {row} of metadata must give a path under the folder in {column!r}, but has "
+                f"{without_secrets(repr(name))}. Correct it, or pass a root that holds all the files."
             )
         paths.append(f"{root}/{relative}")
         if not (os.path.isfile(paths[-1]) if store.local else paths[-1] in listed):
             raise FileNotFoundError(
-                f"Row {row} of {named_by} names {without_secrets(store.address(paths[-1]))}, which is "
+                f"Row {row} of metadata names {without_secrets(store.address(paths[-1]))}, which is "
                 "missing. Copy it there, or remove the row."
             )
     return paths if store.local else describe_all(store, [(path, listed[path]) for path in paths])
+
+
+def find_files(store: Store, columns: Mapping[str, Sequence[object]]) -> dict[str, Media]:
+    "The files that each of a table's columns names under a store's root."
+    listed = {} if store.local else dict(walk(store, store.root, ()))
+    return {name: _find_column(store, name, paths, listed) for name, paths in columns.items()}
 
 
 def _read_local(path: str) -> bytes:
@@ -81,13 +116,18 @@ def _read_remote(file: File) -> bytes:
 
 
 class MediaFiles(Source):
-    "Rows with a file's bytes as `field`, beside the fields of `others`."
+    "Rows with a file's bytes as `field`, beside those of `more_files` and the fields of `others`."
 
     def __init__(
-        self, store: Store, field: str, groups: list[Media], others: dict[str, Any]
+        self,
+        store: Store,
+        field: str,
+        groups: list[Media],
+        others: dict[str, Any],
+        more_files: Mapping[str, Media] | None = None,  # By field, a file for each row
     ) -> None:
         self.media: list[Any] = [each for group in groups for each in group]
-        self.field = field
+        self.by_field: dict[str, list[Any]] = {field: self.media, **(more_files or {})}
         self.others = others  # columns
         self.local = store.local
         self.size = len(self.media)
@@ -111,8 +151,8 @@ class MediaFiles(Source):
             return np.array([path[start:] for path in media], object)
         return np.array([file.relative if relative else file.key for file in media], object)
 
-    def _read(self, rows: Array) -> list[bytes]:
-        media = [self.media[row] for row in rows.tolist()]
+    def _read(self, field: str, rows: Array) -> list[bytes]:
+        media = [self.by_field[field][row] for row in rows.tolist()]
         if self.local:
             return list(map(_read_local, media))
         return list(in_threads(_read_remote, media, REQUESTS, "jdl-fetch"))
@@ -120,8 +160,9 @@ class MediaFiles(Source):
     def reader(self, want: Want) -> Reader:
         def reader(rows: Array, visit: Visit | None) -> Any:
             columns: dict[str, Any] = {}
-            if not want.only or self.field in want.only:
-                columns[self.field] = Column(self._read(rows), rows, as_list=True)
+            for field in self.by_field:
+                if not want.only or field in want.only:
+                    columns[field] = Column(self._read(field, rows), rows, as_list=True)
             for name, column in self.others.items():
                 taken = take_rows(column, rows, copy=True)
                 as_numbers = (

@@ -190,6 +190,59 @@ def test_a_box_outside_the_crop_goes_with_its_entries():
     assert_same_tree(moved, expected)
 
 
+SIX = [[x, 15, x + 4, 25] for x in (0, 32, 10, 38, 70, 44)]  # every other one is in the middle
+
+
+def test_tfds_lists_follow_their_boxes(backend, tmp_path):
+    from tests.prepared import prepare, tfds
+
+    kinds = {"area": np.int64, "bbox": tfds.features.BBoxFeature(), "is_crowd": np.bool_}
+    objects = [
+        {"area": i, "bbox": tfds.features.BBox(*in_format(box, "tfds", 40, 80)), "is_crowd": i == 3}
+        for i, box in enumerate(SIX)
+    ]
+    features = {"image": tfds.features.Image(), "objects": tfds.features.Sequence(kinds)}
+    prepare(tmp_path, features, {"train": [{"image": PICTURE, "objects": objects}]}, shards=1)
+    together = Together(CenterCrop(20), boxes="objects.bbox", box_format="tfds")
+    rows = jdl.TFDSDataset(tmp_path, "train").map(together)
+    moved = whole(rows, backend, collate_fn=jdl.PadCollate())["objects"]
+    assert moved["bbox"].shape == (1, 3, 4)
+    assert_same_tree(moved["area"], np.int64([[1, 3, 5]]))
+    assert_same_tree(moved["is_crowd"], np.array([[False, True, False]]))
+
+
+@pytest.mark.parametrize("table", [False, True])
+def test_every_kind_of_list_follows(table):
+    import pyarrow as pa
+
+    objects = {
+        "bbox": SIX,
+        "name": list("abcdef"),
+        "polygon": [[0.5] * n for n in range(6)],
+        "more": {"id": [*range(6)], "image_id": 7},
+        "source": "camera",
+    }
+    rows = [{"image": encoded(PICTURE), "objects": objects, "size": [40, 80]}] * 2
+    dataset = jdl.as_dataset(pa.Table.from_pylist(rows) if table else rows)
+    row = dataset.map(Together(CenterCrop(20), boxes="objects.bbox"))[1]
+    moved = row["objects"]
+    assert moved["name"] == ["b", "d", "f"] and list(map(len, moved["polygon"])) == [1, 3, 5]
+    assert list(moved["more"]["id"]) == [1, 3, 5] and moved["more"]["image_id"] == 7
+    assert moved["source"] == "camera" and list(row["size"]) == [40, 80]
+
+
+def test_lists_that_cannot_follow():
+    together = Together(CenterCrop(20), boxes="target.boxes")
+    with pytest.raises(ValueError, match="'target.size' has 2 entries.*move it to another dict"):
+        together({"image": PICTURE, "target": {"boxes": SIX, "size": [40, 80]}})
+    both = Together(CenterCrop(20), boxes=["a.boxes", "a.heads"])
+    with pytest.raises(ValueError, match="'a.id' lies beside several fields of boxes"):
+        both({"image": PICTURE, "a": {"boxes": SIX, "heads": SIX, "id": [*range(6)]}})
+    apart = Together(CenterCrop(20), boxes=["a.boxes", "b.heads"])
+    row = {"image": PICTURE, "a": {"boxes": SIX, "id": [*range(6)]}, "b": {"heads": SIX[:1]}}
+    assert apart(row)["a"]["id"].tolist() == [1, 3, 5]
+
+
 def test_the_image_is_as_without_the_others_on_any_workers(backend):
     mask = np.random.default_rng(0).choice(np.uint8([0, 1, 15, 255]), (70, 90))
     palette = Image.fromarray(mask).convert("P")

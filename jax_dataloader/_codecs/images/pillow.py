@@ -12,7 +12,7 @@ from jax_dataloader._base.checks import Array, require
 from jax_dataloader._codecs.images.geometry import Box
 from jax_dataloader._codecs.images.picture import Picture, check_pixels, of_array, reduction_for
 
-_ORIENTATION, _BITS_PER_SAMPLE = 274, 258  # tags of EXIF and TIFF
+_ORIENTATION, _BITS_PER_SAMPLE, _SAMPLE_FORMAT = 274, 258, 339  # tags of EXIF and TIFF
 _WITH_ALPHA = ("RGBA", "LA", "PA", "RGBa", "La")
 
 
@@ -57,6 +57,12 @@ def _is_deep_grey(image: Any) -> bool:
     )
 
 
+def _signed_bits(image: Any) -> int | None:
+    "The depth of a TIFF of signed integers. Pillow widens 16 bits, and takes 8 for unsigned."
+    tags = getattr(image, "tag_v2", {})
+    return int(max(tags[_BITS_PER_SAMPLE])) if 2 in tags.get(_SAMPLE_FORMAT, ()) else None
+
+
 def has_deep_colours(image: Any) -> bool:
     "Whether a file that isn't loaded yet has colours of over 8 bits."
     depth = max(getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, (8,)))
@@ -68,6 +74,8 @@ def stored_values(image: Any) -> Array:
     maximum = _declared_maximum(image)
     with as_damage():
         pixels = np.array(image)
+    if _signed_bits(image) == 8:
+        return pixels.view(np.int8)
     deep = _is_deep_grey(image)
     if maximum:
         pixels = np.round(pixels * (maximum / (65535 if deep else 255)))
@@ -108,6 +116,11 @@ def _on_white(image: Any) -> Any:
 
 def converted(image: Any, mode: str) -> Array:
     "The pixels in `mode`, as uint8."
+    if bits := _signed_bits(image):
+        raise ValueError(
+            f"the image has signed values of {bits} bits, which have no black and white. Pass "
+            "mode=None for its stored values."
+        )
     if _is_deep_grey(image):
         image = _to_eight_bits(image)
     elif image.mode in ("I", "F"):

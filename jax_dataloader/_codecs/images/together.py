@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +13,7 @@ from jax_dataloader._base.checks import Array
 from jax_dataloader._base.failures import Misuse
 from jax_dataloader._codecs.images.decode import open_picture
 from jax_dataloader._codecs.images.transform import Placed
-from jax_dataloader._columns.columns import Column, focus
+from jax_dataloader._columns.columns import Column, focus, split, unstack
 from jax_dataloader._columns.tree import is_list, is_numbers
 
 BOX_FORMATS = ("xyxy", "xywh", "tfds")
@@ -75,12 +75,55 @@ def moved_boxes(name: str, given: object, placed: Placed, box_format: str) -> tu
     return boxes.astype(np.float32), kept
 
 
+def _has_entries(value: object) -> bool:
+    return is_list(value) or bool(getattr(value, "ndim", 0))
+
+
 def of_kept_boxes(name: str, entries: Any, kept: Array) -> Any:
+    if entries is None:
+        return None
+    if not _has_entries(entries):
+        raise ValueError(f"{name!r} must have an entry for each box, but is {entries!r:.60}.")
     if len(entries) != len(kept):
-        raise ValueError(f"{name!r} has {len(entries)} entries, but there are {len(kept)} boxes.")
-    if is_list(entries) and not is_numbers(entries):
-        return list(itertools.compress(entries, kept))
-    return np.asarray(entries)[kept] if len(entries) or not is_list(entries) else []
+        message = f"{name!r} has {len(entries)} entries, but there are {len(kept)} boxes."
+        if "." in name:
+            message += (
+                " A list beside the boxes follows them. If this one isn't about the boxes, move it "
+                "to another dict first, with map."
+            )
+        raise ValueError(message)
+    if not is_list(entries):
+        return np.asarray(entries)[kept]
+    if entries and is_numbers(entries):
+        with suppress(ValueError):  # polygons have unequal lengths
+            return np.asarray(entries)[kept]
+    return list(itertools.compress(entries, kept))
+
+
+def _lists_under(node: Any, name: str) -> list[str]:
+    "The paths of the fields that hold a list or an array, at any depth of a dict's columns."
+    rows = node.values if isinstance(node, Column) else [node]
+    if all(isinstance(row, Mapping) for row in rows):
+        fields = split(node)[1] or {}
+        return [path for key in fields for path in _lists_under(fields[key], f"{name}.{key}")]
+    return [name] if any(map(_has_entries, unstack(node))) else []
+
+
+def lists_beside(columns: Any, boxes: str, named: Collection[str]) -> list[str]:
+    "The lists in the nested dict that holds the field `boxes`, except for the fields `named`."
+    parent = boxes.rpartition(".")[0]
+    if not parent or boxes in (split(columns)[1] or ()):  # the dot may be part of a name
+        return []
+    try:
+        node, _ = focus(columns, parent)
+    except ValueError:
+        return []
+    names = _lists_under(node, parent)
+    return [
+        name
+        for name in names
+        if name != parent and not any(f"{name}.".startswith(f"{each}.") for each in named)
+    ]
 
 
 def with_records_as_fields(columns: Any, names: Sequence[str]) -> Any:

@@ -1,0 +1,155 @@
+"""Folders of media: their classes, and the table that describes them."""
+
+import io
+import struct
+
+import fsspec
+import numpy as np
+import pytest
+from PIL import Image
+
+import jax_dataloader as jdl
+from jax_dataloader.vision import CenterCrop, Decode, ImageFolder, Together
+from tests.pictures import encoded
+from tests.support import assert_same_tree, whole
+
+KINDS = {"png": ImageFolder, "wav": jdl.audio.AudioFolder, "mp4": jdl.video.VideoFolder}
+
+
+def write(root, *folders, suffix="png"):
+    for folder in folders:
+        with fsspec.open(f"{root}/{folder}/a.{suffix}", "wb") as file:
+            file.write(folder.encode())
+
+
+@pytest.fixture(params=["local", "remote"])
+def root(request, tmp_path):
+    return str(tmp_path) if request.param == "local" else f"memory://{tmp_path}"
+
+
+@pytest.mark.parametrize("suffix", KINDS)
+@pytest.mark.parametrize(
+    "names", [["train2017", "val2017"], ["Test", "extra", "train_1"], ["train"]]
+)
+def test_splits_are_no_classes(names, suffix, tmp_path):
+    write(tmp_path, *names, suffix=suffix)
+    with pytest.raises(ValueError, match="for the splits.*as root.*classes="):
+        KINDS[suffix](tmp_path)
+    assert KINDS[suffix](tmp_path / names[0]).labels is None
+    assert KINDS[suffix](tmp_path, classes=names).labels.tolist() == [*range(len(names))]
+
+
+def test_a_train_among_vehicles_is_a_class(tmp_path):
+    write(tmp_path, "bus", "train", "trainers", "valley")
+    assert ImageFolder(tmp_path).classes == ["bus", "train", "trainers", "valley"]
+
+
+@pytest.mark.parametrize("suffix", KINDS)
+def test_a_class_that_validation_lacks_shifts_no_label(root, suffix):
+    write(root, "train/ant", "train/bee", "train/cat", "val/ant", "val/cat", suffix=suffix)
+    folder = KINDS[suffix]
+    with pytest.raises(
+        ValueError, match=r"other classes than .*train, .*lacks \['bee'\].*classes="
+    ):
+        folder(f"{root}/val/")
+    train = folder(f"{root}/train")
+    assert folder(f"{root}/val", classes=train.classes).labels.tolist() == [0, 2]
+    assert folder(f"{root}/val", classes=["ant", "cat"]).labels.tolist() == [0, 1]
+
+
+def test_a_class_that_training_lacks(tmp_path, monkeypatch):
+    write(tmp_path, "Training/bee", "test/ant", "test/bee")
+    monkeypatch.chdir(tmp_path / "test")
+    with pytest.raises(ValueError, match=r"has \['ant'\] besides.*others='skip'"):
+        ImageFolder(".")
+    classes = ImageFolder("../Training").classes
+    assert whole(ImageFolder(".", classes=classes, others="skip"))["image"] == [b"test/bee"]
+
+
+def test_folders_that_agree_or_have_no_labels(root):
+    write(root, "train2018/ant", "train2019/bee", "train2019/cat", "val2019/bee", "val2019/cat")
+    write(root, "test2019", "val2018/bee", "val2018/cat", "birds/owl")
+    assert ImageFolder(f"{root}/val2019").classes == ["bee", "cat"]
+    assert ImageFolder(f"{root}/test2019").labels is None
+    assert ImageFolder(f"{root}/birds").classes == ["owl"]
+    with pytest.raises(ValueError, match="other classes than .*train2018"):
+        ImageFolder(f"{root}/val2018")
+
+
+def test_csv_options_and_a_column_in_another_case(tmp_path):
+    write(tmp_path, "x", "y")
+    (tmp_path / "rows.csv").write_text("y/a.png;7\nx/a.png;8\n")
+    csv = {"names": ["File_Name", "id"], "delimiter": ";", "dtypes": {"id": "text"}}
+    batch = whole(ImageFolder(tmp_path, metadata="rows.csv", csv=csv))
+    assert_same_tree(batch, {"image": [b"y", b"x"], "id": ["7", "8"]})
+    both = {"PATH": ["x/a.png"], "Path": ["y/a.png"]}
+    with pytest.raises(ValueError, match="path_column="):
+        ImageFolder(tmp_path, metadata=both, path_column="path")
+    assert ImageFolder(tmp_path, metadata=both, path_column="Path")[0]["image"] == b"y"
+
+
+def test_full_paths_under_the_root(root):
+    write(root, "data/x", "data/y", "data2/x")
+    names = [f"{root}/data/y/a.png", "x/a.png"]
+    assert whole(ImageFolder(f"{root}/data", metadata={"file_name": names}))["image"] == [
+        b"data/y",
+        b"data/x",
+    ]
+    for outside in (f"{root}/data2/x/a.png", f"{root}/data/../data2/x/a.png"):
+        with pytest.raises(ValueError, match="Row 0 .* under the folder.*pass a root"):
+            ImageFolder(f"{root}/data", metadata={"file_name": [outside]})
+    assert len(ImageFolder(root, metadata={"file_name": [f"{root}/data2/x/a.png"]})) == 1
+
+
+def test_full_paths_under_a_linked_root(tmp_path):
+    write(tmp_path, "data/x")
+    (tmp_path / "link").symlink_to(tmp_path / "data")
+    table = {"file_name": [str(tmp_path / "data/x/a.png")]}
+    assert ImageFolder(tmp_path / "link", metadata=table)[0] == {"image": b"data/x"}
+
+
+def test_masks_are_read_as_images_are(root, backend):
+    image = np.full((4, 4, 3), 9, np.uint8)
+    mask = np.arange(16, dtype=np.uint8).reshape(4, 4)
+    files = {"a.png": encoded(image, "PNG"), "masks/a.png": encoded(mask, "PNG")}
+    files["rows.csv"] = b"file_name,weight,mask\na.png,3,masks/a.png\n"
+    for name, data in files.items():
+        with fsspec.open(f"{root}/{name}", "wb") as file:
+            file.write(data)
+    rows = ImageFolder(root, metadata="rows.csv", paths="mask")
+    assert rows[0] == {"image": files["a.png"], "mask": files["masks/a.png"], "weight": 3}
+    batch = whole(rows.map(Together(CenterCrop(2), masks="mask")), backend)
+    expected = {"image": image[None, :2, :2], "mask": np.uint8([[[5, 6], [9, 10]]])}
+    assert_same_tree(batch, {**expected, "weight": np.int64([3])})
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"paths": "masks"}, r"no column 'masks'.*paths="),
+        ({"paths": "file_name"}, "is the path_column"),
+        ({"paths": "mask"}, "Row 0 of metadata names .*gone.png"),
+        ({"csv": {"delimiter": ";"}}, "csv has no effect"),
+        ({"metadata": None, "csv": {}}, "csv has no effect without metadata"),
+        ({"metadata": None, "paths": "mask"}, "paths has no effect without metadata"),
+        ({"classes": ["x"]}, "either metadata or classes"),
+    ],
+)
+def test_mistakes(options, message, tmp_path):
+    write(tmp_path, "x")
+    table = {"file_name": ["x/a.png"], "mask": ["gone.png"]}
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        ImageFolder(tmp_path, **{"metadata": table, **options})
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "int32"])
+def test_a_signed_tiff(dtype):
+    values = np.array([[-100, 0, 100]], dtype)
+    bits = 8 * values.itemsize
+    tags = {256: 3, 257: 1, 258: bits, 262: 1, 273: 98, 279: values.nbytes, 339: 2}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    data = b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + values.tobytes()
+    for image in (data, Image.open(io.BytesIO(data))):
+        with pytest.raises(ValueError, match=f"signed values of {bits} bits.*mode=None"):
+            Decode()(image)
+        assert Decode(None)(image).tolist() == [[-100, 0, 100]]
