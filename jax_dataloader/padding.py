@@ -19,6 +19,7 @@ from jax_dataloader._base.checks import (
     check_optional_int,
     check_widths,
 )
+from ._codecs.text.beside import values_beside_tokens, widened
 from ._columns.columns import Ragged, as_columns, find_field, stack, transpose
 from ._columns.ragged import as_ragged, lists_of_arrays, truncate
 from jax_dataloader._columns.shapes import (
@@ -77,6 +78,10 @@ def _ones(ragged: Array | Ragged) -> Any:
     return np.ones(ragged.shape, bool)
 
 
+def _is_even(ragged: Ragged) -> bool:
+    return all((lengths == lengths[:1]).all() for lengths in axis_lengths(ragged))
+
+
 @lru_cache(256)
 def _check_fits(value: Any, dtype: Any, path: Path) -> None:
     if dtype.kind in "biu":
@@ -119,7 +124,7 @@ class PadCollate(Collate):
         self,
         pad_value: Any = 0,  # A number, or a dict of them by dotted path, with 0 for the other fields
         *,
-        fields: Any = None,  # Dotted paths that the length options apply to; by default, all sequences
+        fields: Any = None,  # Dotted paths that the length options apply to; without those, the only ones to pad
         max_length: int | None = None,  # Keep only this many entries of each row
         pad_to_multiple_of: int | None = None,  # Round the width up
         buckets: Any = None,  # Pad to the smallest of these widths that fits; give one for a fixed width
@@ -156,11 +161,7 @@ class PadCollate(Collate):
         self.max_length = check_optional_int("max_length", max_length)
         self.rule = Widths.checked(pad_to_multiple_of, buckets)
         self.same_length = check_flag("same_length", same_length)
-        if fields is not None and max_length is None and self.rule == Widths() and not same_length:
-            raise ValueError(
-                "fields says where max_length, pad_to_multiple_of, buckets or same_length apply. "
-                "Pass one, or omit fields."
-            )
+        self.has_rule = max_length is not None or self.rule != Widths() or same_length
         check_choice("side", side, ("right", "left"))
         self.left = side == "left"
         self.return_mask = check_flag("return_mask", return_mask)
@@ -172,11 +173,38 @@ class PadCollate(Collate):
     def _applies(self, path: Path) -> bool:
         return self.fields is None or _lookup(self.fields, path) is not None
 
-    def _longest(self, columns: object) -> int:
+    def _named(self, path: Path) -> bool:
+        "Whether `fields`, `shapes` or a dict of values says that the field is one to pad."
+        return self._applies(path) or _lookup([*self.values, *self.shapes], path) is not None
+
+    def _ragged(self, columns: object) -> dict[Path, Ragged]:
+        "The fields whose rows are sequences of numbers."
+        found = {
+            path: as_ragged(leaf, path, type(self._value(path))) for leaf, path in leaves(columns)
+        }
+        return {path: field for path, field in found.items() if field is not None}
+
+    def _longest(self, fields: dict[Path, Ragged]) -> int:
         "The longest row of all the fields that the length options apply to."
-        found = [as_ragged(leaf, path) for leaf, path in leaves(columns) if self._applies(path)]
-        longest = max((int(f.lengths.max(initial=0)) for f in found if f is not None), default=0)
+        ruled = [field for path, field in fields.items() if self._applies(path)]
+        longest = max((int(field.lengths.max(initial=0)) for field in ruled), default=0)
         return min(longest, self.max_length or longest)
+
+    def _with_value(self, field: Ragged, path: Path, usual: int | None) -> tuple[Ragged, Any]:
+        "The field, and what to pad it with. Labels and masks beside tokens have a `usual` value."
+        if usual is not None and _lookup(self.values, path) is None:
+            return widened(field, usual), usual
+        if not self._named(path):
+            if _is_even(field):  # it gets no padding, so its dtype need not hold the value
+                return field, 0
+            if not self.has_rule:
+                raise ValueError(
+                    f"Cannot stack {field_name(path)}: its rows differ in shape, and fields doesn't "
+                    "name it. Add it, or omit fields and give each field its value, with a dict "
+                    "as pad_value."
+                )
+        _check_fits(self._value(path), _innermost(field).dtype, path)
+        return field, self._value(path)
 
     def _shape(self, ragged: Ragged, least: int, path: Path) -> tuple[int, ...]:
         "Of a field's padded rows."
@@ -199,27 +227,27 @@ class PadCollate(Collate):
         # Gives the batch, and the mask of each padded field.
         for name in (*self.values, *(self.fields or ()), *self.shapes):
             find_field(columns, name)
-        least = self._longest(columns) if self.same_length else 0
+        fields = self._ragged(columns)
+        usual = values_beside_tokens(fields)
+        least = self._longest(fields) if self.same_length else 0
         masks = {}
 
         def pad_leaf(leaf: object, path: Path) -> Any:
-            value = self._value(path)
-            whole = as_ragged(leaf, path, type(value))
-            if whole is None:
+            if path not in fields:
                 if dotted(path) in self.shapes:
                     raise ValueError(
                         f"shapes has {field_name(path)}, but its rows are no arrays of numbers. "
                         "Decode it first, or leave it out of shapes."
                     )
                 return stack(leaf, path)
-            _check_fits(value, _innermost(whole).dtype, path)
+            whole, value = self._with_value(fields[path], path, usual.get(path))
             limit = self.max_length if self._applies(path) else None
             ragged = truncate(whole, limit, self.keep_end)
             shape = self._shape(ragged, least, path)
             if known is not None:
                 real = as_ragged(known.get(path), path) or _ones(whole)
                 masks[path] = pad_to(truncate(real, limit, self.keep_end), False, shape, self.left)
-            if type(leaf) is np.ndarray and ragged is whole and shape == leaf.shape[1:]:
+            if type(leaf) is np.ndarray and ragged is fields[path] and shape == leaf.shape[1:]:
                 return leaf
             return pad_to(ragged, value, shape, self.left)
 

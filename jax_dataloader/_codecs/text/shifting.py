@@ -29,7 +29,7 @@ def required_token(pad_token_id: int | None) -> int:
     return pad_token_id
 
 
-def _holding(tokens: Array, *values: int, copy: bool = True) -> Array:
+def holding(tokens: Array, *values: int, copy: bool = True) -> Array:
     "`tokens` in the narrowest dtype, from its own upwards, that also holds `values`."
     for dtype in (tokens.dtype, np.int16, np.int32):
         fits = np.iinfo(dtype).min <= min(values) <= max(values) <= np.iinfo(dtype).max
@@ -56,6 +56,13 @@ def _of_targets(values: Array, lengths: Array) -> Array:
     shifted = np.roll(values, -1)
     shifted[lasts] = values[lasts]
     return shifted
+
+
+def _latest_before(found: Array, places: Array) -> Array:
+    "For each place, the last one before it at which `found` is true, or -1."
+    candidates = np.append(-1, np.flatnonzero(found))
+    latest: Array = candidates[candidates.searchsorted(places) - 1]
+    return latest
 
 
 def _prompt_targets(field: object, lengths: Array) -> Array:
@@ -167,6 +174,21 @@ class Shift:
             raise ValueError(f"loss_mask={name!r} must have {allowed} for each token.")
         return counted
 
+    @property
+    def end_token(self) -> int:
+        return self.pad_token_id if self.eos_token_id is None else self.eos_token_id
+
+    def _ended(self, tokens: Array, targets: Array, lasts: Array, masked: bool) -> Array:
+        """Whether each document has its end token already: as its last token, or with a mask,
+        anywhere in its last run of targets. Chat templates put a line break after it."""
+        ended: Array = tokens[lasts] == self.end_token
+        if masked:
+            before_document = np.append(-1, lasts)[:-1]
+            hidden = _latest_before(targets == self.ignore_index, lasts)
+            ends = _latest_before(targets == self.end_token, lasts)
+            ended |= ends > np.maximum(hidden, before_document)
+        return ended
+
     def __call__(self, columns: Any, limit: int | None = None) -> tuple[Ragged, Ragged]:
         "Each document's inputs and targets, not yet padded."
         if (fields := split(columns)[1]) is not None:
@@ -181,9 +203,8 @@ class Shift:
         tokens = cast(Array, found.values)
         lengths = found.lengths
         lasts = _last_places(lengths)
-        end_token = self.pad_token_id if self.eos_token_id is None else self.eos_token_id
-        targets = np.roll(_holding(tokens, end_token, self.ignore_index, copy=False), -1)
-        targets[lasts] = end_token
+        targets = np.roll(holding(tokens, self.end_token, self.ignore_index, copy=False), -1)
+        targets[lasts] = self.end_token
         if self.loss_mask:
             counted = self._counted(columns, self.loss_mask, tokens, lengths)
             targets[~_of_targets(counted, lengths)] = self.ignore_index
@@ -192,8 +213,11 @@ class Shift:
             targets[_prompt_targets(prompts, lengths)] = self.ignore_index
         if fields is not None and self.loss_mask is not False:
             self._refuse_unused_masks(columns, targets, lengths)
-        inputs = _holding(tokens, self.pad_token_id)
-        if not self.append_eos:
+        inputs = holding(tokens, self.pad_token_id)
+        if self.append_eos:
+            masked = bool(self.loss_mask or self.mask_prompt)
+            targets[lasts[self._ended(tokens, targets, lasts, masked)]] = self.ignore_index
+        else:
             inputs = np.delete(inputs, lasts)
             targets = np.delete(targets, lasts)
             lengths = self.lengths(lengths)
