@@ -26,12 +26,12 @@ from ._base.transform import Transform
 from ._codecs.text.shifting import LossMask, Shift, required_token
 from ._columns.tree import dotted
 from ._loader.datasets import Chain, View
+from ._loader.mixtures import mix
 from ._loader.opener import Opener
 from ._sources.base import Source
 from ._steps.filter import Keep
 from ._steps.flat_map import Expand, FlatMapped
 from ._steps.mix.dealing import Schedule
-from ._steps.mix.opening import mix
 from ._steps.pack import Packed, ShiftDocuments
 from ._steps.select import Choices, Selection
 from ._steps.take import Taken
@@ -196,10 +196,10 @@ class Composable(Described):
 
 def repeatable(opener: Opener, dataset: object, name: str) -> Stream:
     "The stream of a dataset that will be read again and again."
-    known = len(opener.streams)
+    known = len(opener.registry.streams)
     stream = opener.stream(dataset)
     if not stream.traits.endless and any(
-        isinstance(s.adapter.iterable, Iterator) for s in opener.streams[known:]
+        isinstance(s.adapter.iterable, Iterator) for s in opener.registry.streams[known:]
     ):
         raise TypeError(
             f"Cannot repeat {name}: it reads an iterator, which gives only one pass. Pass an "
@@ -242,7 +242,7 @@ def _choices(names: Sequence[Any], renamed: Mapping[str, Any]) -> Choices:
 def _select(choices: Choices, opener: Opener, dataset: object) -> Source | Stream:
     found = opener.open(dataset)
     step = Selection(choices)
-    opener.shared.append(step)
+    opener.registry.shared.append(step)
     return step(found) if isinstance(found, Source) else found.apply(step)
 
 
@@ -253,7 +253,7 @@ def _rows(dataset: Composable, rows: slice) -> Composable:
 
 
 def _take(count: int, opener: Opener, dataset: object) -> Stream:
-    return Taken(opener.unshuffled(dataset), count, opener.take_buffer())
+    return Taken(opener.unshuffled(dataset), count, opener.scope.buffer_rows)
 
 
 def _flat_map(fn: Any, together: bool, opener: Opener, dataset: object) -> Stream:
@@ -261,7 +261,7 @@ def _flat_map(fn: Any, together: bool, opener: Opener, dataset: object) -> Strea
     expansions = opener.processed(
         stream, Expand(opener.step(fn, False, "flat_map")), "flat_map", True
     )
-    return FlatMapped(expansions, None if together else opener.take_buffer(), opener.skip)
+    return FlatMapped(expansions, None if together else opener.scope.buffer_rows, opener.scope.skip)
 
 
 def _filter(fn: Any, batched: bool, opener: Opener, dataset: object) -> Stream:
@@ -278,10 +278,9 @@ def _pack(
     opener: Opener,
     dataset: object,
 ) -> Stream:
-    opener.ignore_index = shift.ignore_index
     work = ShiftDocuments(shift, None if split else length, truncate, keep)
     documents = opener.processed(opener.stream(dataset), work, "pack", False)
-    return Packed(documents, shift, length, split, opener.shuffle, keep)
+    return Packed(documents, shift, length, split, opener.scope.shuffle, keep)
 
 
 def _repeat(opener: Opener, dataset: object) -> Stream:

@@ -218,12 +218,12 @@ def _speed_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
     workers = pipeline.parts.workers
     seconds = report.seconds
     # A filter or a pack runs in "plan".
-    has_jobs = bool(pipeline.opener.steps) and not plan.traits.counted
+    has_jobs = bool(pipeline.registry.steps) and not plan.traits.counted
     work = seconds["read"] + seconds["collate"] + seconds["plan"] * has_jobs
     slow = 1e-3 * report.steps
     if work > slow and not pipeline.builtin_only:
         transforms = any(
-            isinstance(step.transform, ImageTransform) for step in pipeline.opener.steps
+            isinstance(step.transform, ImageTransform) for step in pipeline.registry.steps
         )
         has_images = any(len(shape) >= 4 for shapes in report.shapes for _, shape in shapes)
         if has_images and "PIL.Image" in sys.modules and not transforms:
@@ -254,8 +254,8 @@ def _speed_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
             yield "The data is stored in chunks, and read at random. Pass shuffle_buffer=10_000 to read it in runs."
     if (
         seconds["plan"] > max(work, slow)
-        and pipeline.opener.passes
-        and not pipeline.opener.split_workers
+        and pipeline.registry.passes
+        and not pipeline.opener.scope.split_workers
     ):
         yield (
             "The stream or sampler itself is slowest, and workers don't run it. Move its work into "
@@ -277,7 +277,7 @@ def _device_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
         and pipeline.builtin_only
         and any(
             is_a(leaf, "jax", "Array")
-            for _, s in pipeline.opener.sources
+            for _, s in pipeline.registry.sources
             for leaf in getattr(s, "leaves", ())
         )
     ):

@@ -60,11 +60,10 @@ class FileStream(DatasetStream):
         return f"{describe_files('FileDataset', self.files)[:-1]}, count=False)"
 
     def _open(self, opener: Opener) -> Stream:
-        buffer = opener.take_buffer()
-        if buffer and not opener.buffer:
+        buffer = opener.scope.buffer_rows
+        if buffer and not opener.scope.buffer:
             buffer = self._files.buffer_for_few_files() or buffer
-        opener.inputs.append(self._files)
-        return Uncounted(self._files, buffer, opener.addresses.add(self._files))
+        return Uncounted(self._files, buffer, opener.registry.add_input(self._files))
 
 
 def _format_options(columns: Any, csv: object, max_row_bytes: int) -> dict[str, Any]:

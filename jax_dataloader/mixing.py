@@ -14,9 +14,9 @@ import numpy as np
 
 from ._base.checks import check_int
 from ._base.describing import describe_call
+from ._loader.mixtures import open_mixture
 from ._loader.opener import Opener
 from ._steps.mix.dealing import Schedule
-from ._steps.mix.opening import open_mixture
 from ._streams.base import Stream
 from .chains import DatasetStream, repeatable
 
@@ -90,7 +90,7 @@ class MixedDataset(DatasetStream):
         return describe_call("MixedDataset", **sources)
 
     def _open(self, opener: Opener) -> Stream:
-        def open_source(number: int, label: str) -> Stream:
-            return repeatable(opener, self.datasets[number], label)
+        def open_source(branch: Opener, number: int, label: str) -> Stream:
+            return repeatable(branch, self.datasets[number], label)
 
         return open_mixture(opener, self.names, open_source, self._schedule, self._by_name)

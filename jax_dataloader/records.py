@@ -72,7 +72,7 @@ class TFDSDataset(DatasetView):
         return source.listed[number].url, within
 
     def _open(self, opener: Opener) -> Source:
-        opener.shared.append(self._step)
+        opener.registry.shared.append(self._step)
         return self._rows
 
     def class_names(self, field: str) -> list[str]:

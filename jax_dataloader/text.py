@@ -166,7 +166,11 @@ def sequence_lengths(
 class _Packed(Source):
     def __init__(self, inner: Source, packed: PackedDataset) -> None:
         self.inner = inner
-        self.traits = Traits(files=inner.traits.files, code=inner.traits.code and "steps")
+        self.traits = Traits(
+            files=inner.traits.files,
+            code=inner.traits.code and "steps",
+            ignore_index=packed.ignore_index,
+        )
         self.documents = packed.documents
         self.starts = packed.starts
         self.kept = packed.lengths
@@ -244,5 +248,4 @@ class PackedDataset(DatasetView):
         return describe_call("PackedDataset", self.dataset, self.length)
 
     def _open(self, opener: Opener) -> Source:
-        opener.ignore_index = self.ignore_index
         return _Packed(opener.source(self.dataset, "PackedDataset"), self)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -17,8 +18,6 @@ from ._base.checks import check_int, check_optional_int
 from ._codecs.text.cutting import Cut
 from ._formats.random import open_files
 from ._formats.tokens import Tokens, token_files
-from ._loader.opener import Opener
-from ._sources.base import Source
 from ._storage.arguments import Storage
 from ._storage.listing import list_paths
 from ._storage.splits import choose_split
@@ -48,7 +47,7 @@ class TokenDataset(RowsOfFiles):
         retry_for: float = 120,  # As for `FileDataset`
     ) -> None:
         self.length = check_int("length", length)
-        self._ignore_index = check_int("ignore_index", ignore_index, -(2**31))
+        ignore_index = check_int("ignore_index", ignore_index, -(2**31))
         eos = check_optional_int("eos_token_id", eos_token_id, 0)
         if loss_mask is not None and loss_mask is not False:
             raise ValueError(
@@ -57,7 +56,7 @@ class TokenDataset(RowsOfFiles):
             )
         if dtype is not None and np.dtype(dtype).kind not in "iu":
             raise TypeError(f"dtype must be a type of integers, but got {dtype!r}.")
-        cut = Cut(self.length, eos, self._ignore_index)
+        cut = Cut(self.length, eos, ignore_index)
         reader = Tokens(cut, None if dtype is None else np.dtype(dtype), loss_mask is False)
         listings = list_paths(paths, Storage(storage_options, cache, cache_bytes, retry_for))
         source = open_files(choose_split([token_files(each) for each in listings], split), reader)
@@ -67,8 +66,5 @@ class TokenDataset(RowsOfFiles):
                 "to each document when you tokenize, or check dtype.",
                 stacklevel=2,
             )
+        source.traits = replace(source.traits, ignore_index=ignore_index)
         super().__init__(source)
-
-    def _open(self, opener: Opener) -> Source:
-        opener.ignore_index = self._ignore_index
-        return self._source

@@ -80,7 +80,7 @@ def test_bad_states_change_nothing(backend):
     for state, message in [
         ({**good, "step": 3}, "damaged.*checksum"),
         ({k: v for k, v in good.items() if k != "seed"}, "damaged.*seed"),
-        ({**good, "format": 5}, "format 5.*newer"),
+        ({**good, "format": 6}, "format 6.*newer"),
         (json.dumps(good), "dict"),
         (saved(make(size=19)), "dataset length is 20 here but 19"),
         (saved(make(batch_size=5)), "batch size is 4 here but 5"),

@@ -92,7 +92,11 @@ class Replayed(Stream):
         self.buffer = buffer
         self.split = split  # each host's iterable gives only that host's rows
         self.traits = StreamTraits(
-            stacked=adapter.stacked, whole_batches=adapter.whole_batches and not buffer
+            stacked=adapter.stacked,
+            whole_batches=adapter.whole_batches and not buffer,
+            presplit=split,
+            can_skip=False,
+            uses_buffer=buffer is not None,
         )
 
     @property

@@ -198,7 +198,7 @@ class Uncounted(Stream):
         self.files = files
         self.buffer = buffer
         self.address = address
-        self.traits = StreamTraits(stacked=files.traits.stacked)
+        self.traits = StreamTraits(stacked=files.traits.stacked, uses_buffer=buffer is not None)
 
     def describe(self) -> str:
         buffer = "all" if self.buffer == sys.maxsize else self.buffer

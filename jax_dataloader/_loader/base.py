@@ -24,10 +24,18 @@ from jax_dataloader._loader.pipeline import Meter, Parts, Pipeline
 from jax_dataloader._loader.stages.collate import Unbatched
 from jax_dataloader._loader.stages.flatten import spec_of
 from jax_dataloader._plans.changes import find_changes, remix
-from jax_dataloader._plans.migrations import first_shuffles
+from jax_dataloader._plans.migrations import FIRST_MENDED, first_shuffles
 from jax_dataloader._plans.open_epoch import OpenEpoch
 from jax_dataloader._plans.position import Position, Progress
-from jax_dataloader._plans.state import combine, decode, encode, gather_states, plain, sealed
+from jax_dataloader._plans.state import (
+    FORMAT,
+    combine,
+    decode,
+    encode,
+    gather_states,
+    plain,
+    sealed,
+)
 from jax_dataloader._runners.base import EpochResources, LoaderResources, Runner, WorkerOptions
 from jax_dataloader._runners.pools import ThreadPool
 from jax_dataloader._runners.processes import ProcessPool, process_context
@@ -144,7 +152,7 @@ class BaseDataLoader:
         self, pipeline: Pipeline, seed: int, at: Position, purpose: Purpose = "train"
     ) -> Context:
         # Workers that have state of their own must not have been used when the epoch starts.
-        own_state = self._parts.options.worker_init_fn or pipeline.opener.split_workers
+        own_state = self._parts.options.worker_init_fn or pipeline.opener.scope.split_workers
         temporary = bool(own_state) and purpose != "train"
         key = seed, at.epoch, at.step, pipeline.plan.shard.number
         resources = EpochResources(self._resources, pipeline.payload, key, temporary)
@@ -196,7 +204,7 @@ class BaseDataLoader:
         resources.note_settings()
         batches = pipeline.run(opened.tasks(lambda: at.handed_over), opened.context)
         iterator = EpochIterator(batches, resources, at, progress)
-        if any(passes.moved_by_reading for passes in pipeline.opener.passes):
+        if any(passes.moved_by_reading for passes in pipeline.registry.passes):
             iterator.kept_after_look = opened
         return iterator
 
@@ -328,13 +336,12 @@ class BaseDataLoader:
         saved = combine(state)
         seed = int(saved["seed"])
         next_epoch = saved["then"]
-        pipeline = self._with_shuffles_of(saved)
+        pipeline = self._with_orders_of(saved)
         changes = find_changes(saved, pipeline.plan, check_flag("strict", strict))
         lanes = saved["plan"].get("num_lanes")
         other_lanes = lanes and pipeline.plan.lanes not in (None, lanes)
-        if other_lanes or changes.recipes != pipeline.parts.changed:
-            parts = replace(pipeline.parts, lanes=lanes, changed=changes.recipes)
-            pipeline = Pipeline(self._data, parts)
+        if other_lanes or changes.recipes != pipeline.parts.restored.changed:
+            pipeline = self._reopened(pipeline, lanes=lanes, changed=changes.recipes)
         if changes.fresh:
             saved = remix(saved, pipeline.plan, changes)
         at = decode(saved, pipeline.plan, strict, remixed=bool(changes.fresh))
@@ -362,13 +369,21 @@ class BaseDataLoader:
         self._pipeline = pipeline
         self._parts = pipeline.parts
 
-    def _with_shuffles_of(self, state: dict[str, Any]) -> Pipeline:
-        "The pipeline that shuffles as the one did that saved `state`."
+    def _reopened(self, pipeline: Pipeline, **restored: Any) -> Pipeline:
+        parts = pipeline.parts
+        return Pipeline(self._data, replace(parts, restored=replace(parts.restored, **restored)))
+
+    def _with_orders_of(self, state: dict[str, Any]) -> Pipeline:
+        "The pipeline that orders its rows as the one did that saved `state`."
         pipeline = self._current(thorough=True)
-        if self._parts.first_shuffles:
-            pipeline = Pipeline(self._data, replace(self._parts, first_shuffles=frozenset()))
-        if pipeline.opener.mended_shuffle and (names := first_shuffles(state, pipeline.plan)):
-            pipeline = Pipeline(self._data, replace(self._parts, first_shuffles=names))
+        differs = max(pipeline.registry.new_orders, default=0) > state["orders"]
+        orders = state["orders"] if differs else FORMAT
+        restored = pipeline.parts.restored
+        if restored.first_shuffles or restored.orders != orders:
+            pipeline = self._reopened(pipeline, first_shuffles=frozenset(), orders=orders)
+        mended = FIRST_MENDED in pipeline.registry.new_orders
+        if mended and (names := first_shuffles(state, pipeline.plan)):
+            return self._reopened(pipeline, first_shuffles=names)
         return pipeline
 
     get_state = state_dict

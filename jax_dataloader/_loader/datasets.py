@@ -48,7 +48,7 @@ class _Opened:
         return _Opened, ()
 
     def of(self, view: View, check: bool) -> _Opened:
-        if self.opener is None or (check and self.opener.resized()):
+        if self.opener is None or (check and self.opener.registry.resized()):
             opener = Opener()
             self.source = view._open(opener)
             self.opener = opener

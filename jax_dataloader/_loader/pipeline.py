@@ -25,7 +25,9 @@ from jax_dataloader._base.naming import Where, name_rows
 from jax_dataloader._base.tasks import Task
 from jax_dataloader._columns.shapes import DoesNotFit
 from jax_dataloader._loader.epoch import Batches
+from jax_dataloader._loader.opener import Opener
 from jax_dataloader._loader.options import Options
+from jax_dataloader._loader.scope import Restored
 from jax_dataloader._loader.stages.base import Read, Stage, Work
 from jax_dataloader._loader.stages.collate import Collating
 from jax_dataloader._loader.stages.describe import Describe
@@ -46,7 +48,6 @@ from jax_dataloader._runners.base import (
 from jax_dataloader._runners.pools import run_ahead
 from jax_dataloader._sources.base import Want
 from jax_dataloader._sources.skipping import SkipLog, identify
-from jax_dataloader._steps.mix.recipe import Recipes
 from jax_dataloader._streams.base import Context
 from jax_dataloader._streams.block import Block
 from jax_dataloader.collate import Collate
@@ -74,9 +75,7 @@ class Parts:
     collate: Callable[[bool], Collate | None]  # given the data's trait `stacked`
     pins: bool
     workers: WorkerOptions | None = None  # their kind depends on the dataset as it first was
-    lanes: int | None = None  # from a restored state
-    changed: Recipes = dataclasses.field(default_factory=dict)  # likewise, of mixtures
-    first_shuffles: frozenset[str] = frozenset()  # likewise; see `migrations.first_shuffles`
+    restored: Restored = Restored()
     passes: list[Passes] = dataclasses.field(default_factory=list)
     skipped: SkipLog = dataclasses.field(default_factory=SkipLog)
 
@@ -88,14 +87,11 @@ class Pipeline:
         self.parts = parts
         self.options = options = parts.options
         self.target = None if options.device is None else Target(options.device)
-        self.opener = options.opener(options.num_workers, parts.passes)
-        self.opener.changed = parts.changed
-        self.opener.first_shuffles = parts.first_shuffles
-        self.plan = plan = options.plan(
-            dataset, self.opener, options.shard(self.target), parts.lanes
-        )
+        self.opener = Opener(options.scope(options.num_workers, parts.passes, parts.restored))
+        self.registry = self.opener.registry
+        self.plan = plan = options.plan(dataset, self.opener, options.shard(self.target))
         options.check_shapes(plan, self.target)
-        parts.passes = self.opener.passes
+        parts.passes = self.registry.passes
 
         self.collate = parts.collate(plan.traits.stacked)
         self.builtin = self.collate is None or self.collate.builtin
@@ -133,8 +129,8 @@ class Pipeline:
         where: Where | None = None
         if source and source.traits.files:
             where = source.where
-        elif not source and self.opener.addresses.sources:
-            where = self.opener.addresses
+        elif not source and self.registry.addresses.sources:
+            where = self.registry.addresses
         if source and on_device:
             source = RowNumbers(source)
         want = Want(self.collate.form, self.collate.exact) if self.collate else Want()
@@ -166,7 +162,7 @@ class Pipeline:
                 examples=plan.traits.examples if self.read.skip and not plan.source else None,
             )
             stages.append(fill)
-            ignore_index = self.opener.ignore_index
+            ignore_index = plan.traits.ignore_index
             if ignore_index is not None or (collate and collate.makes_targets):
                 stages.insert(1, FillTokens(fill, ignore_index))
         return stages
@@ -196,14 +192,14 @@ class Pipeline:
         return min(max(fitting, 1), _MOST_IN_GROUP)
 
     def _payload(self, dataset: Any) -> Payload:
-        opener = self.opener
-        split = [each.adapter for each in opener.streams if isinstance(each.adapter, WorkerSplit)]
-        shared = [self.job, *opener.steps, *opener.shared]
-        shared += [source for _, source in opener.sources]
+        registry = self.registry
+        split = [each.adapter for each in registry.streams if isinstance(each.adapter, WorkerSplit)]
+        shared = [self.job, *registry.steps, *registry.shared]
+        shared += [source for _, source in registry.sources]
         shared += [adapter.job for adapter in split]
         if split:
             dataset = split[0].iterable
-        elif opener.streams:  # it is read here, and may not be sendable
+        elif registry.streams:  # it is read here, and may not be sendable
             dataset = None
         return Payload(shared, dataset, self.options.worker_init_fn)
 
@@ -220,7 +216,7 @@ class Pipeline:
 
     def stale(self, thorough: bool) -> bool:
         "Whether the dataset has changed its length, or if `thorough`, any of its parts."
-        return self.opener.resized() or (thorough and self.opener.replaced())
+        return self.registry.resized() or (thorough and self.registry.replaced())
 
     def tasks(self, at: Position, context: Context) -> Iterator[Task]:
         tasks = self.plan.tasks(copy.copy(at), context)  # the iterator moves `at`

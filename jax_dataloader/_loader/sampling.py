@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -24,6 +24,7 @@ from jax_dataloader._base.permute import Lookup
 from jax_dataloader._base.tasks import Lane, Shard
 from jax_dataloader._loader.datasets import View
 from jax_dataloader._loader.opener import Opener
+from jax_dataloader._loader.scope import Restored, Scope
 from jax_dataloader._plans.base import GroupPlan, Plan, SlicePlan
 from jax_dataloader._plans.buckets import BucketPlan
 from jax_dataloader._plans.streamed import SamplerPlan, StreamPlan
@@ -90,19 +91,32 @@ class Sampling:
     num_lanes: int | None = option(None, check_int)
     presplit: str | None = option(None, partial(check_choice, choices=("hosts", "workers", "both")))
 
-    def opener(self, num_workers: int, known: list[Passes]) -> Opener:
-        workers = num_workers if self.presplit in ("workers", "both") else 0
-        hosts = self.presplit in ("hosts", "both")
-        return Opener(
-            self.shuffle, self.shuffle_buffer, self.on_error == "skip", hosts, workers, known
+    def scope(self, num_workers: int, passes: Sequence[Passes], restored: Restored) -> Scope:
+        return Scope(
+            shuffle=self.shuffle if self._buckets is None else self._buckets.shuffle,
+            buffer=self.shuffle_buffer,
+            skip=self.on_error == "skip",
+            split_hosts=self.presplit in ("hosts", "both"),
+            split_workers=num_workers if self.presplit in ("workers", "both") else 0,
+            restored=restored,
+            passes=tuple(passes),
         )
 
-    def plan(self, dataset: Any, opener: Opener, shard: Shard, saved_lanes: int | None) -> Plan:
-        if isinstance(self.batch_sampler, BucketBatchSampler) and self.batch_sampler.by is not None:
-            plan = self._bucketed(dataset, self.batch_sampler, opener, shard, saved_lanes)
+    @property
+    def _buckets(self) -> BucketBatchSampler | None:
+        "The batch sampler, if it measures the rows as they come."
+        sampler = self.batch_sampler
+        if isinstance(sampler, BucketBatchSampler) and sampler.by is not None:
+            return sampler
+        return None
+
+    def plan(self, dataset: Any, opener: Opener, shard: Shard) -> Plan:
+        if self._buckets is not None:
+            plan = self._bucketed(dataset, self._buckets, opener, shard)
         else:
-            plan = self._in_turn(dataset, opener, shard, saved_lanes)
-        plan.recipes = opener.recipes
+            plan = self._in_turn(dataset, opener, shard)
+        plan.recipes = opener.registry.recipes
+        plan.orders = opener.scope.restored.orders
         self._check_all_used(plan, opener)
         return plan
 
@@ -112,25 +126,23 @@ class Sampling:
         sampler: BucketBatchSampler,
         opener: Opener,
         shard: Shard,
-        saved: int | None,
     ) -> Plan:
-        if opener.split_hosts and shard.total > 1:
+        if opener.scope.split_hosts and shard.total > 1:
             raise ValueError(
                 "With presplit, each host has other rows, so they can't agree on a bucket. Give all "
                 "hosts the whole stream."
             )
-        opener.shuffle = sampler.shuffle
         stream = opener.stream(dataset)
         by = (
             sampler.by if isinstance(sampler.by, str) else opener.step(sampler.by, False, "lengths")
         )
         measured = opener.processed(stream, Measure(by, sampler.boundaries), "buckets", False)
-        lanes = self._lanes(stream, opener, shard, saved, None) if stream.traits.endless else None
+        lanes = self._lanes(stream, opener.scope, shard, None) if stream.traits.endless else None
         plan = BucketPlan(measured, sampler, shard, lanes)
-        plan.replayed = None if stream.traits.endless else next(iter(opener.streams), None)
+        plan.replayed = None if stream.traits.endless else next(iter(opener.registry.streams), None)
         return plan
 
-    def _in_turn(self, dataset: Any, opener: Opener, shard: Shard, saved_lanes: int | None) -> Plan:
+    def _in_turn(self, dataset: Any, opener: Opener, shard: Shard) -> Plan:
         found = opener.open(dataset)
         size = self.batch_size or 1
         sampled = self.sampler is not None or self.batch_sampler is not None
@@ -144,13 +156,13 @@ class Sampling:
         if isinstance(found, Source) and sampled:
             return self._sampled(dataset, found, opener, shard)
         stream = opener.in_order(found) if isinstance(found, Source) else found
-        lanes = self._lanes(stream, opener, shard, saved_lanes, size * shard.total)
+        lanes = self._lanes(stream, opener.scope, shard, size * shard.total)
         if isinstance(ordered := as_order(stream), Ordered):
             sliced = SlicePlan(ordered, size, self.drop_last, shard, lanes)
             sliced.mixture_stream = stream
             return sliced
         plan = StreamPlan(stream, size, self.drop_last, shard, lanes)
-        plan.replayed = None if stream.traits.endless else next(iter(opener.streams), None)
+        plan.replayed = None if stream.traits.endless else next(iter(opener.registry.streams), None)
         return plan
 
     def _sampled(self, dataset: object, source: Source, opener: Opener, shard: Shard) -> Plan:
@@ -185,10 +197,8 @@ class Sampling:
             return GroupPlan(source, sampler, shard)
         return SlicePlan(Ordered(source, _Sampled(sampler)), size, self.drop_last, shard, None)
 
-    def _lanes(
-        self, stream: Stream, opener: Opener, shard: Shard, saved: int | None, batch: int | None
-    ) -> int | None:
-        if opener.split_hosts:
+    def _lanes(self, stream: Stream, scope: Scope, shard: Shard, batch: int | None) -> int | None:
+        if scope.split_hosts:
             if self.num_lanes:
                 raise ValueError(
                     "With presplit, the stream decides what each host reads. Omit num_lanes."
@@ -196,6 +206,7 @@ class Sampling:
             return shard.total
         if not (stream.traits.endless or stream.traits.has_lanes):
             return None
+        saved = scope.restored.lanes
         lanes = self.num_lanes or saved or shard.total
         if lanes % shard.total or (batch and batch % lanes):
             where = " in the state" if lanes == saved else ""
@@ -207,11 +218,11 @@ class Sampling:
         return lanes
 
     def _check_all_used(self, plan: Plan, opener: Opener) -> None:
-        if self.shuffle_buffer and not opener.shuffle:
+        if self.shuffle_buffer and not opener.scope.shuffle:
             raise ValueError(
                 "shuffle_buffer has no effect without shuffle. Pass that too, or omit shuffle_buffer."
             )
-        if self.shuffle_buffer and not opener.buffer_used:
+        if self.shuffle_buffer and not plan.traits.uses_buffer:
             raise ValueError(
                 "shuffle_buffer is for streams, and for data that is stored in chunks. This "
                 "dataset is shuffled whole. Omit it."
@@ -221,15 +232,15 @@ class Sampling:
                 "num_lanes is for files, chunk order and endless data. This dataset has no lanes: "
                 "it resumes on any number of shards without them. Omit it."
             )
-        if self.presplit and not opener.streams:
+        if self.presplit and not opener.registry.streams:
             raise ValueError(
                 "presplit is for streams that split themselves, but this dataset has indices. Omit it."
             )
-        if opener.skip and opener.streams and not (opener.steps or opener.shared):
+        if opener.scope.skip and not plan.traits.can_skip:
             raise ValueError(
                 "on_error can't skip what a stream itself raises, and this one has no map. Move the "
                 "work that may fail into jdl.as_dataset(stream).map(fn), or omit on_error."
             )
-        if plan.shard.total > 1 and not opener.split_hosts:
-            for passes in opener.passes:
+        if plan.shard.total > 1 and not opener.scope.split_hosts:
+            for passes in opener.registry.passes:
                 passes.adapter.check_shards()

@@ -49,8 +49,7 @@ class _InSmallBlocks(Chain):
         self.dataset = dataset
 
     def _open(self, opener: Opener) -> Stream:
-        opener.block_rows = _FEW_ROWS
-        return opener.stream(self.dataset)
+        return opener.within(block_rows=_FEW_ROWS).stream(self.dataset)
 
 
 def _fitting_rows(dataset: object, on_error: str) -> int:
@@ -137,8 +136,8 @@ def _begin(loader: BaseDataLoader, folder: Folder, done: bool) -> tuple[Iterator
 
 def _made_from(opener: Opener) -> list[list[Any]]:
     "The rows of each input, if they are known, and a digest of its files."
-    indexed = [[source.size, source.traits.files.digest] for source in opener.inputs]
-    return indexed + [[stream.size, ""] for stream in opener.streams]
+    indexed = [[source.size, source.traits.files.digest] for source in opener.registry.inputs]
+    return indexed + [[stream.size, ""] for stream in opener.registry.streams]
 
 
 def _check_inputs(folder: Folder, made_from: list[list[Any]]) -> None:
@@ -181,7 +180,9 @@ def save(
     if size == _FEW_ROWS and not stream.traits.counted:
         dataset = _InSmallBlocks(dataset)
     build = partial(BaseDataLoader, dataset, size, collate_fn=Encode())
-    if folder.parts and not done and not opener.streams:  # the first rows must be the same too
+    if (
+        folder.parts and not done and not opener.registry.streams
+    ):  # the first rows must be the same too
         _begin(build(on_error=reading["on_error"]), folder, True)
     with build(**reading) as loader:
         batches, first_rows, start = _begin(loader, folder, done)

@@ -42,6 +42,7 @@ class Plan:
     # Those of its stream. If it is counted, it can start at any step at once, and runs no user code.
     traits: StreamTraits
     recipes: Recipes = {}  # of the mixtures that can change at a restore
+    orders: int | None = None  # the earlier format of states whose orders it keeps, if any
     reads_mixture_directly = False  # its rows are a mixture's draws, with no filter between
     follows_buckets = False  # a batch is padded to its bucket's width, even on a single shard
 
@@ -88,11 +89,6 @@ class Plan:
                 f"The mixture was changed, and filters or packs, so it can't go back to step "
                 f"{at.step}. Load a state from that step or before."
             )
-            if not (self.traits.counted or at.stream_state):
-                raise ValueError(
-                    f"The mixture was changed, and filters or packs, so it can't go back to step "
-                    f"{at.step}. Load a state from that step or before."
-                )
 
     def passes(self) -> dict[str, Any]:
         "What the epochs so far have done to a stream or sampler of the user's."

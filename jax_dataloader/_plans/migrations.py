@@ -12,6 +12,7 @@ from jax_dataloader._plans.position import Position
 from jax_dataloader._streams.cursor import Mark
 
 ALL_DATA = "all the data, whatever its name"
+FIRST_MENDED = 4  # the format that came with the orders of `first_shuffles`
 
 
 def _from_format_1(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,7 +53,9 @@ def migrated(state: Mapping[str, Any]) -> dict[str, Any]:
     "A state of any format, with the keys of the present one."
     if state["format"] == 1:
         state = _from_format_1(state)
-    return _from_format_3(state) if state["format"] <= 3 else dict(state)
+    if state["format"] <= 3:
+        state = _from_format_3(state)
+    return {"orders": 4, **state}
 
 
 def first_shuffles(state: dict[str, Any], plan: Plan) -> frozenset[str]:

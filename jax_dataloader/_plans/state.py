@@ -14,11 +14,12 @@ from jax_dataloader._plans.base import Plan
 from jax_dataloader._plans.migrations import migrated
 from jax_dataloader._plans.position import Position
 
-FORMAT = 4
+FORMAT = 5
 _KEYS = {1: {"format", "seed", "epoch", "step", "plan", "mark", "checksum"}}
 _KEYS[2] = _KEYS[1] | {"then", "origin", "passes"}
 _KEYS[3] = _KEYS[2] | {"mixture"}
 _KEYS[4] = _KEYS[2] | {"mixtures"}
+_KEYS[5] = _KEYS[4] | {"orders"}
 _BATCH_SIZE = "global batch size"
 
 
@@ -38,7 +39,7 @@ def _checked(state: Any) -> dict[str, Any]:
             f"The state has format {version}, which is newer than this release reads ({FORMAT}). "
             "Upgrade jax_dataloader."
         )
-    missing = sorted(_KEYS[version if version in (1, 2, 3) else FORMAT] - state.keys())
+    missing = sorted(_KEYS[version if version in range(1, FORMAT) else FORMAT] - state.keys())
     if missing or state["checksum"] != _checksum(state):
         cause = f"it lacks {missing}" if missing else "its checksum does not match its content"
         raise ValueError(f"The state is damaged: {cause}. Load it exactly as state_dict() gave it.")
@@ -67,6 +68,7 @@ def encode(seed: int, at: Position, next_epoch: int, plan: Plan) -> dict[str, An
     }
     about = {
         "plan": plan.describe(at),
+        "orders": plan.orders or FORMAT,
         "passes": {} if at.stream_state else plan.passes(),
         "mixtures": [(path, recipe.to_json()) for path, recipe in plan.recipes.items()],
     }
@@ -110,7 +112,7 @@ def _way_out(state: dict[str, Any], plan: Plan, names: list[str]) -> str:
         return ""
     if plan.recipes and state["mixtures"]:
         return ", or pass strict=False to change the mixture"
-    if plan.recipes and state["format"] < FORMAT:
+    if plan.recipes and state["format"] < 4:
         return (
             ". The state has no names for its sources: to change the mixture, restore it so, and "
             "save it again"

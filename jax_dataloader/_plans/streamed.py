@@ -136,7 +136,13 @@ class SamplerPlan(StreamPlan):
         self.replayed = Replayed(passes)
         super().__init__(self.replayed, batch_size, drop_last, shard, None)
         self.source = source
-        self.traits = replace(self.traits, stacked=source.traits.stacked, indexed=True)
+        self.traits = replace(
+            self.traits,
+            stacked=source.traits.stacked,
+            indexed=True,
+            can_skip=True,
+            ignore_index=source.traits.ignore_index,
+        )
         if self.traits.whole_batches:
             self.stride = self.rows_at_a_time = 1
             self.limits = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -43,9 +43,14 @@ class Traits:
     code: Code = None
     lists: ListRule = "structure"  # how its samples are stacked
     files: Files = Files()
+    ignore_index: int | None = None  # if its rows have `targets`, that of their filler
 
 
 PURE = Traits(pure=True)
+
+
+def first_given(values: Iterable[int | None]) -> int | None:
+    return next((value for value in values if value is not None), None)
 
 
 def joint_traits(parts: Sequence[Traits]) -> Traits:
@@ -60,4 +65,5 @@ def joint_traits(parts: Sequence[Traits]) -> Traits:
         pure=all(part.pure for part in parts),
         code=code,
         files=sum((part.files for part in parts if part.files), Files()),
+        ignore_index=first_given(part.ignore_index for part in parts),
     )

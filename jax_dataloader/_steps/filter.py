@@ -137,7 +137,7 @@ class Processed(StreamStep):
     inner_key = "inner"
 
     def __init__(self, inner: Stream, work: BlockWork, name: str, block_rows: int) -> None:
-        super().__init__(inner, runs_code=False, **REGROUPED)
+        super().__init__(inner, runs_code=False, can_skip=True, **REGROUPED)
         self.job = Job([work])
         self.name = name
         self.block_rows = block_rows

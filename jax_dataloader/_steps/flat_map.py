@@ -170,7 +170,10 @@ class FlatMapped(StreamStep):
     inner_key = "inner"
 
     def __init__(self, expansions: Processed, buffer: int | None, skip_errors: bool) -> None:
-        super().__init__(expansions, stacked=False, packed=False, examples=None)
+        uses_buffer = buffer is not None or expansions.traits.uses_buffer
+        super().__init__(
+            expansions, stacked=False, packed=False, examples=None, uses_buffer=uses_buffer
+        )
         self.buffer = buffer
         self.skip_errors = skip_errors
 

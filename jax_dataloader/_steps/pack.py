@@ -142,7 +142,13 @@ class Packed(StreamStep):
                 "keep has '__row__', but the documents come from a stream. Keep a field of theirs."
             )
         super().__init__(
-            documents, packed=True, stacked=True, indexed=False, mixed=False, examples=None
+            documents,
+            packed=True,
+            stacked=True,
+            indexed=False,
+            mixed=False,
+            examples=None,
+            ignore_index=shift.ignore_index,
         )
         self.keep = keep
         self.shift = shift

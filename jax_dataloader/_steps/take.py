@@ -23,7 +23,8 @@ class Taken(StreamStep):
     a `buffer`, that many rows at a time are then shuffled. Lanes take the rows in turn."""
 
     def __init__(self, inner: Stream, count: int, buffer: int | None) -> None:
-        super().__init__(inner, endless=False, packed=False, **REGROUPED)
+        uses_buffer = buffer is not None or inner.traits.uses_buffer
+        super().__init__(inner, endless=False, packed=False, uses_buffer=uses_buffer, **REGROUPED)
         self.count = count
         self.buffer = buffer
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -99,13 +99,24 @@ class StreamTraits:
     whole_batches: bool = False  # each block is a batch, whatever its size
     packed: bool = False  # the last row of a pass is partly padding
     runs_code: bool = False  # reading its blocks runs the user's code
+    presplit: bool = False  # all its rows are this host's own already
+    can_skip: bool = True  # `on_error` can leave out some of its rows
+    uses_buffer: bool = False  # some of its rows are mixed in the loader's `shuffle_buffer`
+    ignore_index: int | None = None  # as for a source
     examples: Source | None = None  # rows like its own, for a batch that has lost all of its rows
 
     @classmethod
     def of_rows(cls, source: Source, **others: bool) -> StreamTraits:
         "Of a stream that puts a source's rows in some order."
-        traits = cls(counted=True, indexed=True, examples=source, stacked=source.traits.stacked)
-        return replace(traits, runs_code=source.traits.code is not None, **cast(Any, others))
+        return cls(
+            counted=True,
+            indexed=True,
+            examples=source,
+            stacked=source.traits.stacked,
+            runs_code=source.traits.code is not None,
+            ignore_index=source.traits.ignore_index,
+            **others,
+        )
 
 
 class Stream:
@@ -192,7 +203,9 @@ class MappedStream(StreamStep):
         examples = inner.traits.examples and step(inner.traits.examples)
         stacked = step.stacked(inner.traits.stacked)
         runs_code = step.runs_code or inner.traits.runs_code
-        super().__init__(inner, runs_code=runs_code, stacked=stacked, examples=examples)
+        super().__init__(
+            inner, runs_code=runs_code, stacked=stacked, examples=examples, can_skip=True
+        )
         self.step = step
 
     @property

@@ -256,7 +256,7 @@ class Chunked(Stream):
         self.chunks = chunks
         self.buffer = buffer
         self.address = address
-        self.traits = StreamTraits.of_rows(source, has_lanes=True)
+        self.traits = StreamTraits.of_rows(source, has_lanes=True, uses_buffer=buffer is not None)
         self.conform = chunks.conform()
         of_files = zlib.crc32(source.traits.files.digest.encode())
         self.digest = f"#{zlib.crc32(chunks.bounds.astype('<i8').tobytes(), of_files):08x}"

@@ -23,5 +23,5 @@ def test_mixing():
 
 def test_opener():
 
-    opener = Opener(shuffle=True)
+    opener = Opener().within(shuffle=True)
     assert type(opener.open(np.arange(3))) is ArraySource and type(opener.stream([1, 2])) is Ordered

@@ -7,6 +7,7 @@ from jax_dataloader._adapters.passes import Passes
 from jax_dataloader._base.tasks import Shard
 from jax_dataloader._loader.opener import Opener
 from jax_dataloader._loader.sampling import Sampling
+from jax_dataloader._loader.scope import Restored
 from jax_dataloader._plans.base import SlicePlan
 from jax_dataloader._plans.position import Position, Progress
 from jax_dataloader._plans.state import combine, encode
@@ -33,12 +34,12 @@ def test_position():
 
 def test_sampling():
     options = Sampling(batch_size=2, shuffle=True)
-    assert options.plan(np.arange(5), options.opener(0, []), Shard(), None).steps == 3
+    assert options.plan(np.arange(5), Opener(options.scope(0, [], Restored())), Shard()).steps == 3
 
 
 def test_state():
 
-    plan = Sampling().plan(range(9), Opener(), Shard(), None)
+    plan = Sampling().plan(range(9), Opener(), Shard())
     state = combine(encode(2**100, Position(3, 4), next_epoch=4, plan=plan))
     assert (int(state["seed"]), state["epoch"], state["step"]) == (2**100, 3, 4)
 

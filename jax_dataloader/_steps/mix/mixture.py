@@ -18,6 +18,7 @@ from jax_dataloader._base.permute import hash_seed
 from jax_dataloader._base.runs import group_by
 from jax_dataloader._base.tasks import Lane
 from jax_dataloader._columns.joining import distinct_layouts
+from jax_dataloader._sources.traits import first_given
 from jax_dataloader._steps.mix.dealing import Dealer, Schedule
 from jax_dataloader._steps.mix.recipe import Recipe
 from jax_dataloader._streams.base import Blocks, Run, Stream, StreamTraits, without_maps
@@ -75,6 +76,10 @@ class Mixture(Stream):
             stacked=all(traits.stacked for traits in each),
             indexed=any(traits.indexed for traits in each),
             runs_code=any(traits.runs_code for traits in each),
+            presplit=all(traits.presplit for traits in each),
+            can_skip=any(traits.can_skip for traits in each),
+            uses_buffer=any(traits.uses_buffer for traits in each),
+            ignore_index=first_given(traits.ignore_index for traits in each),
             examples=next((traits.examples for traits in each if traits.examples), None),
         )
         self.nested = {

@@ -6,10 +6,7 @@ mixture of arrays is read as fast as one array, and can start at any step.
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -24,15 +21,11 @@ from jax_dataloader._steps.mix.mixture import (
     mixture_period,
     weights_so_far,
 )
-from jax_dataloader._steps.mix.recipe import Ingredient, Recipe
 from jax_dataloader._steps.repeat import Repeated
 from jax_dataloader._streams.base import Context, Run, Stream
 from jax_dataloader._streams.block import ORIGIN, ROW
 from jax_dataloader._streams.cursor import Cursor, Mark
 from jax_dataloader._streams.ordered import EachOnce, Order, Ordered
-
-if TYPE_CHECKING:
-    from jax_dataloader._loader.opener import Opener
 
 
 class Mixed(Order):
@@ -107,43 +100,6 @@ class Mixed(Order):
         return mixture_period(self.schedule, periods)
 
 
-def mix(
-    opener: Opener, streams: list[Stream], schedule: Schedule, names: list[str] | None
-) -> Stream:
-    "A mixture of streams with these `names`, or without names, one stream repeated."
-    if all(isinstance(stream, Ordered) for stream in streams):
-        ordered = cast(list[Ordered], streams)
-        joined = Joined([each.source for each in ordered])
-        order = Mixed([each.order for each in ordered], joined.starts, schedule, names is not None)
-        source = joined if len(ordered) > 1 else ordered[0].source
-        return Ordered(source, order, opener.addresses.add(source))
-    endless = [
-        s if s.traits.endless else Repeated(s, n, opener.shuffle)
-        for s, n in zip(streams, names or ["the dataset"])
-    ]
-    return Mixture(endless, schedule) if names else endless[0]
-
-
-def _digest(stream: Stream) -> str:
-    text = f"{stream.size} {stream.describe()} {stream.weights_so_far(0, Lane())}"
-    return f"{zlib.crc32(text.encode()):08x}"
-
-
-def _passes(opener: Opener, stream: Stream, source: Ingredient) -> Stream:
-    "A source's endless rows, in the order that it had in the mixture where it began."
-    if source.ordered and isinstance(stream, Ordered):
-        starts = np.array([0, stream.source.size])
-        alone = Schedule([0], np.ones((1, 1)))
-        return Ordered(
-            stream.source,
-            Mixed([stream.order], starts, alone, False, source.number),
-            stream.address,
-        )
-    if stream.traits.endless:
-        return stream
-    return Repeated(stream, f"source {source.name!r}", opener.shuffle)
-
-
 class _Drawn(Order):
     "The order of a changed mixture of arrays, so that its batches are read as an unchanged one's."
 
@@ -191,50 +147,3 @@ def as_order(stream: Stream) -> Stream:
         sources.append(inner.source)
     joined = Joined(sources)
     return Ordered(joined, _Drawn(stream, joined.starts))
-
-
-def open_mixture(
-    opener: Opener,
-    names: Sequence[object],
-    open_source: Callable[[int, str], Stream],  # Takes a source's number, and its name for errors
-    schedule: Schedule,
-    by_name: bool,
-) -> Stream:
-    "A mixture, which goes on from the opener's recipe for it if a restore has changed it."
-    path = opener.mixture_path
-    changed = opener.changed.get(path)
-    known = changed.sources if changed and len(changed.sources) == len(names) else []
-    labels = [f"source {name!r}" for name in names]
-    recipes_before = len(opener.recipes)
-    streams = []
-    places = []
-    next_place = opener.next_place
-    for i, label in enumerate(labels):
-        opener.mixture_path = (*path, str(names[i]))
-        opener.next_place = known[i].place if known else next_place
-        places.append(opener.next_place)
-        streams.append(open_source(i, label))
-        next_place = max(next_place, opener.next_place)
-    opener.mixture_path = path
-    opener.next_place = next_place
-
-    if changed and known:
-        if changed.next_place is not None:
-            opener.next_place = changed.next_place
-        mixture = Mixture([_passes(opener, *each) for each in zip(streams, known)], schedule)
-        sources = [each._replace(data=_digest(stream)) for each, stream in zip(known, streams)]
-        stages: dict[str, Any] = {"firsts": schedule.firsts, "shares": schedule.shares.tolist()}
-        mixture.recipe = opener.recipes[path] = replace(
-            changed, sources=sources, next_place=opener.next_place, **stages
-        )
-        return mixture
-    mixed = mix(opener, streams, schedule, labels)
-    if by_name or len(opener.recipes) > recipes_before:  # one inside it may change
-        ordered = isinstance(mixed, Ordered)
-        sources = [
-            Ingredient(str(name), _digest(streams[i]), i, places[i], ordered)
-            for i, name in enumerate(names)
-        ]
-        shares = schedule.shares.tolist()
-        opener.recipes[path] = Recipe(sources, schedule.firsts, shares, len(names), next_place)
-    return mixed
