@@ -123,7 +123,8 @@ def test_stream_states_of_format_1_still_open(name):
     loader, cut = STREAMS[name](), name == "table, skipped"
     with pytest.warns(UserWarning, match="skip or take") if cut else nullcontext():
         loader.load_state_dict(fixture["state"])
-        head = numbers(islice(loader, 1))
+        batches = iter(loader)
+        head = numbers(islice(batches, 1))
         other = STREAMS[name]()  # saved again within that epoch, now in the present format
         other.load_state_dict(saved(loader))
     assert head + (numbers(other) if other.epoch == 1 else []) == fixture["rest"]
@@ -242,7 +243,8 @@ def test_shards_partition_the_epoch_and_resume_on_others(size, total, before, af
     if kind != "poisson":
         assert sorted(row for step in unbroken for row, _ in step) == list(range(size))
     first, second, steps = shards(before), shards(after), round(stop * len(unbroken))
-    assert joined([islice(loader, steps) for loader in first]) == unbroken[:steps]
+    iterators = list(map(iter, first))
+    assert joined([islice(batches, steps) for batches in iterators]) == unbroken[:steps]
     assert all(saved(loader) == saved(first[0]) for loader in first)
     for loader in second:
         loader.load_state_dict(saved(first[0]))

@@ -18,7 +18,7 @@ from typing import Any, Self, cast
 
 from jax_dataloader._base.checks import check_flag, check_int
 from jax_dataloader._base.describing import describe_call
-from jax_dataloader._loader.epoch import EpochIterator
+from jax_dataloader._loader.epoch import Batches, EndlessEpoch, EndlessIterator, EpochIterator
 from jax_dataloader._loader.options import Options
 from jax_dataloader._loader.pipeline import Meter, Parts, Pipeline
 from jax_dataloader._loader.stages.collate import Unbatched
@@ -33,7 +33,6 @@ from jax_dataloader._plans.state import (
     decode,
     encode,
     gather_states,
-    plain,
     sealed,
 )
 from jax_dataloader._runners.base import EpochResources, LoaderResources, Runner, WorkerOptions
@@ -41,6 +40,7 @@ from jax_dataloader._runners.pools import ThreadPool
 from jax_dataloader._runners.processes import ProcessPool, process_context
 from jax_dataloader._streams.base import Context, Purpose
 from jax_dataloader.collate import Collate, Traced, Wrapped
+from jax_dataloader.samplers import PoissonBatchSampler
 
 
 def _collate_for(
@@ -51,8 +51,8 @@ def _collate_for(
     return Unbatched(collate) if unbatched else cast("Collate | None", collate)
 
 
-def _without_live_parts(at: Position) -> Position:
-    return replace(at, stream_state=plain(at.stream_state))
+def _run(pipeline: Pipeline, opened: OpenEpoch, at: Position) -> Batches:
+    return pipeline.run(opened.tasks(at.first_step_needed), opened.context)
 
 
 class BaseDataLoader:
@@ -118,16 +118,9 @@ class BaseDataLoader:
     def __getstate__(self) -> dict[str, object]:
         """A copy has its own workers, and its `next` goes on where this loader's does. A worker gets
         one if the `collate_fn` is a method of the loader's owner."""
-        progress = copy.copy(self._progress)
-        progress.opened = None
+        progress = self._progress.for_a_copy()
         if self._iterator is not None:
             progress.move(*progress.current())
-        latest_is_start = progress.latest is progress.start
-        progress.start = _without_live_parts(progress.start)
-        if latest_is_start:
-            progress.latest = progress.start
-        else:
-            progress.latest = _without_live_parts(progress.latest)
         running = dict.fromkeys(("_pipeline", "_resources", "_iterators", "_iterator"))
         return {**vars(self), **running, "_progress": progress}
 
@@ -177,11 +170,13 @@ class BaseDataLoader:
             iterator = self._begin()
             # A restore couldn't repeat a pass that was begun within another and then kept.
             iterator.may_be_look = not (busy and iterator.kept_after_look)
+            # A Poisson draw that was given twice would spend more privacy than is accounted for.
+            iterator.looks_are_free = not isinstance(self.batch_sampler, PoissonBatchSampler)
             self._iterators.add(iterator)
             return iterator
         if not (self._iterator and self._iterator.usable):
             self._iterator = self._begin()
-        return self._iterator
+        return EndlessIterator(cast(EndlessEpoch, self._iterator))
 
     def _begin(self) -> EpochIterator:
         "An iterator from the loader's position on."
@@ -189,24 +184,35 @@ class BaseDataLoader:
         progress = self._progress
         opened = progress.opened
         progress.opened = None
-        if pipeline.plan.traits.endless:  # an earlier iterator must not move the new one's position
-            progress.start = copy.copy(progress.start)
-        at = progress.begin(pipeline.plan.traits.endless)
+        endless = pipeline.plan.traits.endless
+        if endless:  # an earlier iterator must not move the new one's position
+            progress.start = replace(progress.start, before=None)
+        at = progress.begin(endless)
         at.end = pipeline.plan.end(self._seed, at) or None
-        if shortcut := pipeline.shortcut(self._seed, at, self._resources.make):
-            return EpochIterator(shortcut, None, at, progress)
 
-        if opened is None or not opened.context.resources.can_take(pipeline.payload):
-            context = self._context(pipeline, self._seed, at)
-            opened = OpenEpoch(pipeline.tasks(at, context), context)
-        resources = opened.context.resources
-        resources.payload = pipeline.payload
-        resources.note_settings()
-        batches = pipeline.run(opened.tasks(lambda: at.handed_over), opened.context)
+        make: Callable[[], Any] = partial(pipeline.shortcut, self._seed, at, self._resources.make)
+        batches: Batches | None = make()
+        if batches is None:
+            opened = self._open_epoch(pipeline, at, opened)
+            make = partial(_run, pipeline, opened, at)
+            batches = make()
+        resources = opened and opened.context.resources
+        if endless:
+            return EndlessEpoch(batches, resources, at, progress, again=make)
         iterator = EpochIterator(batches, resources, at, progress)
         if any(passes.moved_by_reading for passes in pipeline.registry.passes):
             iterator.kept_after_look = opened
         return iterator
+
+    def _open_epoch(self, pipeline: Pipeline, at: Position, waiting: OpenEpoch | None) -> OpenEpoch:
+        "The epoch that a restore or a look has left `waiting`, if it still serves, or a new one."
+        opened = waiting
+        if opened is None or not opened.context.resources.can_take(pipeline.payload):
+            context = self._context(pipeline, self._seed, at)
+            opened = OpenEpoch(pipeline.tasks(at, context), context, pipeline.plan.passes())
+        opened.context.resources.payload = pipeline.payload
+        opened.context.resources.note_settings()
+        return opened
 
     def __next__(self) -> Any:
         iterator = self._iterator = self._iterator or self._begin()
@@ -320,7 +326,7 @@ class BaseDataLoader:
     def state_dict(self, *, all_shards: bool = False) -> dict[str, Any]:
         at, next_epoch = self._progress.current()
         plan = (self._pipeline if at.step and self._pipeline else self._current()).plan
-        state = encode(self._seed, at, next_epoch, plan)
+        state = encode(self._seed, at, next_epoch, plan, self._progress.opened)
         if not (check_flag("all_shards", all_shards) and plan.lanes and not plan.traits.counted):
             return state
         if plan.shard.total > 1 and import_module("jax").process_count() == 1:
@@ -351,7 +357,7 @@ class BaseDataLoader:
         at.end = pipeline.plan.end(seed, at)
         opened = None
         if at.stream_state:  # checked now, so that a state that can't be resumed changes nothing
-            opened = OpenEpoch(pipeline.tasks(at, context), context)
+            opened = OpenEpoch(pipeline.tasks(at, context), context, {})
             if opened.is_empty():
                 opened = None
                 at.end = at.step
@@ -395,6 +401,9 @@ class BaseDataLoader:
             self._progress.opened = None
         if self._resources is not None:
             self._resources.close()
+        if self._pipeline is not None:
+            for close in self._pipeline.registry.closers:
+                close()
         self._iterator = None
 
     def __enter__(self) -> Self:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, Self, TypeAlias
 
 from jax_dataloader._base.failures import Failure
@@ -27,6 +27,7 @@ class EpochIterator:
         self.progress = progress
         self.usable = True  # it has met no error, and is not closed
         self.may_be_look = False
+        self.looks_are_free = True
         self.kept_after_look: OpenEpoch | None = None
 
     def __iter__(self) -> Self:
@@ -47,6 +48,7 @@ class EpochIterator:
         except StopIteration:
             at.end = at.step
             self.progress.latest = at
+            self.may_be_look = False
             self.close()
             raise
         except BaseException as error:
@@ -57,6 +59,7 @@ class EpochIterator:
 
     def _break_off(self, cause: BaseException) -> None:
         self.kept_after_look = None
+        self.usable = False
         if self.resources:
             self.resources.release(failed=True)
         self.close()
@@ -70,9 +73,9 @@ class EpochIterator:
         "Drop the rest of the epoch."
         if isinstance(self.batches, Generator):
             self.batches.close()
-        looked = self.may_be_look and self.progress.drop(self.at)
+        looked = self.may_be_look and self._give_back()
         kept = self.kept_after_look
-        if looked and kept and kept.seen is not None:
+        if looked and kept and kept.can_go_on:
             self.progress.opened = kept
         elif self.resources:
             self.resources.release()
@@ -82,5 +85,56 @@ class EpochIterator:
         self.progress = Progress()
         self.usable = False
 
+    def _give_back(self) -> bool:
+        before = self.at.before
+        used = not (self.usable and before and before.handed_over == self.at.handed_over)
+        return (self.looks_are_free or not used) and self.progress.drop(self.at, used)
+
     def __del__(self) -> None:
         self.close()
+
+
+class EndlessEpoch(EpochIterator):
+    "The loader keeps it, so that each `iter(loader)` goes on where the last one stopped."
+
+    def __init__(self, *arguments: Any, again: Callable[[], Batches]) -> None:
+        super().__init__(*arguments)
+        self.again = again  # gives the batches from its position on
+
+    def take_back(self, before: Position) -> None:
+        "Undo the one batch that was handed over since `before`."
+        at = self.at
+        if not self.usable or at.handed_over != before.handed_over + 1:
+            return
+        if not before.follows_look:
+            if isinstance(self.batches, Generator):
+                self.batches.close()
+            at.step = before.step
+            at.stream_state = before.stream_state
+            at.handed_over = before.handed_over
+            self.batches = self.again()
+        at.note_look()
+
+
+class EndlessIterator:
+    "What `iter(loader)` gives for endless data. If it is dropped after one batch, that was a look."
+
+    def __init__(self, epoch: EndlessEpoch) -> None:
+        self.epoch = epoch
+        self.before: Position | None = None  # its first batch
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if self.before is None:
+            self.epoch.at.note_before()
+            self.before = self.epoch.at.before
+        return self.epoch.__next__()
+
+    def close(self) -> None:
+        self.epoch.close()
+
+    def __del__(self) -> None:
+        if self.before and self.before is self.epoch.at.before:
+            self.epoch.take_back(self.before)

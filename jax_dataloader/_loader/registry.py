@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,7 @@ class Registry:
     passes: list[Passes] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     shared: list[Shared] = field(default_factory=list)  # what else a worker gets only once
+    closers: list[Callable[[], None]] = field(default_factory=list)  # for `loader.close()`
     addresses: Addresses = field(default_factory=Addresses)
     recipes: Recipes = field(default_factory=dict)  # of the mixtures that can change at a restore
     # The state formats whose releases first gave some of this data the order that it has now.

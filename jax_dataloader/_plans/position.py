@@ -1,16 +1,23 @@
 """Where a loader stands.
 
 Each `iter()` over finite data begins an epoch, and moves the loader's start to the next one. A
-*look* is an iterator that is dropped after at most one batch, as in `next(iter(loader))`. It gives
-its epoch back. Of looks in a row only the first does, so a loop of them still gets new batches.
+*look* is an iterator that is dropped after one batch, as in `next(iter(loader))`. The loader then
+stands where it stood before, on endless data too. Of looks in a row only the first is free in this
+way, so a loop of them still gets new batches.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 from jax_dataloader._plans.open_epoch import OpenEpoch
+
+
+def plain(value: Any) -> Any:
+    "`value` as JSON holds it. A stream's checkpoint is completed only now."
+    return json.loads(json.dumps(value, default=lambda checkpoint: checkpoint.saved()))
 
 
 @dataclass(slots=True)
@@ -24,6 +31,9 @@ class Position:
     origin: tuple[int, int] = (0, 0)  # the step and row at which the batch size last changed
     end: int | None = None  # the step at which the epoch is over, once that is certain
     handed_over: int = 0  # batches, by the iterator that moves this position
+    looked_at: int | None = field(default=None, compare=False)  # `handed_over` at the last look
+    # This position as the newest iterator found it, until that is known to be no look.
+    before: Position | None = field(default=None, compare=False, repr=False)
 
     @property
     def at_end(self) -> bool:
@@ -34,6 +44,28 @@ class Position:
         first_step, first_row = self.origin
         step = self.step if step is None else step
         return first_row + (step - first_step) * stride
+
+    def at_rest(self) -> Position:
+        return replace(self, stream_state=plain(self.stream_state), before=None)
+
+    def note_before(self) -> None:
+        self.before = replace(self, before=None)
+
+    def first_step_needed(self) -> int:
+        "The earliest step that may yet be asked for. Another thread may be moving the position."
+        step = self.step
+        before = self.before
+        if before and self.handed_over - before.handed_over < 2:
+            return before.step
+        return step
+
+    def note_look(self) -> None:
+        self.looked_at = self.handed_over
+
+    @property
+    def follows_look(self) -> bool:
+        "Whether no batch has been handed over since the last look."
+        return self.looked_at == self.handed_over
 
     def moved(self, step: int, stride: int) -> Position:
         "Another step of the same epoch."
@@ -56,43 +88,55 @@ class Progress:
 
     def move(self, to: Position, next_epoch: int) -> None:
         self.opened: OpenEpoch | None = None  # at `start`, by a restore or a look
+        to.looked_at = None
         self.start = to  # where the next iter() starts
         self.next_epoch = next_epoch  # the epoch after that
         self.latest = to  # of the iterator that was last made, or that last gave a batch
-        self.look_is_free = True
-        self._look: Position | None = None  # of the look that began at `start`
-        self._begun: tuple[Position, Position] | None = None  # the newest iterator's, now and first
+        self._begun: tuple[Position, Position] | None = None  # the newest iterator's, and the last
 
     def begin(self, endless: bool) -> Position:
         "The position of a new iterator."
-        at = self.latest = self.start
-        self._look = None
+        at = self.start
         if not endless:
-            self._begun = at, replace(at)
+            at.note_before()
+            previous = at.before if self.latest is at else self.latest
+            self._begun = at, cast(Position, previous)
             self.start = Position(self.next_epoch)
             self.next_epoch += 1
+        self.latest = at
         return at
 
-    def drop(self, at: Position) -> bool:
-        "Hear that the iterator of `at` is gone, and say whether it has given its epoch back."
+    def drop(self, at: Position, used: bool) -> bool:
+        """Hear that the iterator of `at` is gone before its end, and say whether it has given its
+        epoch back. If no batch was asked of it, it wasn't `used`, and is always free."""
         if self._begun is None or self._begun[0] is not at:
             return False
-        first = self._begun[1]
+        before = cast(Position, at.before)
+        previous = self._begun[1]
         self._begun = None
-        if at.handed_over > 1 or at.at_end:
-            self.look_is_free = True
-        elif self.look_is_free and self.latest is at:
-            self.next_epoch = self.start.epoch
-            self.start = first
-            self.look_is_free = False
-            self._look = at
-        return self._look is at
+        if at.handed_over - before.handed_over > 1 or self.latest is not at:
+            return False
+        if used and previous.follows_look:
+            at.note_look()
+            return False
+        if used:
+            previous.note_look()
+        self.next_epoch = self.start.epoch
+        self.start = before
+        self.latest = previous
+        return True
 
     def current(self) -> tuple[Position, int]:
         "The position that a state saves, and the epoch that follows its epoch."
         at = self.latest
         if at is self.start or at.at_end:
             return self.start, self.next_epoch
-        if at is self._look:
-            return at, self.next_epoch
         return at, self.start.epoch
+
+    def for_a_copy(self) -> Progress:
+        "The same position, with nothing that is open or running."
+        other = Progress()
+        other.move(self.start.at_rest(), self.next_epoch)
+        if self.latest is not self.start:
+            other.latest = self.latest.at_rest()
+        return other

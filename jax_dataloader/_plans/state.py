@@ -12,7 +12,8 @@ import numpy as np
 from jax_dataloader._columns.tree import is_list
 from jax_dataloader._plans.base import Plan
 from jax_dataloader._plans.migrations import migrated
-from jax_dataloader._plans.position import Position
+from jax_dataloader._plans.open_epoch import OpenEpoch
+from jax_dataloader._plans.position import Position, plain
 
 FORMAT = 5
 _KEYS = {1: {"format", "seed", "epoch", "step", "plan", "mark", "checksum"}}
@@ -46,19 +47,17 @@ def _checked(state: Any) -> dict[str, Any]:
     return migrated(state)
 
 
-def plain(value: Any) -> Any:
-    "`value` as JSON holds it. A stream's checkpoint is completed only now."
-    return json.loads(json.dumps(value, default=lambda checkpoint: checkpoint.saved()))
-
-
 def sealed(state: Mapping[str, object]) -> dict[str, Any]:
     "The state, with its format and checksum."
     state = plain({**state, "format": FORMAT})
     return {**state, "checksum": _checksum(state)}
 
 
-def encode(seed: int, at: Position, next_epoch: int, plan: Plan) -> dict[str, Any]:
-    "A JSON-ready state."
+def encode(
+    seed: int, at: Position, next_epoch: int, plan: Plan, opened: OpenEpoch | None = None
+) -> dict[str, Any]:
+    "A JSON-ready state. The pass of an epoch that is `opened` but waits is yet to be made."
+    passes = opened.passes_before if opened else plan.passes()
     place = {
         "epoch": at.epoch,
         "step": at.step,
@@ -69,7 +68,7 @@ def encode(seed: int, at: Position, next_epoch: int, plan: Plan) -> dict[str, An
     about = {
         "plan": plan.describe(at),
         "orders": plan.orders or FORMAT,
-        "passes": {} if at.stream_state else plan.passes(),
+        "passes": {} if at.stream_state else passes,
         "mixtures": [(path, recipe.to_json()) for path, recipe in plan.recipes.items()],
     }
     return sealed({"format": FORMAT, "seed": str(seed), **place, **about})
