@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, cast
 
@@ -76,28 +75,6 @@ def _prompt_targets(field: object, lengths: Array) -> Array:
     # The prompt's last token predicts the answer's first, so its target stays.
     hidden = np.clip(prompts.astype(np.int64) - 1, 0, lengths)
     return ranges(lengths.cumsum() - lengths, hidden)
-
-
-class TargetCheck:
-    "Refuses data whose first documents have nothing to learn."
-
-    FIRST = 1000
-
-    def __init__(self) -> None:
-        self.documents = 0
-        self.passed = False
-
-    def see(self, documents: int, learnt: Array, is_last: Callable[[], bool]) -> None:
-        "The next documents, and whether each of their targets is learnt."
-        self.documents += documents
-        self.passed = self.passed or bool(learnt.any())
-        if not self.passed and (self.documents >= self.FIRST or is_last()):
-            raise Misuse(
-                f"None of the first {self.documents:,} documents has a target, so nothing would be "
-                "learnt. Their mask hides every token, or the length cuts off all that it doesn't. "
-                "A chat template without {% generation %} gives such a mask: tokenize chats with "
-                "dataset.map(jdl.ChatTokens(tokenizer)), which needs no markers."
-            )
 
 
 @dataclass
@@ -196,10 +173,6 @@ class Shift:
             allowed = "-100 or that token, unshifted," if name == "labels" else "0 or 1"
             raise ValueError(f"loss_mask={name!r} must have {allowed} for each token.")
         return counted
-
-    @property
-    def padding(self) -> dict[str, int]:
-        return {"inputs": self.pad_token_id, "targets": self.ignore_index}
 
     @property
     def end_token(self) -> int:

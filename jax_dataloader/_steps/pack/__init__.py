@@ -1,1 +1,0 @@
-"""Pack documents into rows as they come."""
