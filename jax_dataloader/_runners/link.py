@@ -15,9 +15,11 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from jax_dataloader._base.failures import Failure, add_note, attempt
-from jax_dataloader._runners.settings import adopt_jax_settings, global_generators, seeded_by
+from jax_dataloader._runners.generators import Seeding
+from jax_dataloader._runners.program import Setting, adopt
+from jax_dataloader._runners.settings import adopt_jax_settings
 from jax_dataloader._runners.torch import introduce_worker
-from jax_dataloader._runners.transport import Parcel, SharedFile, dumps, loads
+from jax_dataloader._runners.transport import Found, Parcel, SharedFile, dumps, loads, received_shared
 
 INLINE = 32 << 10  # bytes up to which a result goes through the pipe
 
@@ -37,8 +39,9 @@ def pack(what: str, value: object, outward: bool, **tables: Any) -> list[Any]:
 class Setup(NamedTuple):
     "What a worker needs to load a `Payload`."
 
-    content: list[bytearray] | Parcel
+    content: list[bytearray] | Parcel | None  # `None` if the worker has it already
     settings: dict[str, Any]  # JAX's
+    program: list[Setting]  # those that the worker hasn't had yet; their parts are like `content`
 
 
 class Request(NamedTuple):
@@ -100,7 +103,8 @@ class Link:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
         threading.Thread(target=self._watch, daemon=True).start()
         self.number = number
-        self.cancels = True
+        self.seeding = Seeding()
+        self.found = Found()  # in the payload
 
     def _watch(self) -> None:
         while not self.lifeline.poll(1) and os.getppid() == self.parent:
@@ -112,42 +116,45 @@ class Link:
             introduce_worker(self.number, len(self.mailboxes), seed + self.number, self.dataset)
             self.introduced = seed
 
+    def _parts(self, content: Any) -> list[Any]:
+        return self.payload.map(content) if isinstance(content, Parcel) else list(content)
+
     def _load(self, setup: Setup, seed: int) -> None:
         adopt_jax_settings(setup.settings)
-        content = setup.content
-        payload = loads(self.payload.map(content) if isinstance(content, Parcel) else content)
+        for setting in setup.program:
+            adopt(setting._replace(parts=self._parts(setting.parts)), self.seeding)
+        if setup.content is None:
+            return
+        self.seeding.remove(self.found.generators)
+        payload = loads(self._parts(setup.content), self.found)
+        received_shared[:] = self.found.shared
+        self.seeding.add(self.found.generators, "dataset")
         if self.loads_torch:
             import_module("torch")
         self.dataset = payload.dataset
         self.introduced = -1
         self._introduce(seed)
-        seed += self.number
         self.mailboxes[self.number].flag = 1
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)
-        self.seeders = [seeder for seeder, _ in global_generators().values()]
-        for i, seeder in enumerate(reversed(self.seeders)):  # torch's is `seed`, as in torch
-            seeder(seed ^ i << 40)
-        # A generator that worker_init_fn has seeded is the user's to manage.
-        theirs = seeded_by(partial(payload.init_fn, self.number)) if payload.init_fn else []
-        self.seeders = [s for name, (s, _) in global_generators().items() if name not in theirs]
-        self.cancels = not theirs  # or else timing would decide how far that generator has moved
+        self.seeding.start(seed + self.number, payload.init_fn, self.number)
 
     def _run(self, parts: list[bytearray], seed: int) -> object:
         job, task = loads(parts)
         self._introduce(seed)
-        entropy = task.entropy()
-        for i, seeder in enumerate(self.seeders):
-            seeder(entropy ^ i)  # all are Mersenne Twisters, so one seed would give equal draws
+        self.seeding.seed(task.entropy(), splitting=job.pinned)
         return job(task)
 
     def answer(self, request: Request) -> Reply:
         slot, generation, seed, content = request
         result = None
         if isinstance(content, Setup):
-            self.load_failure = attempt(partial(self._load, seed=seed), content)
+            failure = attempt(partial(self._load, seed=seed), content)
+            if failure or content.content is not None:
+                self.load_failure = failure
             self.mailboxes[self.number].flag = 1
-        elif generation == self.payload.flag or not self.cancels:
+        elif generation == self.payload.flag or self.seeding.has_theirs:
+            # Or else timing would decide how far a generator of the user's has moved.
             result = self.load_failure or attempt(partial(self._run, seed=seed), content)
         parts = attempt(lambda value: pack("what collate_fn returns", value[0], False), [result])
         if type(parts) is Failure:

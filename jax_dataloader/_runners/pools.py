@@ -17,7 +17,7 @@ from jax_dataloader._base.failures import Failure, attempt, unwrap
 from jax_dataloader._base.tasks import Task
 from jax_dataloader._base.threads import POLL, T, Threads, closed_error, until
 from jax_dataloader._runners.base import EpochResources, Job, Results, Runner, WorkerOptions
-from jax_dataloader._runners.settings import seeded_by
+from jax_dataloader._runners.generators import seeded_by
 
 
 class Pool(Runner):
@@ -139,10 +139,19 @@ def run_ahead(
             yield item
     finally:
         left.set()
-        stopped = thread.submit(lambda items: items.close(), items)
-        if not thread.closed and threading.current_thread() not in thread.threads:
-            try:  # the user's next line may read the same dataset, so a read under way must end
-                stopped.get(timeout=1 if resources.loader_resources.workers else 10)
-            except queue.Empty:
-                if resources.runner:
-                    resources.runner.close()
+        if not thread.closed:  # as it is at exit, when other modules may be gone
+            _stop_reading(thread, items, resources)
+
+
+def _stop_reading(
+    thread: Threads, items: Generator[Any, None, None], resources: EpochResources
+) -> None:
+    "The user's next line may read the same dataset, so a read under way must end."
+    stopped = thread.submit(lambda items: items.close(), items)
+    if threading.current_thread() in thread.threads:
+        return
+    try:
+        stopped.get(timeout=1 if resources.loader_resources.workers else 10)
+    except queue.Empty:
+        if resources.runner:
+            resources.runner.close()

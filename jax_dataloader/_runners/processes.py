@@ -21,12 +21,13 @@ from importlib import import_module
 from typing import Any, cast
 
 from jax_dataloader._base.permute import hash_seed
-from jax_dataloader._base.tasks import Shared, Task
+from jax_dataloader._base.tasks import Task
 from jax_dataloader._base.threads import POLL, closed_error
 from jax_dataloader._runners.base import EpochResources, Job, WorkerOptions
 from jax_dataloader._runners.link import Link, Reply, Request, Setup, pack
 from jax_dataloader._runners.pools import Pool
-from jax_dataloader._runners.transport import Parcel, loads
+from jax_dataloader._runners.program import Place, settings_of
+from jax_dataloader._runners.transport import Found, loads
 
 _MOST_RESENT = 64 << 20  # bytes of a changed dataset that go to running workers; more restarts them
 
@@ -85,6 +86,7 @@ class ProcessPool(Pool):
         self.link = Link(workers.count, context, loads_torch)
         self.context = context
         self.checksums: list[int] = []  # of what the workers have
+        self.sent: dict[Place, int] = {}  # likewise, of the program's settings
         self.settings: dict[str, Any] = {}
         # For each worker, the slots in use, each with the list that will get its result.
         self.slots: list[dict[int, list[Any]]] = [{} for _ in range(workers.count)]
@@ -106,24 +108,34 @@ class ProcessPool(Pool):
     def begin(self, resources: EpochResources) -> bool:
         self.turn = 0
         self.seed = hash_seed(*resources.key, "workers") >> 2
-        self.shared: list[Shared] = []
+        self.found = Found()
         what = "the dataset, collate_fn and worker_init_fn"
-        parts = pack(what, resources.payload, True, found=self.shared)
-        self.known = {id(value): number for number, value in enumerate(self.shared)}
+        parts = pack(what, resources.payload, True, found=self.found)
+        self.known = {id(value): number for number, value in enumerate(self.found.shared)}
         checksums = list(map(zlib.crc32, parts))
-        if checksums == self.checksums and self.settings.items() >= resources.settings.items():
+        same = checksums == self.checksums and self.settings.items() >= resources.settings.items()
+        program = settings_of(self.found.code)
+        sent = {place: setting.checksum for setting in program for place in setting.places}
+        new = [s for s in program if any(self.sent.get(p) != s.checksum for p in s.places)]
+        if self.sent.keys() - sent.keys():  # only a new worker has what the module began with
+            return False
+        if same and not new:
             return True
+        pickles = [setting.parts for setting in new] + ([] if same else [parts])
+        contents: list[Any]
         if not self.processes:
-            content: list[bytearray] | Parcel = self.link.payload.write(parts, 1)
+            contents = [self.link.payload.write(each, n) for n, each in enumerate(pickles, 1)]
             self._launch()
-        elif sum(map(len, parts)) <= _MOST_RESENT:
-            content = list(map(bytearray, parts))
+        elif sum(len(part) for each in pickles for part in each) <= _MOST_RESENT:
+            contents = [list(map(bytearray, each)) for each in pickles]
         else:
             return False
         self.checksums = checksums
+        self.sent = sent
         self.settings = resources.settings
+        new = [setting._replace(parts=content) for setting, content in zip(new, contents)]
         for number in range(self.workers.count):
-            self._request(number, Setup(content, resources.settings))
+            self._request(number, Setup(None if same else contents[-1], resources.settings, new))
         return True
 
     def _request(self, number: int, content: list[bytearray] | Setup) -> list[Any]:

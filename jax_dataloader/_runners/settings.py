@@ -1,16 +1,13 @@
-"""Give workers JAX's settings, and seed their global generators."""
+"""Give workers JAX's settings."""
 
 from __future__ import annotations
 
 import os
-import pickle
 import re
 import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
-
-import numpy as np
 
 # These say where JAX runs and what it writes. A worker stays on the CPU.
 _OWN_SETTINGS = "platform|device|backend|cache|dump|distributed|mock|cuda|rocm|gpu|tpu|cpu|log|xla"
@@ -48,29 +45,3 @@ def keeping_precision() -> Callable[[Callable[[Any], Any], Any], Any]:
             return fn(value)
 
     return call
-
-
-def global_generators() -> dict[str, tuple[Callable[[int], Any], Callable[[], bytes]]]:
-    "How to seed, and to look at, each global generator that a dataset might draw from."
-    import random
-
-    found: dict[str, Any] = {
-        "random": (random.seed, lambda: pickle.dumps(random.getstate())),
-        "NumPy": (
-            lambda seed: np.random.seed(divmod(seed, 2**32)),
-            lambda: pickle.dumps(np.random.get_state()),
-        ),
-    }
-    if torch := sys.modules.get("torch"):
-        found["torch"] = (
-            torch.default_generator.manual_seed,
-            lambda: bytes(torch.get_rng_state().numpy()),
-        )
-    return found
-
-
-def seeded_by(fn: Callable[[], object]) -> list[str]:
-    "Call `fn`, and name the global generators that it changed."
-    before = {name: state() for name, (_, state) in global_generators().items()}
-    fn()
-    return [name for name, old in before.items() if global_generators()[name][1]() != old]

@@ -13,7 +13,9 @@ import os
 import pickle
 import weakref
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +23,7 @@ import numpy as np
 from jax_dataloader._base.checks import Array, is_a
 from jax_dataloader._base.tasks import Shared
 from jax_dataloader._columns.gather import mapped_file
+from jax_dataloader._runners.generators import global_generator, global_generators, is_generator
 
 # Classes of a notebook or script travel by value. They return by number: unpickling the worker's
 # copy would replace the original's methods with ones that have other globals.
@@ -37,11 +40,11 @@ def _sent_class(number: int) -> type:
     return _sent_classes[number]
 
 
-_received_shared: list[Shared] = []  # in a worker: what came with the dataset
+received_shared: list[Shared] = []  # in a worker: what came with the dataset
 
 
 def _shared(number: int) -> Shared:
-    return _received_shared[number]
+    return received_shared[number]
 
 
 def _view(memory: Any, offset: int, shape: Any, dtype: Any, strides: Any) -> Array:
@@ -105,6 +108,15 @@ def _reduce_hdf5(node: Any) -> Any:
     )
 
 
+@dataclass
+class Found:
+    "What a pickle holds, at any depth."
+
+    shared: list[Shared] = field(default_factory=list)
+    generators: list[Any] = field(default_factory=list)  # of random numbers
+    code: list[Any] = field(default_factory=list)  # functions, classes and modules
+
+
 @cache
 def _pickler_class() -> Any:
     import cloudpickle
@@ -114,9 +126,11 @@ def _pickler_class() -> Any:
         classes: dict[type, int]
         storages: dict[int, Array]
         known: Mapping[int, int]  # the numbers of the shared objects that the worker has, by id
-        found: list[Shared]
+        found: Found | None
 
         def reducer_override(self, value: object) -> Any:
+            if self.found and (reduced := self._note(value, self.found)):
+                return reduced
             if isinstance(value, type):
                 if value in _received_classes:
                     return _sent_class, (_received_classes[value],)
@@ -126,10 +140,22 @@ def _pickler_class() -> Any:
             elif isinstance(value, Shared):
                 if id(value) in self.known:
                     return _shared, (self.known[id(value)],)
-                self.found.append(value)
             elif self.outward and (reduced := self._reduce_data(value)):
                 return reduced
             return super().reducer_override(value)
+
+        def _note(self, value: object, found: Found) -> Any:
+            "A global generator travels by its name, as a function of it does."
+            if isinstance(value, Shared):
+                found.shared.append(value)
+            elif isinstance(value, FunctionType | type | ModuleType):
+                found.code.append(value)
+            elif is_generator(type(value)):
+                for name, generator in global_generators().items():
+                    if generator is value:
+                        return global_generator, (name,)
+                found.generators.append(value)
+            return None
 
         def _reduce_data(self, value: Any) -> Any:
             if type(value) in (np.ndarray, np.memmap):
@@ -146,7 +172,7 @@ def dumps(
     value: object,
     outward: bool,  # From the parent to a worker
     known: Mapping[int, int] | None = None,  # The numbers of the shared objects that it has, by id
-    found: list[Shared] | None = None,  # Gets those in `value`, which then replace the worker's
+    found: Found | None = None,  # Gets what `value` holds
 ) -> list[Any]:
     "A pickle, then the buffers of its arrays."
     file = io.BytesIO()
@@ -156,20 +182,22 @@ def dumps(
     pickler.classes = {}
     pickler.storages = {}
     pickler.known = known or {}
-    pickler.found = [] if found is None else found
+    pickler.found = found
     pickler.dump(value)
-    pickler.dump((dict(pickler.classes), found and list(found)))
+    pickler.found = None
+    held = (found.shared, found.generators) if found else None
+    pickler.dump((dict(pickler.classes), held))
     return [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
 
 
-def loads(parts: list[Any]) -> Any:
-    "The value that `dumps` was given."
+def loads(parts: list[Any], found: Found | None = None) -> Any:
+    "The value that `dumps` was given. If that had a `found`, this one gets all but the code."
     unpickler = pickle.Unpickler(io.BytesIO(parts[0]), buffers=parts[1:])
     value = unpickler.load()
-    classes, shared = unpickler.load()
+    classes, held = unpickler.load()
     _received_classes.update(classes)
-    if shared:
-        _received_shared[:] = shared
+    if found:
+        found.shared, found.generators = held
     return value
 
 

@@ -16,7 +16,7 @@ from jax_dataloader._runners.base import (
     WorkerOptions,
 )
 from jax_dataloader._runners.pools import ThreadPool, run_ahead
-from jax_dataloader._runners.settings import seeded_by
+from jax_dataloader._runners.generators import seeded_by
 from jax_dataloader._runners.tensorflow import TensorFlowLoop
 from jax_dataloader._runners.torch import TorchLoop
 from jax_dataloader._runners.transport import SharedFile, dumps, loads

@@ -1,0 +1,287 @@
+"""What a program has set in its own modules and classes, for its worker processes.
+
+A worker imports those modules afresh, and so would miss `data.SIZE = 224`. The search starts at
+the functions and classes that are pickled with the dataset, and follows the names in their code.
+A global that the code names is sent whatever it holds. Other globals of the same modules are sent
+if they are small and plain, so that a model which happens to lie there stays behind.
+
+A worker keeps its own value where that equals the one sent, since code may rely on its identity.
+"""
+
+from __future__ import annotations
+
+import dis
+import enum
+import os
+import site
+import sys
+import sysconfig
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache, lru_cache, reduce
+from importlib import import_module
+from importlib.util import resolve_name
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from jax_dataloader._base.failures import add_note
+from jax_dataloader._runners.generators import Seeding
+from jax_dataloader._runners.transport import Found, dumps, loads
+
+_MOST_PLAIN = 1000  # values within a global that no code names
+_SCALARS = (bool, int, float, complex, str, type(None), enum.Enum, os.PathLike, range)
+_WRAPPED = ("__func__", "__wrapped__", "fget", "func")  # where descriptors keep their functions
+
+
+class Place(NamedTuple):
+    "An attribute of a module, or of a class or function in it."
+
+    module: str
+    owner: str  # its qualified name; empty for the module itself
+    name: str
+
+    def find_owner(self) -> Any:
+        return reduce(getattr, filter(None, self.owner.split(".")), import_module(self.module))
+
+
+class Setting(NamedTuple):
+    "One value, and the places that hold it."
+
+    places: tuple[Place, ...]
+    checksum: int
+    parts: list[Any]  # of its pickle
+
+
+@cache
+def _installed() -> tuple[str, ...]:
+    "The folders of the standard library, of installed packages, and of this package."
+    paths = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    paths += [*site.getsitepackages(), os.path.dirname(os.path.dirname(__file__))]
+    return tuple(os.path.join(os.path.realpath(path), "") for path in paths)
+
+
+@cache
+def _is_own_file(path: str) -> bool:
+    real = os.path.realpath(path)
+    among_packages = not {"site-packages", "dist-packages"}.isdisjoint(real.split(os.sep))
+    return path.endswith(".py") and not among_packages and not real.startswith(_installed())
+
+
+def _is_own(name: object) -> bool:
+    "Whether a module is the program's own, and one that a worker imports."
+    module = sys.modules.get(name) if isinstance(name, str) and name != "__main__" else None
+    if module is None:
+        return False
+    file = vars(module).get("__file__")
+    if file is None:  # a folder with no `__init__.py`, or a built-in module
+        return any(_is_own_file(f"{folder}/.py") for folder in vars(module).get("__path__", ()))
+    return _is_own_file(file)
+
+
+@lru_cache(4096)
+def _names(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    "The globals and attributes that some code names, and the modules that it imports."
+    names = set(code.co_names)
+    imports = set()
+    if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, step in zip(steps, steps[2:]):
+            if step.opname == "IMPORT_NAME":
+                imports.add("." * level.argval + step.argval)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            names |= _names(inner)[0]
+            imports |= _names(inner)[1]
+    return frozenset(names), frozenset(imports)
+
+
+def _is_plain(value: object) -> bool:
+    "Whether it holds only a few numbers and strings, as a configuration does."
+    waiting: list[Any] = [value]
+    for _ in range(_MOST_PLAIN):
+        if not waiting:
+            return True
+        value = waiting.pop()
+        kind = type(value)
+        if issubclass(kind, dict | list | tuple | set | frozenset):
+            if len(value) > _MOST_PLAIN:
+                return False
+            waiting += value.items() if isinstance(value, dict) else value
+        elif kind.__name__.endswith("Namespace") or hasattr(kind, "__dataclass_fields__"):
+            waiting += getattr(value, "__dict__", {}).values()
+        elif not issubclass(kind, _SCALARS):
+            return False
+    return False
+
+
+def _checksum(parts: list[Any]) -> int:
+    return reduce(lambda checksum, part: zlib.crc32(part, checksum), parts, 0)
+
+
+def _is_code(value: object) -> bool:
+    return issubclass(type(value), FunctionType | type | ModuleType)
+
+
+def _is_defined_at(value: Any, place: Place) -> bool:
+    "Whether a `def`, a `class` or an `import` will put the same there in a worker."
+    if isinstance(value, ModuleType):
+        return value.__name__.rpartition(".")[2] == place.name
+    own_name = value.__name__ == place.name or "<" in value.__qualname__
+    return bool(own_name and value.__module__ == place.module)
+
+
+class _Search:
+    def __init__(self) -> None:
+        self.followed: set[int] = set()
+        self.places: set[Place] = set()
+        self.settings: dict[int, Setting | None] = {}  # by the value's id
+        self.waiting: list[Any] = []
+
+    def run(self, code: Iterable[Any]) -> list[Setting]:
+        self.waiting += code
+        while self.waiting:
+            value = self.waiting.pop()
+            if id(value) not in self.followed:
+                self.followed.add(id(value))
+                self._follow(value)
+        return [setting for setting in self.settings.values() if setting]
+
+    def _follow(self, value: Any) -> None:
+        if isinstance(value, ModuleType):
+            self._module(value)
+        elif isinstance(value, type):
+            self._class(value)
+        elif isinstance(value, FunctionType):
+            self._function(value)
+
+    def _take(self, place: Place, value: Any) -> None:
+        if place in self.places:
+            return
+        self.places.add(place)
+        if _is_code(value):
+            self.waiting.append(value)
+            if _is_defined_at(value, place):
+                return
+        elif hasattr(type(value), "__get__"):
+            self.waiting += [getattr(value, name, None) for name in _WRAPPED]
+            return
+        elif place.name.startswith("__") and not place.name.endswith("defaults__"):
+            return
+        if id(value) not in self.settings:
+            self.settings[id(value)] = self._pickled(value)
+        if setting := self.settings[id(value)]:
+            self.settings[id(value)] = setting._replace(places=(*setting.places, place))
+
+    def _pickled(self, value: object) -> Setting | None:
+        found = Found()
+        try:
+            parts = dumps(value, outward=True, found=found)
+        except Exception:  # such as a lock or an open file, of which a worker makes its own
+            return None
+        finally:
+            self.waiting += found.code
+        return Setting((), _checksum(parts), parts)
+
+    def _module(self, module: ModuleType) -> None:
+        if _is_own(module.__name__):
+            for name, value in list(vars(module).items()):
+                if _is_plain(value):
+                    self._take(Place(module.__name__, "", name), value)
+
+    def _class(self, kind: type) -> None:
+        self.waiting += kind.__bases__
+        if not _is_importable(kind) or issubclass(kind, enum.Enum):
+            return
+        self.waiting.append(sys.modules[kind.__module__])
+        for name, value in list(vars(kind).items()):
+            self._take(Place(kind.__module__, kind.__qualname__, name), value)
+
+    def _function(self, function: FunctionType) -> None:
+        self.waiting.append(vars(function).get("__wrapped__"))
+        home = function.__globals__.get("__name__")
+        if home != "__main__" and not _is_own(home):
+            return
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # it is empty
+                self.waiting.append(cell.cell_contents)
+        if _is_importable(function):  # a default may be a global that was changed in place
+            for name in ("__defaults__", "__kwdefaults__"):
+                if defaults := getattr(function, name):
+                    self._take(Place(function.__module__, function.__qualname__, name), defaults)
+        names, imports = _names(function.__code__)
+        seen: set[int] = set()
+        for scope in (function.__globals__, *_imported(imports, function.__globals__)):
+            self._look_up(sorted(names), scope, seen)
+
+    def _look_up(self, names: list[str], scope: dict[str, Any], seen: set[int]) -> None:
+        "Take the names from a module's globals, and from those of the modules among them."
+        if id(scope) in seen:
+            return
+        seen.add(id(scope))
+        home = scope.get("__name__")
+        own = _is_own(home)
+        if own:
+            self.waiting.append(sys.modules[scope["__name__"]])
+        for name in filter(scope.__contains__, names):
+            value = scope[name]
+            if own:
+                self._take(Place(scope["__name__"], "", name), value)
+            if issubclass(type(value), ModuleType) and _is_own(value.__name__):
+                self._look_up(names, vars(value), seen)
+
+
+def _is_importable(code: Any) -> bool:
+    "Whether a class or function is the program's own, and a worker finds it by its name."
+    if not _is_own(code.__module__):
+        return False
+    with suppress(AttributeError):
+        return Place(code.__module__, code.__qualname__, "").find_owner() is code
+    return False
+
+
+def _imported(imports: Iterable[str], scope: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    "The globals of the program's own modules that a function imports when it runs."
+    for given in sorted(imports):
+        with suppress(ImportError):
+            if _is_own(name := resolve_name(given, scope.get("__package__"))):
+                yield vars(sys.modules[name])
+
+
+def settings_of(code: Iterable[Any]) -> list[Setting]:
+    "In the loader's process: those that some functions, classes and modules may depend on."
+    return _Search().run(code)
+
+
+def _has_already(owner: object, place: Place, setting: Setting, seeding: Seeding) -> bool:
+    found = Found()
+    try:
+        own = getattr(owner, place.name) if callable(owner) else vars(owner)[place.name]
+        same = _checksum(dumps(own, outward=True, found=found)) == setting.checksum
+    except Exception:
+        return False
+    if same:
+        seeding.add(found.generators, "module")
+    return same
+
+
+def adopt(setting: Setting, seeding: Seeding) -> None:
+    "In a worker process."
+    lacking = []
+    for place in setting.places:
+        with suppress(ImportError, AttributeError):  # the program loaded or made it by hand
+            owner = place.find_owner()
+            if not _has_already(owner, place, setting, seeding):
+                lacking.append((owner, place))
+    if not lacking:
+        return
+    found = Found()
+    try:
+        value = loads(setting.parts, found)
+        for owner, place in lacking:
+            setattr(owner, place.name, value)
+    except Exception as error:
+        name = ".".join(filter(None, lacking[0][1]))
+        add_note(error, f"Worker processes must be given {name}. Or pass worker_type='thread'.")
+        raise
+    seeding.add(found.generators, "module")

@@ -1,0 +1,195 @@
+"""Worker processes see what a fork would, and don't repeat each other's draws."""
+
+import random
+import subprocess
+import sys
+import textwrap
+from importlib import import_module
+
+import numpy as np
+import pytest
+
+import jax_dataloader as jdl
+from tests.support import ROOT, assert_same_tree, rows_of
+
+PROCESSES = {"num_workers": 2, "worker_type": "process"}
+
+MODULES = {
+    "recipe/__init__.py": "",
+    "recipe/late.py": "SHIFT = 0",
+    "recipe/config.py": """
+        import dataclasses
+        MODE = "small"
+        @dataclasses.dataclass
+        class Options:
+            scale: int = 1
+        OPTIONS = Options()
+    """,
+    "recipe/data.py": """
+        import threading
+        import numpy as np
+        from recipe import config
+        from recipe.config import OPTIONS
+        SIZE, TABLE, MODEL = 32, None, None
+        LOCK, MISSING = threading.Lock(), object()
+        RNG = np.random.default_rng(0)
+
+        def load(i):
+            return i
+
+        def scale(options=OPTIONS):
+            return options.scale
+
+        def is_missing(value=MISSING, other=0):
+            return value is MISSING
+
+        class Base:
+            offset = 0
+
+        class Data(Base):
+            augment = True
+
+            def __init__(self):
+                self.rng = np.random.default_rng(0)
+
+            def __len__(self):
+                return 16
+
+            @property
+            def size(self):
+                return SIZE
+
+            def __getitem__(self, i):
+                from .late import SHIFT
+                with LOCK:
+                    return {
+                        "augment": self.augment, "offset": self.offset, "size": self.size,
+                        "mode": getattr(config, "MO" + "DE"), "scale": scale(), "shift": SHIFT,
+                        "table": TABLE[i], "loaded": load(i), "missing": is_missing(),
+                        "model": globals()["MO" + "DEL"] is None,
+                        "draws": np.array([self.rng.random(), RNG.random()]),
+                    }
+    """,
+}
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    (tmp_path / "recipe").mkdir()
+    for name, text in MODULES.items():
+        (tmp_path / name).write_text(textwrap.dedent(text))
+    monkeypatch.syspath_prepend(tmp_path)
+    import_module("recipe.late")
+    yield import_module("recipe.data")
+    for name in [name for name in sys.modules if name.split(".")[0] == "recipe"]:
+        del sys.modules[name]
+
+
+def test_processes_see_the_programs_settings_and_draw_anew(backend, data):
+    data.Data.augment = False
+    data.Base.offset = 3
+    data.SIZE = 224
+    data.TABLE = np.arange(2000) * 2
+    data.MODEL = np.zeros(2000)  # which no code names
+    data.config.MODE = "large"
+    data.config.OPTIONS.scale = 5
+    data.load = lambda i: -i
+    sys.modules["recipe.late"].SHIFT = 7
+    expected = {"augment": False, "offset": 3, "size": 224, "mode": "large", "scale": 5, "shift": 7}
+    expected |= {"table": 2, "loaded": -1, "missing": True, "model": True}
+    count = 2 if backend == "jax" else 1
+
+    def second_row(batches):
+        return {name: batches[0][name][1] for name in expected}
+
+    with jdl.DataLoader(data.Data(), backend, 2, num_workers=count) as loader:
+        first = list(loader)
+        assert second_row(first) == expected
+        data.SIZE = 32
+        second = list(loader)
+        assert second_row(second) == expected | {"size": 32}
+        del data.Base.offset
+        data.Data.offset = 4
+        if backend == "jax":
+            assert second_row(list(loader))["offset"] == 4
+    draws = np.concatenate([batch["draws"] for batch in first + second])
+    assert len(np.unique(draws)) == draws.size == 64
+
+
+class Drawing:
+    def __init__(self):
+        self.draws = [
+            np.random.default_rng(0).random,
+            np.random.default_rng(0).random,
+            np.random.default_rng(1).random,
+            np.random.Generator(np.random.Philox(0)).random,
+            np.random.RandomState(0).randn,
+            np.random.RandomState(np.random.PCG64(0)).randn,
+            random.Random(0).random,
+            random.random,
+            np.random.rand,
+        ]
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, _):
+        return np.array([draw() for draw in self.draws])
+
+
+def test_draws_in_processes_differ_and_dont_depend_on_the_count():
+    def draws(count):
+        with jdl.DataLoader(Drawing(), batch_size=2, num_workers=count) as loader:
+            return np.concatenate(list(loader))
+
+    found = draws(2)
+    assert_same_tree(found[:, 0], found[:, 1])  # they were seeded alike
+    assert len(np.unique(found[:, 1:])) == 16 * 8
+    assert_same_tree(draws(1), found)
+
+
+def test_a_generator_that_a_process_seeds_is_left_alone():
+    rng = np.random.RandomState(9)
+    dataset = jdl.as_dataset(range(4)).map(lambda _: rng.rand())
+    with jdl.DataLoader(dataset, worker_init_fn=rng.seed, **PROCESSES) as loader:
+        expected = np.stack([np.random.RandomState(n).rand(2) for n in (0, 1)], 1)
+        assert rows_of(loader) == expected.reshape(4, 1).tolist()
+
+
+def test_processes_that_split_a_stream_shuffle_alike_and_torchs_generator_differs():
+    import torch
+
+    rng = np.random.default_rng(0)
+    generator = torch.Generator().manual_seed(0)
+
+    class Split:
+        def __iter__(self):
+            info = torch.utils.data.get_worker_info()
+            for start in (0, 8):
+                yield from (start + rng.permutation(8))[info.id :: info.num_workers].tolist()
+
+    def noisy(i):
+        return i, rng.random(), torch.rand((), generator=generator).item()
+
+    dataset = jdl.as_dataset(Split()).map(noisy)
+    with jdl.DataLoader(dataset, presplit="workers", num_workers=2) as loader:
+        rows, *draws = map(np.concatenate, zip(*loader))
+    assert sorted(rows) == list(range(16)) and len(np.unique(draws)) == 32
+
+
+@pytest.mark.parametrize(
+    "backend, kind", [("jax", "process"), ("jax", "thread"), ("tensorflow", "thread"), ("pytorch", "thread")]
+)
+def test_a_process_that_leaves_an_endless_loader_exits_in_silence(backend, kind):
+    script = f"""
+import numpy as np, jax_dataloader as jdl
+rows = jdl.as_dataset(np.zeros((64, 50_000), np.float32)).map(lambda row: row + 1).repeat()
+loader = jdl.DataLoader(rows, "{backend}", 8, num_workers=1, worker_type="{kind}", device="cpu")
+for step, batch in enumerate(loader):
+    if step == 5:
+        break
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, timeout=240
+    )
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
