@@ -27,6 +27,7 @@ _KINDS = (
     ("torch", "Generator"),
 )
 
+
 def global_generators() -> dict[str, Any]:
     "The generators behind the functions of `random`, NumPy and torch."
     import random
@@ -131,7 +132,9 @@ class Seeding:
             copies = [generator for generator, _, _ in self.copies.values()]
             theirs = changed_by(partial(init_fn, number), [*global_generators().values(), *copies])
         self.remove(theirs)
-        self.seeders = [_seeder(each) for each in global_generators().values() if each not in theirs]
+        self.seeders = [
+            _seeder(each) for each in global_generators().values() if each not in theirs
+        ]
         self.has_theirs = bool(theirs)
 
     def _resume(self) -> None:

@@ -19,7 +19,14 @@ from jax_dataloader._runners.generators import Seeding
 from jax_dataloader._runners.program import Setting, adopt
 from jax_dataloader._runners.settings import adopt_jax_settings
 from jax_dataloader._runners.torch import introduce_worker
-from jax_dataloader._runners.transport import Found, Parcel, SharedFile, dumps, loads, received_shared
+from jax_dataloader._runners.transport import (
+    Found,
+    Parcel,
+    SharedFile,
+    dumps,
+    loads,
+    received_shared,
+)
 
 INLINE = 32 << 10  # bytes up to which a result goes through the pipe
 

@@ -26,7 +26,7 @@ from jax_dataloader._base.threads import POLL, closed_error
 from jax_dataloader._runners.base import EpochResources, Job, WorkerOptions
 from jax_dataloader._runners.link import Link, Reply, Request, Setup, pack
 from jax_dataloader._runners.pools import Pool
-from jax_dataloader._runners.program import Place, settings_of
+from jax_dataloader._runners.program import Place, changed_since, settings_of
 from jax_dataloader._runners.transport import Found, loads
 
 _MOST_RESENT = 64 << 20  # bytes of a changed dataset that go to running workers; more restarts them
@@ -116,7 +116,7 @@ class ProcessPool(Pool):
         same = checksums == self.checksums and self.settings.items() >= resources.settings.items()
         program = settings_of(self.found.code)
         sent = {place: setting.checksum for setting in program for place in setting.places}
-        new = [s for s in program if any(self.sent.get(p) != s.checksum for p in s.places)]
+        new = changed_since(program, self.sent)
         if self.sent.keys() - sent.keys():  # only a new worker has what the module began with
             return False
         if same and not new:

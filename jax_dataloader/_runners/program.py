@@ -253,6 +253,15 @@ def settings_of(code: Iterable[Any]) -> list[Setting]:
     return _Search().run(code)
 
 
+def changed_since(settings: list[Setting], sent: dict[Place, int]) -> list[Setting]:
+    "Those whose checksums weren't `sent`. A worker may have put its own values in other places."
+    changed = []
+    for setting in settings:
+        if places := tuple(at for at in setting.places if sent.get(at) != setting.checksum):
+            changed.append(setting._replace(places=places))
+    return changed
+
+
 def _has_already(owner: object, place: Place, setting: Setting, seeding: Seeding) -> bool:
     found = Found()
     try:

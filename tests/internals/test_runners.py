@@ -15,8 +15,8 @@ from jax_dataloader._runners.base import (
     Runner,
     WorkerOptions,
 )
-from jax_dataloader._runners.pools import ThreadPool, run_ahead
 from jax_dataloader._runners.generators import seeded_by
+from jax_dataloader._runners.pools import ThreadPool, run_ahead
 from jax_dataloader._runners.tensorflow import TensorFlowLoop
 from jax_dataloader._runners.torch import TorchLoop
 from jax_dataloader._runners.transport import SharedFile, dumps, loads

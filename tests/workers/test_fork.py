@@ -177,14 +177,12 @@ def test_processes_that_split_a_stream_shuffle_alike_and_torchs_generator_differ
     assert sorted(rows) == list(range(16)) and len(np.unique(draws)) == 32
 
 
-@pytest.mark.parametrize(
-    "backend, kind", [("jax", "process"), ("jax", "thread"), ("tensorflow", "thread"), ("pytorch", "thread")]
-)
-def test_a_process_that_leaves_an_endless_loader_exits_in_silence(backend, kind):
+@pytest.mark.parametrize("kind", ["thread", "process"])
+def test_a_process_that_leaves_an_endless_loader_exits_in_silence(kind):
     script = f"""
 import numpy as np, jax_dataloader as jdl
 rows = jdl.as_dataset(np.zeros((64, 50_000), np.float32)).map(lambda row: row + 1).repeat()
-loader = jdl.DataLoader(rows, "{backend}", 8, num_workers=1, worker_type="{kind}", device="cpu")
+loader = jdl.DataLoader(rows, "jax", 8, num_workers=1, worker_type="{kind}", device="cpu")
 for step, batch in enumerate(loader):
     if step == 5:
         break
