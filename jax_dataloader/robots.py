@@ -13,7 +13,9 @@ from ._base.checks import check_names, require
 from ._base.describing import describe_call
 from ._base.secrets import without_secrets
 from ._codecs.images.transform import ImageTransform, check_crop
-from ._datasets.lerobot import Camera, Frames, ImageCamera, RobotFolder, VideoCamera
+from ._datasets.lerobot import Frames, RobotFolder
+from ._datasets.lerobot_fields import Camera, ImageCamera, Language, VideoCamera
+from ._datasets.lerobot_videos import OpenVideos
 from ._loader.opener import Opener
 from ._sources.base import Source
 from ._sources.offsets import check_offsets, with_offsets
@@ -27,7 +29,8 @@ __all__ = ["LeRobotDataset"]
 
 # %% ../nbs/robots.ipynb #364cf485
 class LeRobotDataset(DatasetView):
-    "A row for each frame. `.fps` is their rate, and `.stats` has each feature's mean, std, min and max."
+    """A row for each frame. `.fps` is their rate, and `.stats` has each feature's mean, std, min and max
+    over the whole folder."""
 
     def __init__(
         self,
@@ -53,21 +56,22 @@ class LeRobotDataset(DatasetView):
         names = check_names("columns", columns) or known
         if unknown := [name for name in names if name not in known]:
             raise ValueError(f"There is no feature {unknown[0]!r}. The features are {known}.")
-        chosen = folder.episodes(episodes)
-        frames = Frames(folder, chosen, names)
+        frames = Frames(folder, folder.episodes(episodes), names)
         self.fps = folder.info["fps"]
-        self.stats = folder.stats(chosen)
+        self.stats = folder.stats()
         self._url = without_secrets(os.fspath(root))
 
-        self._cameras: list[Camera] = []
-        for name in names:
-            kind = folder.features.get(name, {}).get("dtype")
+        self._videos = OpenVideos()
+        self._made: list[Camera | Language] = []  # the fields that are made as a row is read
+        kinds = {name: folder.features.get(name, {}).get("dtype") for name in names}
+        for name, kind in kinds.items():
             if kind == "video":
-                self._cameras.append(VideoCamera(name, check_crop(crop), folder, chosen, frames))
+                self._made.append(VideoCamera(name, check_crop(crop), frames, self._videos))
             elif kind == "image":
-                self._cameras.append(ImageCamera(name, check_crop(crop), frames))
-        if crop is not None and not self._cameras:
+                self._made.append(ImageCamera(name, check_crop(crop), frames))
+        if crop is not None and not self._made:
             raise ValueError("crop has no effect, as no camera is read. Omit it.")
+        self._made += [Language(name, frames) for name in frames.language]
         self._rows: Source = frames.source
         if offsets is not None:
             fields = dict.fromkeys(names, 0)
@@ -78,6 +82,8 @@ class LeRobotDataset(DatasetView):
 
     def _open(self, opener: Opener) -> Source:
         source = self._rows
-        for camera in self._cameras:
-            source = opener.step(camera, False, "camera", camera.name)(source)
+        for field in self._made:
+            kind = "camera" if isinstance(field, Camera) else "language"
+            source = opener.step(field, False, kind, field.name)(source)
+        opener.registry.closers.append(self._videos.close)
         return source

@@ -1,38 +1,28 @@
 """Read the folders of LeRobot, in the layouts 2.1 and 3.0.
 
-The tables of numbers are held in memory. In them, a camera's column has each row's own number, so
-that windows of it cost nothing. `Camera` then turns those numbers into pictures.
+The tables are held in memory, without their images. `lerobot_fields` makes the pictures and the
+messages of a row when it is read.
 """
 
 from __future__ import annotations
 
-import io
 import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, BinaryIO, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from jax_dataloader._base.checks import Array, check_ints, require
+from jax_dataloader._base.checks import Array, check_ints
 from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._base.threads import in_threads
-from jax_dataloader._base.transform import Transform
-from jax_dataloader._codecs.images.picture import Picture
-from jax_dataloader._codecs.images.transform import ImageTransform
-from jax_dataloader._codecs.video.seeking import pictures_at
-from jax_dataloader._columns.columns import stack, unstack
+from jax_dataloader._datasets.lerobot_depth import is_depth, millimetres_in_unit
 from jax_dataloader._formats.format import Format
-from jax_dataloader._formats.parquet import Parquet
-from jax_dataloader._formats.random import open_files
 from jax_dataloader._formats.source import files_digest
 from jax_dataloader._sources.arrays import ArraySource
-from jax_dataloader._sources.base import Want
 from jax_dataloader._sources.traits import Files
-from jax_dataloader._sources.views import Selected
 from jax_dataloader._storage.listing import walk
 from jax_dataloader._storage.storage import File, Handle, Store, threads_for
 
@@ -40,6 +30,19 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 CAMERAS = ("video", "image")  # as a feature's dtype
+
+
+def _is_stored_as_array(name: str, dtype: object) -> bool:
+    if dtype in (*CAMERAS, "language"):
+        return False
+    if dtype == "string":
+        return True
+    if isinstance(dtype, str) and dtype in np.sctypeDict and np.dtype(dtype).kind in "biuf":
+        return True
+    raise ValueError(
+        f"The feature {name!r} is of the kind {dtype!r}, which can't be read. Leave it out with "
+        "columns=."
+    )
 
 
 def _read_table(file: File, columns: list[str] | None = None) -> pa.Table:
@@ -83,6 +86,11 @@ class RobotFolder:
         if version not in ("v2.0", "v2.1", "v3.0"):
             raise ValueError(
                 f"The folder has LeRobot's layout {version}, but only v2.1 and v3.0 are read."
+            )
+        if (storage := self.info.get("storage_format") or "lerobot") != "lerobot":
+            raise ValueError(
+                f"The folder's storage_format is {storage!r}, but only LeRobot's default one, of "
+                "Parquet and MP4, is read."
             )
         self.packed = version == "v3.0"  # many episodes share a file
         self.features: dict[str, Any] = self.info["features"]
@@ -138,22 +146,23 @@ class RobotFolder:
         text = next(name for name in table.column_names if name != "task_index")  # pandas' index
         return dict(zip(table["task_index"].to_pylist(), table[text].to_pylist()))
 
-    def stats(self, episodes: list[dict[str, Any]]) -> dict[str, dict[str, Array]]:
+    def _stored_stats(self) -> dict[str, dict[str, Any]]:
         if f"{self.root}/meta/episodes_stats.jsonl" in self.listed and not self.packed:
-            numbers = {episode["episode_index"] for episode in episodes}
-            each = [
-                e["stats"]
-                for e in self._json("meta/episodes_stats.jsonl")
-                if e["episode_index"] in numbers
-            ]
+            each = [line["stats"] for line in self._json("meta/episodes_stats.jsonl")]
             return {name: _joint_stats([stats[name] for stats in each]) for name in each[0]}
-        found = (
+        return (
             self._json("meta/stats.json") if f"{self.root}/meta/stats.json" in self.listed else {}
         )
-        return {
-            name: {key: np.array(value) for key, value in stats.items()}
-            for name, stats in found.items()
-        }
+
+    def stats(self) -> dict[str, dict[str, Array]]:
+        "Of the whole folder, with depth in millimetres."
+        found = {}
+        for name, stats in self._stored_stats().items():
+            found[name] = {key: np.array(value) for key, value in stats.items()}
+            if is_depth(feature := self.features.get(name, {})):
+                for key in stats.keys() - {"count"}:
+                    found[name][key] = found[name][key] * millimetres_in_unit(name, feature)
+        return found
 
 
 def _as_declared(column: pa.ChunkedArray, name: str, feature: Mapping[str, Any]) -> Array:
@@ -168,6 +177,8 @@ def _as_declared(column: pa.ChunkedArray, name: str, feature: Mapping[str, Any])
         raise ValueError(
             f"The feature {name!r} doesn't have the shape {feature['shape']} that meta/info.json gives it."
         )
+    if values.null_count and np.dtype(feature["dtype"]).kind != "f":
+        raise ValueError(f"the feature {name!r} has gaps, which {feature['dtype']} can't hold.")
     return cast(
         Array, values.to_numpy(False).astype(feature["dtype"], copy=False).reshape(-1, *shape)
     )
@@ -179,18 +190,21 @@ class Frames:
     def __init__(
         self, folder: RobotFolder, episodes: list[dict[str, Any]], names: list[str]
     ) -> None:
+        self.folder = folder
+        self.episodes = episodes
         features = folder.features
-        stored = [
-            name for name in names if name in features and features[name]["dtype"] not in CAMERAS
-        ]
+        kinds = {name: features[name]["dtype"] for name in names if name in features}
+        stored = [name for name, kind in kinds.items() if _is_stored_as_array(name, kind)]
+        language = [name for name, kind in kinds.items() if kind == "language"]
         needed = list(dict.fromkeys([*stored, "episode_index", "timestamp", "task_index"]))
         self.files = [folder.file(path) for path in dict.fromkeys(map(folder.path_of, episodes))]
 
-        def read(file: File) -> dict[str, Array]:
-            table = _read_table(file, needed)
-            return Format().explained(
+        def read(file: File) -> dict[str, Any]:
+            table = _read_table(file, needed + language)
+            arrays = Format().explained(
                 lambda _: {n: _as_declared(table[n], n, features[n]) for n in needed}, file
             )
+            return arrays | {name: table[name] for name in language}
 
         parts = list(in_threads(read, self.files, threads_for(self.files), "jdl-count"))
         numbers = [episode["episode_index"] for episode in episodes]
@@ -208,6 +222,7 @@ class Frames:
             name: np.concatenate([part.pop(name) for part in parts])[self.in_files]
             for name in needed
         }
+        self.language = {name: [part[name] for part in parts] for name in language}  # by file
 
         tasks = folder.tasks()
         used, places = np.unique(self.arrays["task_index"], return_inverse=True)
@@ -216,71 +231,3 @@ class Frames:
         self.source = ArraySource(columns)
         digest = files_digest(self.files, [numbers, self.lengths.tolist()])
         self.source.traits = replace(self.source.traits, files=Files(digest))
-
-
-class Camera(Transform):
-    "From the numbers of rows, or of windows of them, to their pictures."
-
-    def __init__(self, name: str, crop: ImageTransform) -> None:
-        self.name = name
-        self.crop = crop
-        self.draws = crop.draws
-
-    def __repr__(self) -> str:
-        return f"The camera {self.name!r}"
-
-    def pictures(self, rows: Array) -> list[Any]:
-        raise NotImplementedError
-
-    def column(self, values: Any, draws: Array) -> Any:
-        rows = np.asarray(stack(values))
-        clips = [
-            self.crop.of_frames(self.pictures(np.ravel(each)), numbers)
-            for each, numbers in zip(rows, draws)
-        ]
-        return np.stack(clips) if rows.ndim > 1 else np.concatenate(clips)
-
-
-class VideoCamera(Camera):
-    def __init__(
-        self,
-        name: str,
-        crop: ImageTransform,
-        folder: RobotFolder,
-        episodes: list[dict[str, Any]],
-        frames: Frames,
-    ) -> None:
-        super().__init__(name, crop)
-        require("av", "video")
-        paths = [folder.path_of(episode, name) for episode in episodes]
-        files = {path: folder.file(path) for path in dict.fromkeys(paths)}
-        self.files = [files[path] for path in paths]  # by episode
-        self.starts = [episode.get(f"videos/{name}/from_timestamp", 0.0) for episode in episodes]
-        self.bounds = frames.bounds
-        self.timestamps = frames.arrays["timestamp"]
-
-    def pictures(self, rows: Array) -> list[Picture]:
-        "They are of one episode."
-        episode = int(self.bounds.searchsorted(rows[0], "right")) - 1
-        times = [self.starts[episode] + time for time in self.timestamps[rows].tolist()]
-
-        def decode(file: File) -> list[Picture]:
-            file.check_unchanged()
-            return pictures_at((file.key, file.version), partial(_opened, file), times)
-
-        return Format().explained(decode, self.files[episode])
-
-
-def _opened(file: File) -> str | BinaryIO:
-    return file.path if file.local else io.BufferedReader(Handle(file), 128 << 10)
-
-
-class ImageCamera(Camera):
-    "Its images lie in the tables, and are read from there as they are needed."
-
-    def __init__(self, name: str, crop: ImageTransform, frames: Frames) -> None:
-        super().__init__(name, crop)
-        self.images = Selected(open_files(frames.files, Parquet([name])), frames.in_files)
-
-    def pictures(self, rows: Array) -> list[Any]:
-        return unstack(self.images.reader(Want("columns"))(rows, None)[self.name])

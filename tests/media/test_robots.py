@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import av
 import numpy as np
 import psutil
 import pyarrow as pa
@@ -208,7 +209,7 @@ def test_faults(tmp_path):
     frames = layout_2(tmp_path)
     path = tmp_path / f"videos/chunk-001/{TOP}/episode_000002.mp4"
     shutil.copy(tmp_path / f"videos/chunk-000/{TOP}/episode_000000.mp4", path)
-    with pytest.raises(ValueError, match="no frame within 0.0001 s of 0.2333") as caught:
+    with pytest.raises(ValueError, match="no frame within 0.0083 s of 0.2333") as caught:
         whole(jdl.LeRobotDataset(tmp_path))
     assert "episode_000002.mp4" in str(caught.value)
     path.write_bytes(path.read_bytes()[:900])
@@ -222,3 +223,127 @@ def test_faults(tmp_path):
         jdl.LeRobotDataset(tmp_path, columns=["actions"])
     with pytest.raises(FileNotFoundError, match="no meta/info.json"):
         jdl.LeRobotDataset(tmp_path / "data")
+
+
+def edit_info(root, **features):
+    info = json.loads((root / "meta/info.json").read_text())
+    info["features"] |= features
+    (root / "meta/info.json").write_text(json.dumps(info))
+
+
+def set_column(root, name, values):
+    path = root / "data/chunk-000/file-000.parquet"
+    pq.write_table(pa.table({**pq.read_table(path).to_pydict(), name: values}), path)
+
+
+def depth_video(root, codes):
+    """One episode of lossless HEVC in 12 bits, as LeRobot writes depth."""
+    write_folder(root, [len(codes)], {}, {TOP: panning(len(codes))})
+    with av.open(root / f"videos/{TOP}/chunk-000/file-000.mp4", "w") as file:
+        stream = file.add_stream("hevc", 30, {"x265-params": "lossless=1:log-level=none"})
+        stream.height, stream.width, stream.pix_fmt = 64, 64, "gray12le"
+        for each in codes:
+            pixels = np.ascontiguousarray(np.broadcast_to(each, (64, 64)), np.uint16)
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "gray12le")))
+        file.mux(stream.encode())
+    edit_info(root, **{TOP: {"dtype": "video", "info": {"is_depth_map": True}}})
+
+
+def test_depth_is_in_millimetres(tmp_path, backend):
+    depth_video(tmp_path, [755, 780, 878])  # LeRobot's codes for these distances
+    expected = np.float32([1000, 1037, 1185]).repeat(64 * 64).reshape(3, 64, 64, 1)
+    assert_same_tree(whole(jdl.LeRobotDataset(tmp_path), backend)[TOP], expected)
+
+
+def test_a_crop_invents_no_depth(tmp_path):
+    depth_video(tmp_path, [np.where(np.arange(64) % 3, 755, 878)])
+    depth = jdl.LeRobotDataset(tmp_path, crop=jdl.vision.Resize((25, 25)))[0][TOP]
+    assert depth.shape == (25, 25, 1) and np.unique(depth).tolist() == [1000, 1185]
+
+
+def test_language_is_a_list_of_messages_for_each_row(tmp_path, backend):
+    write_folder(tmp_path, [1, 2], {}, {})
+    say = {"role": "assistant", "tool_calls": [{"name": "say"}]}
+    set_column(tmp_path, "language_events", [[say], [], [say, say]])
+    edit_info(tmp_path, language_events={"dtype": "language", "shape": [1]})
+    steps = jdl.LeRobotDataset(tmp_path, episodes=[1], columns=["language_events"])
+    assert_same_tree(whole(steps, backend), {"language_events": [[], [say, say]]})
+
+
+@pytest.mark.parametrize(
+    ("feature", "message"),
+    [
+        ({"dtype": "audio", "shape": [1]}, f"'{TOP}' is of the kind 'audio'"),
+        ({"dtype": "video", "info": {"video.is_depth_map": True}}, f"'{TOP}' is stored as yuv420p"),
+    ],
+)
+def test_what_cannot_be_read_is_named(feature, message, tmp_path):
+    layout_3(tmp_path, "libx264")
+    edit_info(tmp_path, **{TOP: feature})
+    with pytest.raises(ValueError, match=f"{message}.*columns="):
+        whole(jdl.LeRobotDataset(tmp_path))
+    assert_same_tree(whole(jdl.LeRobotDataset(tmp_path, columns=["action"])), {"action": ACTION})
+
+
+def test_a_frame_is_accepted_within_a_quarter_of_its_time(tmp_path):
+    frames = layout_3(tmp_path, "libx264")
+    numbers = np.concatenate([np.arange(length) for length in LENGTHS])
+    set_column(tmp_path, "timestamp", (numbers + np.resize([0.24, -0.24], 20)) / 30)
+    windows = jdl.LeRobotDataset(tmp_path, offsets={TOP: [-1, 0]})
+    assert_same_tree(whole(windows)[TOP], frames[around([-1, 0])[0]])
+    set_column(tmp_path, "timestamp", (numbers + 0.26) / 30)
+    with pytest.raises(ValueError, match="no frame within 0.0083 s"):
+        whole(jdl.LeRobotDataset(tmp_path))
+
+
+def test_late_in_a_long_episode(tmp_path):
+    """At 5,000 s, float32 times lie half a millisecond apart. The video has only those frames."""
+    write_folder(tmp_path, [6], {}, {TOP: panning(6)})
+    numbers = 150_000 + np.arange(6)
+    with av.open(path := tmp_path / f"videos/{TOP}/chunk-000/file-000.mp4", "w") as file:
+        stream = file.add_stream("libx264", 30, {"g": "2"}, height=64, width=96)
+        for number, pixels in zip(numbers.tolist(), panning(6)):
+            frame = av.VideoFrame.from_ndarray(pixels)
+            frame.pts = number
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    set_column(tmp_path, "timestamp", np.float32(numbers / 30))
+    assert_same_tree(whole(jdl.LeRobotDataset(tmp_path))[TOP], all_frames(path.read_bytes()))
+
+
+def test_stats_are_of_the_whole_folder(robot):
+    stats = jdl.LeRobotDataset(robot[0], episodes=[0]).stats["action"]
+    np.testing.assert_allclose([stats["mean"], stats["std"]], [ACTION.mean(0), ACTION.std(0)], 1e-6)
+
+
+def open_videos(root):
+    paths = [file.path for file in psutil.Process().open_files()]
+    return [path for path in paths if path.startswith(str(root))]
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_a_closed_loader_leaves_no_video_open(num_workers, tmp_path):
+    frames = layout_2(tmp_path)
+    with jdl.DataLoader(
+        jdl.LeRobotDataset(tmp_path), batch_size=20, num_workers=num_workers
+    ) as loader:
+        list(loader)
+        assert num_workers or open_videos(tmp_path)
+    assert not open_videos(tmp_path)
+    assert_same_tree(next(loader)[TOP], frames)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_torchs_forked_processes_open_their_own_videos(tmp_path):
+    import torch
+
+    noise = np.random.default_rng(0).integers(256, size=(120, 96, 128, 3), dtype=np.uint8)
+    write_folder(tmp_path, [120], {}, {TOP: noise})  # too large for FFmpeg's buffer
+    frames = all_frames((tmp_path / f"videos/{TOP}/chunk-000/file-000.mp4").read_bytes())
+    steps = jdl.LeRobotDataset(tmp_path, columns=[TOP, "index"])
+    steps[0]
+    options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 60}
+    for batch in torch.utils.data.DataLoader(steps, 4, **options):
+        assert_same_tree(batch[TOP].numpy(), frames[batch["index"].numpy()])
+    for row in range(0, 120, 3):
+        assert_same_tree(steps[row][TOP], frames[row])
