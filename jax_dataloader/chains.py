@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
@@ -28,13 +29,18 @@ from ._columns.tree import dotted
 from ._loader.datasets import Chain, View
 from ._loader.mixtures import mix
 from ._loader.opener import Opener
+from jax_dataloader._loader.parts import (
+    open_first,
+    open_rest,
+    open_rest_of_endless,
+    open_rest_of_files,
+)
 from ._sources.base import Source
 from ._steps.filter import Keep
 from ._steps.flat_map import Expand, FlatMapped
 from ._steps.mix.dealing import Schedule
 from ._steps.pack import Packed, ShiftDocuments
 from ._steps.select import Choices, Selection
-from ._steps.take import Taken
 from ._streams.base import Stream
 
 # %% auto #0
@@ -89,7 +95,7 @@ class Composable(Described):
 
     def select_columns(
         self,
-        *names: str | Sequence[str],  # Dotted paths, or a list of them
+        *names: str | Sequence[str],  # Dotted paths, or a list or tuple of them
         # New names. A tuple means the first field that a row has
         **renamed: str | int | tuple[str, ...],
     ) -> Composable:
@@ -99,26 +105,30 @@ class Composable(Described):
         return self._then(partial(_select, choices), call, indexed=True)
 
     def take(self, count: int) -> Composable:
-        "The first `count` rows, or all if there are fewer. They are the same rows in every epoch."
+        "The first `count` rows, or all if there are fewer."
         count = check_int("count", count, 0)
-        if isinstance(self, Chain):
-            return self._then(partial(_take, count), f"take({count})")
-        return _rows(self, slice(count))
+        if not isinstance(self, Chain):
+            return _rows(self, slice(count))
+        endless = Opener().stream(self).traits.endless
+        return self._then(partial(open_first, count, endless), f"take({count})")
 
     def skip(self, count: int) -> Composable:
-        "The rows after the first `count`. The dataset must have row numbers."
-        if isinstance(self, Chain):
-            raise TypeError(
-                f"skip needs row numbers, but {self._describe()} is a stream. Split the data before "
-                "you filter it, with skip or jdl.random_split."
-            )
-        return _rows(self, slice(check_int("count", count, 0), None))
+        "The rows after the first `count`."
+        count = check_int("count", count, 0)
+        if not isinstance(self, Chain):
+            return _rows(self, slice(count, None))
+        stream = Opener().stream(self)
+        if stream.traits.endless:
+            step = open_rest_of_endless
+        else:
+            step = open_rest if stream.after(count) is None else open_rest_of_files
+        return self._then(partial(step, count), f"skip({count})")
 
     def flat_map(
         self,
         fn: Callable[[Any], Iterable[Any]],  # Takes a sample, and gives any number of them
         *,
-        together: bool = False,  # With `shuffle=True`, keep the rows of one input next to each other
+        together: bool = False,  # Keep the rows of one input next to each other in the global batch
     ) -> Composable:
         "All the rows that `fn` gives for each row."
         step = partial(_flat_map, check_callable("fn", fn), check_flag("together", together))
@@ -223,7 +233,8 @@ def _map(
 
 
 def _choices(names: Sequence[Any], renamed: Mapping[str, Any]) -> Choices:
-    listed = [name for each in names for name in (each if isinstance(each, list) else [each])]
+    lists = [each if isinstance(each, list | tuple) else [each] for each in names]
+    listed = [name for each in lists for name in each]
     wanted = [(None, name) for name in listed] + list(renamed.items())
     choices: Choices = {}
     for new, old in wanted:
@@ -252,16 +263,16 @@ def _rows(dataset: Composable, rows: slice) -> Composable:
     return Subset.of_range(dataset, range(len(cast(Sized, dataset)))[rows])
 
 
-def _take(count: int, opener: Opener, dataset: object) -> Stream:
-    return Taken(opener.unshuffled(dataset), count, opener.scope.buffer_rows)
-
-
 def _flat_map(fn: Any, together: bool, opener: Opener, dataset: object) -> Stream:
-    stream = opener.stream(dataset)
-    expansions = opener.processed(
-        stream, Expand(opener.step(fn, False, "flat_map")), "flat_map", True
-    )
-    return FlatMapped(expansions, None if together else opener.scope.buffer_rows, opener.scope.skip)
+    scope = opener.scope
+    counts_rows = scope.shuffle and opener.takes_order_of(5)
+    stream = opener.within(expanded=counts_rows).stream(dataset)
+    work = Expand(opener.step(fn, False, "flat_map"))
+    expansions = opener.processed(stream, work, "flat_map", True)
+    # Groups whose inputs are shuffled whole need no buffer.
+    is_mixed = not together or (counts_rows and stream.traits.uses_buffer)
+    buffer = scope.buffer_for(0) if is_mixed else None
+    return FlatMapped(expansions, buffer, together and opener.takes_order_of(5), scope.skip)
 
 
 def _filter(fn: Any, batched: bool, opener: Opener, dataset: object) -> Stream:
@@ -280,6 +291,7 @@ def _pack(
 ) -> Stream:
     work = ShiftDocuments(shift, None if split else length, truncate, keep)
     documents = opener.processed(opener.stream(dataset), work, "pack", False)
+    documents.traits = replace(documents.traits, together=False)
     return Packed(documents, shift, length, split, opener.scope.shuffle, keep)
 
 

@@ -5,11 +5,12 @@
 # %% ../nbs/samplers.ipynb #170531f2
 from __future__ import annotations
 
+import copy
 import math
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -67,6 +68,10 @@ class BatchSampler(Sampler):
     def limits(self) -> list[int]:
         "The row limits that its batches can have, if any."
         return []
+
+    def global_limits(self, num_shards: int) -> list[int]:
+        "Those limits, for all shards together."
+        return [limit * num_shards for limit in self.limits()]
 
     def count(self, num_shards: int) -> int:
         raise NotImplementedError
@@ -177,6 +182,8 @@ def _best_boundaries(lengths: Array, count: int) -> tuple[int, ...]:
 class BucketBatchSampler(BatchSampler):
     "Batches rows of similar length. `.boundaries` holds each bucket's greatest length."
 
+    _restored_limits: list[int] | None = None
+
     def __init__(
         self,
         lengths: Any,  # The length of each row; or a field's name or a function of the row, with `boundaries`
@@ -232,13 +239,30 @@ class BucketBatchSampler(BatchSampler):
             limits.append(min(caps))
         return limits
 
+    def global_limits(self, num_shards: int) -> list[int]:
+        return self._restored_limits or super().global_limits(num_shards)
+
+    def with_global_limits(self, limits: list[int]) -> Self:
+        other = copy.copy(self)
+        other._restored_limits = limits
+        return other
+
+    def may_have_had(self, limits: list[int], num_shards: int) -> bool:
+        # Whether some number of shards gets these global limits from the same totals.
+        total = copy.copy(self)
+        total.batch_size = self.batch_size and self.batch_size * num_shards
+        total.max_tokens = self.max_tokens and self.max_tokens * num_shards
+        common = math.gcd(*limits)
+        counts = [count for count in range(1, common + 1) if common % count == 0]
+        return any([each * n for each in total.limits(n)] == limits for n in counts)
+
     def _batch_counts(self, num_shards: int) -> Array:
         if self.by is not None:
             raise TypeError(
                 "This BucketBatchSampler measures rows as they come, so it has no len() and no "
                 "batches of its own. Pass it to jdl.DataLoader as batch_sampler=."
             )
-        sizes = np.array([min(limit * num_shards, self.size + 1) for limit in self.limits()])
+        sizes = np.array([min(size, self.size + 1) for size in self.global_limits(num_shards)])
         counts: Array = self._counts // sizes if self.drop_last else -(-self._counts // sizes)
         return counts
 
@@ -247,7 +271,7 @@ class BucketBatchSampler(BatchSampler):
 
     def groups(self, seed: int, epoch: int, start: int, num_shards: int) -> Iterator[Group]:
         counts = self._batch_counts(num_shards)
-        limits = self.limits()
+        sizes = self.global_limits(num_shards)
         rows = np.arange(self.size)
         batches = np.arange(counts.sum())
         if self.shuffle:
@@ -257,10 +281,10 @@ class BucketBatchSampler(BatchSampler):
         buckets = counts.cumsum().searchsorted(batches[start:], "right")
         places = batches[start:] - (counts.cumsum() - counts)[buckets]
         for bucket, place in zip(buckets.tolist(), places.tolist()):
-            size = limits[bucket] * num_shards
+            size = sizes[bucket]
             yield Group(
                 members[bucket][place * size : (place + 1) * size],
-                limits[bucket],
+                -(-size // num_shards),
                 self.boundaries[bucket],
             )
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 class BatchFacts(NamedTuple):
     boundaries: tuple[float, ...] = ()  # of the buckets, if all shards must pad to the same width
     bucket: float | None = None  # this batch's boundary among those
+    sharded: bool = False  # other shards pad their parts of this batch
     filler: range = range(0)  # the rows that are copies
     # With global arrays: the size that each axis has had that no rule fixes, by field and axis.
     sizes_so_far: dict[object, int] | None = None

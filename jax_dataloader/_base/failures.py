@@ -6,6 +6,7 @@ import errno
 import os
 import pickle
 import re
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -104,6 +105,16 @@ def http_status(error: BaseException) -> int | None:
     return next((each for each in found if isinstance(each, int) and 100 <= each < 600), None)
 
 
+def _is_own(error: BaseException) -> bool:
+    "Whether the user's own code raised it, and no library, which may have wrapped an outage."
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not frames:
+        return False
+    package = str(frames[-1].f_globals.get("__name__")).partition(".")[0]
+    installed = re.search(r"[/\\](site|dist)-packages[/\\]", frames[-1].f_code.co_filename)
+    return not (installed or package == "jax_dataloader" or package in sys.stdlib_module_names)
+
+
 def is_damage(error: BaseException) -> bool:
     """Whether an error tells of the content of a row or a file. Only such an error may be skipped.
     One of the store, the network, the machine or the installation would recur on sound rows."""
@@ -116,7 +127,10 @@ def is_damage(error: BaseException) -> bool:
         return False
     if (http_status(error) or 0) >= 400:
         return False
-    return error.__cause__ is None or is_damage(error.__cause__)
+    cause = error.__cause__
+    if isinstance(error, ValueError) and not isinstance(cause, Unskippable) and _is_own(error):
+        return True  # the user has said so, whatever led to it
+    return cause is None or is_damage(cause)
 
 
 class Failure:

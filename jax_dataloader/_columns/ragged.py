@@ -13,11 +13,16 @@ from jax_dataloader._base.runs import ranges
 from jax_dataloader._columns.columns import Column, Ragged, is_numeric
 from jax_dataloader._columns.dtypes import common_dtype, exact_array
 from jax_dataloader._columns.tree import Path, field_name, is_array, is_list, to_numpy
+from jax_dataloader._columns.typed import TypedList
+
+
+def _stays(value: object) -> bool:
+    return type(value) is not TypedList if is_list(value) else np.isscalar(value)
 
 
 def _from_values(values: list[Any], path: Path, empty: object) -> Array | Ragged:
     "Numbers, arrays or nested lists, as nested `Ragged`."
-    values = [v if is_list(v) or np.isscalar(v) else to_numpy(v) for v in values]
+    values = [v if _stays(v) else to_numpy(v) for v in values]
     nested = {is_list(v) or np.ndim(v) > 0 for v in values}
     if len(nested) > 1:
         raise ValueError(f"Cannot pad {field_name(path)}: its rows have different numbers of axes.")

@@ -56,6 +56,12 @@ def smallest_fitting(sizes: tuple[int, ...], longest: int, path: Path) -> int:
     if least and facts.all_filler:  # copies of any row, which may be cut
         return least
     size = next(size for size in sizes if size >= max(longest, least or 0))
+    if facts.sharded and least and size != least:
+        raise Misuse(
+            f"A row of {field_name(path)} has length {longest}, but its bucket, {facts.bucket}, is "
+            f"padded to {least} on every shard. Cut the rows to their listed lengths in a map, or "
+            "give the buckets larger sizes."
+        )
     if facts.sizes_so_far is not None and len(sizes) > 1 and size != least:
         raise _hosts_would_differ(path, f"its sizes {list(sizes)} don't follow the step's bucket")
     return size

@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jax_dataloader._base.checks import Array, is_a
+from jax_dataloader._columns.typed import TypedList
 
 Path: TypeAlias = tuple[Any, ...]
 COMMON_LEAVES = frozenset({np.ndarray, int, float, bool, str, bytes, np.int64, type(None)})
@@ -37,7 +38,7 @@ def is_numbers(value: list[Any]) -> bool:
             if type(sum(value)) is int:
                 return True
     kinds = set(map(type, value))
-    if kinds == {list}:
+    if kinds and kinds <= {list, TypedList}:
         return all(map(is_numbers, value))
     return all(map(is_number_type, kinds))
 
@@ -210,7 +211,7 @@ def to_numpy(value: Any) -> Array:
 
 
 def _copy_numbers(values: list[Any]) -> list[Any]:
-    return list(map(_copy_numbers, values)) if values and type(values[0]) is list else values.copy()
+    return list(map(_copy_numbers, values)) if values and is_list(values[0]) else values.copy()
 
 
 def snapshot(sample: Any, convert: bool = False, deep: bool = False) -> Any:
@@ -225,7 +226,8 @@ def snapshot(sample: Any, convert: bool = False, deep: bool = False) -> Any:
     if (fields := children(sample)) is not None:
         return rebuild(sample, {k: snapshot(value, convert, deep) for k, value in fields.items()})
     if isinstance(sample, list):
-        return _copy_numbers(sample)
+        copied = _copy_numbers(sample)
+        return TypedList(copied, sample.empty) if type(sample) is TypedList else copied
     if convert and is_array_like(sample):
         return to_numpy(sample).copy()
     if is_a(sample, "torch", "Tensor"):

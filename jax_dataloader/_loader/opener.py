@@ -129,11 +129,14 @@ class Opener:
         found = self.open(dataset)
         return self.in_order(found) if isinstance(found, Source) else found
 
+    def with_fixed_mixtures(self) -> Opener:
+        "The opener for datasets in which no mixture can change at a restore."
+        scope = replace(self.scope, restored=replace(self.scope.restored, changed={}))
+        return Opener(scope, replace(self.registry, recipes={}), self.places)
+
     def unshuffled(self, dataset: Any) -> Stream:
-        "As `stream`, in the stored order. No mixture in it can change at a restore."
-        restored = replace(self.scope.restored, changed={})
-        scope = replace(self.scope, shuffle=False, buffer=None, restored=restored)
-        return Opener(scope, replace(self.registry, recipes={}), self.places).stream(dataset)
+        "As `stream`, in the stored order."
+        return self.with_fixed_mixtures().within(shuffle=False, buffer=None).stream(dataset)
 
     def in_order(self, source: Source) -> Stream:
         scope = self.scope
@@ -142,7 +145,8 @@ class Opener:
         if chunks and (scope.shuffle or chunks.rows is None):
             if not scope.buffer and too_few_chunks(chunks, BUFFER) and self._may_mend_shuffle():
                 return ShuffledWhole(source, chunks, address)
-            return Chunked(source, chunks, scope.buffer_rows, address)
+            buffer = scope.buffer_for(chunks.row_bytes or 1)
+            return Chunked(source, chunks, buffer, address)
         if chunks:
             source = ReadAhead(source, BUFFER)
         elif scope.shuffle or source.traits.files.sequential:
@@ -199,7 +203,7 @@ class Opener:
         scope = self.scope
         if scope.split_workers:
             adapter = WorkerSplit(adapter, scope.split_workers)
-        stream = Replayed(self.passes_over(adapter), scope.buffer_rows, scope.split_hosts)
+        stream = Replayed(self.passes_over(adapter), scope.buffer_for(0), scope.split_hosts)
         reordering = stream.adapter.with_files_shuffled()
         if reordering is not None and self._may_mend_shuffle():
             stream.adapter = reordering

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -35,6 +35,8 @@ from jax_dataloader._steps.mix.opening import as_order
 from jax_dataloader._streams.base import Stream
 from jax_dataloader._streams.ordered import Order, Ordered
 from jax_dataloader.samplers import BatchSampler, BucketBatchSampler, Sampler, WeightedSampler
+
+Batches = TypeVar("Batches", bound=BatchSampler)
 
 
 def _iterable(name: str, value: object) -> Any:
@@ -112,13 +114,37 @@ class Sampling:
 
     def plan(self, dataset: Any, opener: Opener, shard: Shard) -> Plan:
         if self._buckets is not None:
-            plan = self._bucketed(dataset, self._buckets, opener, shard)
+            plan = self._bucketed(dataset, self._as_restored(self._buckets, opener), opener, shard)
         else:
             plan = self._in_turn(dataset, opener, shard)
         plan.recipes = opener.registry.recipes
         plan.orders = opener.scope.restored.orders
         self._check_all_used(plan, opener)
         return plan
+
+    def batch_sizes_to_keep(self, saved: Mapping[str, Any], shards: int) -> tuple[int, ...] | None:
+        """The buckets' global batch sizes in a `saved` plan, if they differ from these only because
+        another number of shards has rounded the same total of tokens."""
+        sampler = self.batch_sampler
+        if not isinstance(sampler, BucketBatchSampler) or "num_lanes" in saved:
+            return None
+        sizes = saved["global batch size"]
+        sizes = sizes if isinstance(sizes, list) else [sizes] * len(sampler.boundaries)
+        if sizes == sampler.global_limits(shards) or not sampler.may_have_had(sizes, shards):
+            return None
+        is_padded = getattr(self, "pad_batches", False)
+        if sampler.drop_last and not is_padded and any(size % shards for size in sizes):
+            raise ValueError(
+                f"The state's buckets have global batches of {sizes} rows, which {shards} shards "
+                "can't share equally. Pass pad_batches=True."
+            )
+        return tuple(sizes)
+
+    def _as_restored(self, sampler: Batches, opener: Opener) -> Batches:
+        sizes = opener.scope.restored.batch_sizes
+        if sizes and isinstance(sampler, BucketBatchSampler):
+            return sampler.with_global_limits(list(sizes))
+        return sampler
 
     def _bucketed(
         self,
@@ -194,7 +220,7 @@ class Sampling:
                 advice = "gives single rows. Pass it as sampler=, not batch_sampler=."
             raise TypeError(f"A {type(sampler).__name__} {advice}")
         if isinstance(sampler, BatchSampler):
-            return GroupPlan(source, sampler, shard)
+            return GroupPlan(source, self._as_restored(sampler, opener), shard)
         return SlicePlan(Ordered(source, _Sampled(sampler)), size, self.drop_last, shard, None)
 
     def _lanes(self, stream: Stream, scope: Scope, shard: Shard, batch: int | None) -> int | None:
@@ -207,6 +233,8 @@ class Sampling:
         if not (stream.traits.endless or stream.traits.has_lanes):
             return None
         saved = scope.restored.lanes
+        if stream.traits.together and (self.num_lanes or saved or 1) == 1:
+            return 1  # all shards read it, so that a group may lie across their slices
         lanes = self.num_lanes or saved or shard.total
         if lanes % shard.total or (batch and batch % lanes):
             where = " in the state" if lanes == saved else ""
@@ -229,12 +257,14 @@ class Sampling:
             )
         if self.num_lanes and not plan.lanes:
             raise ValueError(
-                "num_lanes is for files, chunk order and endless data. This dataset has no lanes: "
-                "it resumes on any number of shards without them. Omit it."
+                "num_lanes has no effect here, as this loader resumes on any number of shards. Omit "
+                "it. Lanes are for endless data, and for counted files or chunks that are read "
+                "without a sampler, filter, flat_map or pack."
             )
         if self.presplit and not opener.registry.streams:
             raise ValueError(
-                "presplit is for streams that split themselves, but this dataset has indices. Omit it."
+                "presplit is for an iterable that divides its own rows among hosts or workers. This "
+                "dataset reads no iterable, and the loader divides it. Omit presplit."
             )
         if opener.scope.skip and not plan.traits.can_skip:
             raise ValueError(

@@ -10,6 +10,10 @@ from jax_dataloader._plans.state import FORMAT
 from jax_dataloader._steps.mix.recipe import Recipes
 
 BUFFER = 10_000  # the default of shuffle_buffer
+# A buffer of flat_map's inputs, each of which may be a whole episode.
+_INPUT_BYTES = 64 << 20
+_FEWEST_INPUTS = 8
+_INPUTS_OF_UNKNOWN_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class Restored:
     lanes: int | None = None
     changed: Recipes = field(default_factory=dict)  # of the mixtures that a restore has changed
     first_shuffles: frozenset[str] = frozenset()  # see `migrations.first_shuffles`
+    batch_sizes: tuple[int, ...] | None = None  # of buckets, if this many shards would have others
     orders: int = FORMAT  # the run keeps the orders of the release that wrote this format
 
 
@@ -32,6 +37,7 @@ class Scope:
     split_hosts: bool = False  # streams give each host other rows
     split_workers: int = 0  # streams give each of this many workers other rows
     block_rows: int | None = None  # that a filter takes at a time, if not the usual
+    expanded: bool = False  # a flat_map expands these rows, and `buffer` counts its results
     path: tuple[str, ...] = ()  # the names of the mixtures' sources that this branch lies in
     restored: Restored = Restored()
     passes: tuple[Passes, ...] | None = None  # the loader's so far; `None` outside a loader
@@ -40,6 +46,14 @@ class Scope:
     def buffer_rows(self) -> int | None:
         "The rows that a stream mixes at a time, or `None` without shuffling."
         return (self.buffer or BUFFER) if self.shuffle else None
+
+    def buffer_for(self, row_bytes: int) -> int | None:
+        "As `buffer_rows`, for rows of about this size, which is 0 if it isn't known."
+        if not (self.expanded and self.buffer_rows):
+            return self.buffer_rows
+        if not row_bytes:
+            return min(self.buffer_rows, _INPUTS_OF_UNKNOWN_SIZE)
+        return min(self.buffer_rows, max(_INPUT_BYTES // row_bytes, _FEWEST_INPUTS))
 
     @property
     def keeps_first_shuffle(self) -> bool:

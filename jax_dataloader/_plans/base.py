@@ -246,7 +246,8 @@ class GroupPlan(Plan):
         self.source = source
         self.sampler = sampler
         self.shard = shard
-        self.limits = sampler.limits()
+        self.sizes = sampler.global_limits(shard.total)
+        self.limits = [-(-size // shard.total) for size in self.sizes]
         self.drop_last = getattr(sampler, "drop_last", False)
         self.traits = StreamTraits.of_rows(source, whole_batches=True)
 
@@ -264,7 +265,7 @@ class GroupPlan(Plan):
         )
 
     def describe(self, at: Position) -> dict[str, Any]:
-        sizes = [limit * self.shard.total for limit in self.limits]
+        sizes = self.sizes
         found = {
             "dataset length": self.sampler.size,
             "global batch size": sizes[0] if len(set(sizes)) == 1 else sizes,

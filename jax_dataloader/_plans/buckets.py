@@ -39,12 +39,12 @@ class BucketPlan(StreamPlan):
         if lanes and self.has_slots:
             lane_limits = _lane_limits(sampler, lanes // shard.total)
             stream = SlottedWindows(measured, lane_limits, sampler.shuffle)
-            limits = [limit * lanes // shard.total for limit in lane_limits]
+            self.sizes = [limit * lanes for limit in lane_limits]
         else:
-            limits = sampler.limits()
-            stream = SortedWindows(measured, [n * shard.total for n in limits], sampler.shuffle)
+            self.sizes = sampler.global_limits(shard.total)
+            stream = SortedWindows(measured, self.sizes, sampler.shuffle)
         super().__init__(stream, 1, sampler.drop_last, shard, lanes)
-        self.limits = limits
+        self.limits = [-(-size // shard.total) for size in self.sizes]
         self.stride = 1
         self.rows_at_a_time = 64
 
@@ -54,7 +54,7 @@ class BucketPlan(StreamPlan):
     def _take(self, cursors: list[Cursor], size: int) -> Block | None:
         while all(blocks := [cursor.take_block() for cursor in cursors]):
             block = Block.join(cast("list[Block]", blocks))
-            limit = self.limits[cursors[0].checkpoint["bucket"]] * self.shard.total
+            limit = self.sizes[cursors[0].checkpoint["bucket"]]
             if self.has_slots or not self.drop_last or block.size == limit:
                 return block
         return None
@@ -78,6 +78,6 @@ class BucketPlan(StreamPlan):
 
     def describe(self, at: Position) -> dict[str, Any]:
         found = super().describe(at)
-        found["global batch size"] = [limit * self.shard.total for limit in self.limits]
+        found["global batch size"] = self.sizes
         found["buckets"] = self.sampler.describe()
         return found

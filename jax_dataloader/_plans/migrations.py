@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jax_dataloader._adapters.replay import OwnState, ReplayCheckpoint
 from jax_dataloader._plans.base import Plan
 from jax_dataloader._plans.changes import saved_recipes
 from jax_dataloader._plans.position import Position
+from jax_dataloader._steps.mix.recipe import Recipes
 from jax_dataloader._streams.cursor import Mark
 
 ALL_DATA = "all the data, whatever its name"
@@ -58,6 +59,17 @@ def migrated(state: Mapping[str, Any]) -> dict[str, Any]:
     return {"orders": 4, **state}
 
 
+def _differing(old: Recipes, new: Recipes) -> Iterator[tuple[str, ...]]:
+    "The sources that have other digests. An inner mixture's covers its weights, so its sources tell."
+    for path in old.keys() & new.keys():
+        saved = {each.name: each.data for each in old[path].sources}
+        for source in new[path].sources:
+            inner = (*path, source.name)
+            is_mixture = inner in old and inner in new
+            if not is_mixture and saved.get(source.name, source.data) != source.data:
+                yield inner
+
+
 def first_shuffles(state: dict[str, Any], plan: Plan) -> frozenset[str]:
     """The data that must be shuffled as it first was, for `state` to fit: `ALL_DATA`, or the names
     of a mixture's sources.
@@ -65,14 +77,9 @@ def first_shuffles(state: dict[str, Any], plan: Plan) -> frozenset[str]:
     Data in few chunks was once mixed in a buffer of 10,000 rows, and a Hugging Face stream kept the
     order of its files. A state shows that only by describing another order than the plan does.
     """
-    old = saved_recipes(state).get(())
-    if old and () in plan.recipes:
-        saved = {each.name: each.data for each in old.sources}
-        return frozenset(
-            each.name
-            for each in plan.recipes[()].sources
-            if saved.get(each.name, each.data) != each.data
-        )
+    old = saved_recipes(state)
+    if () in old and () in plan.recipes:
+        return frozenset(path[0] for path in _differing(old, plan.recipes))
     if state["plan"]["order"] != plan.describe(Position(0))["order"]:
         return frozenset({ALL_DATA})
     return frozenset()

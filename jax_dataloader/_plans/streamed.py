@@ -1,7 +1,7 @@
 """Take each step's rows from cursors.
 
-With lanes, a shard has a cursor for each of its own. Without them, every shard reads the whole
-stream and keeps its slice of each global batch.
+With several lanes, a shard has a cursor for each of its own. Without them, every shard reads the
+whole stream and keeps its slice of each global batch.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from jax_dataloader._sources.base import Source
 from jax_dataloader._streams.base import Context, Run
 from jax_dataloader._streams.block import INDEX, ORIGIN, Block
 from jax_dataloader._streams.cursor import Cursor, Mark
+from jax_dataloader._streams.groups import check_whole
 from jax_dataloader.samplers import Group
 
 
@@ -42,8 +43,12 @@ class StreamPlan(SteadyPlan):
 
     replayed: Replayed | None = None  # the user's iterable at the bottom of a finite stream
 
+    @property
+    def _reads_all(self) -> bool:
+        return self.lanes is None or self.lanes < self.shard.total
+
     def _lanes(self) -> list[Lane]:
-        return self.shard.lanes(self.lanes) if self.lanes else [Lane()]
+        return [Lane()] if self._reads_all else self.shard.lanes(self.lanes or 1)
 
     def _cursors(self, at: Position, context: Context, size: int) -> list[Cursor]:
         cursors = []
@@ -61,7 +66,11 @@ class StreamPlan(SteadyPlan):
     def _take(self, cursors: list[Cursor], size: int) -> Block | None:
         "The next step's rows, or `None` at the end of the stream."
         if not self.traits.whole_batches:
-            block = Block.join([cursor.take(size) for cursor in cursors])
+            parts = [cursor.take(size) for cursor in cursors]
+            if self.traits.together and (self.lanes or 1) > 1:
+                for part, cursor in zip(parts, cursors):
+                    check_whole(part, cursor)
+            block = Block.join(parts)
             return None if block.size < (size * len(cursors) if self.drop_last else 1) else block
         while (found := cursors[0].take_block()) and self.drop_last and found.size < size:
             pass
@@ -101,7 +110,7 @@ class StreamPlan(SteadyPlan):
         size = self.batch_size
         widest = block.size
         probe = block
-        if not self.lanes:
+        if self._reads_all:
             widest = shard.widest(block.size, size)
             block = block.take(shard.cut(block.size, size))
             probe = block if block.size else probe.take(slice(1))

@@ -185,4 +185,6 @@ class Joined(Source):
         if any(c.rows is not None for c in each):
             own = [np.arange(c.bounds[-1]) if c.rows is None else c.rows for c in each]
             rows = np.concatenate([numbers + start for numbers, start in zip(own, self.starts)])
-        return Chunks(bounds, scan, rows, max(c.threads for c in each), self.layouts)
+        threads = max(c.threads for c in each)
+        row_bytes = max(c.row_bytes for c in each)
+        return Chunks(bounds, scan, rows, threads, self.layouts, row_bytes=row_bytes)

@@ -20,7 +20,7 @@ from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Draws, Visit
 from jax_dataloader._base.failures import Misuse, add_note, is_damage
 from jax_dataloader._base.naming import name_rows
-from jax_dataloader._base.permute import hash_key, permutation
+from jax_dataloader._base.permute import hash_key
 from jax_dataloader._base.tasks import Task
 from jax_dataloader._columns.tree import snapshot
 from jax_dataloader._sources.base import Source, Want
@@ -30,6 +30,7 @@ from jax_dataloader._steps.map import Step
 from jax_dataloader._streams.base import Blocks, Run, StreamStep
 from jax_dataloader._streams.block import CHECK, PART, POSITION, ROW, Block
 from jax_dataloader._streams.cursor import Cursor, Mark
+from jax_dataloader._streams.groups import GROUP, shuffled_groups, shuffled_rows
 
 _UNSHUFFLED = 64  # rows in a window
 _MOST_ROWS, _MOST_BYTES = 4096, 16 << 20  # that a worker collects for one block of inputs
@@ -169,10 +170,16 @@ class _Reader:
 class FlatMapped(StreamStep):
     inner_key = "inner"
 
-    def __init__(self, expansions: Processed, buffer: int | None, skip_errors: bool) -> None:
-        uses_buffer = buffer is not None or expansions.traits.uses_buffer
+    def __init__(
+        self, expansions: Processed, buffer: int | None, together: bool, skip_errors: bool
+    ) -> None:
         super().__init__(
-            expansions, stacked=False, packed=False, examples=None, uses_buffer=uses_buffer
+            expansions,
+            stacked=False,
+            packed=False,
+            examples=None,
+            together=together,
+            uses_buffer=buffer is not None or expansions.traits.uses_buffer,
         )
         self.buffer = buffer
         self.skip_errors = skip_errors
@@ -184,6 +191,12 @@ class FlatMapped(StreamStep):
     def describe(self) -> str:
         return f"{self.inner.describe()}, its rows with shuffle_buffer={self.buffer}"
 
+    def _shuffled(self, window: Block, run: Run, first: int) -> Block:
+        key = hash_key(run.seed, run.epoch, "flat_map", run.lane.number, first)
+        if self.traits.together:
+            return shuffled_groups(window, key, first > 0, window.size == self.buffer)
+        return shuffled_rows(window, key)
+
     def open(self, run: Run, size: int, state: FlatCheckpoint | None) -> Blocks:
         cursor = Cursor(self.inner, run, size, state["inner"] if state else None)
         reader = _Reader(cursor, run, state["offset"] if state else 0, self.skip_errors)
@@ -192,8 +205,8 @@ class FlatMapped(StreamStep):
             checkpoint = FlatCheckpoint(inner=cursor.mark(), offset=reader.offset, count=count)
             block = reader.window(self.buffer or _UNSHUFFLED)
             block.table[:, POSITION] = run.positions(count, block.size)
+            block.table[:, GROUP] = block.table[:, CHECK] + 1 if self.traits.together else 0
             if self.buffer:
-                key = hash_key(run.seed, run.epoch, "flat_map", run.lane.number, count)
-                block = block.take(permutation(block.size, key)(np.arange(block.size)))
+                block = self._shuffled(block, run, count)
             count += block.size
             yield block, checkpoint

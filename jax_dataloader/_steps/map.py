@@ -8,6 +8,7 @@ gets, if not the whole row, and `calls.py` has the three ways in which it is cal
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +20,7 @@ from jax_dataloader._base.naming import FileRows, Rows, name_keys
 from jax_dataloader._base.tasks import Shared
 from jax_dataloader._base.transform import Transform
 from jax_dataloader._columns.columns import Column, convert, focus, unstack, with_root
-from jax_dataloader._columns.joining import take_rows
+from jax_dataloader._columns.joining import distinct_layouts, take_rows
 from jax_dataloader._columns.tree import is_array, is_list
 from jax_dataloader._sources.base import Chunks, Piece, Reader, Source, Want
 from jax_dataloader._sources.held import Columns
@@ -61,6 +62,20 @@ class Step(Shared):
     def stacked(self, before: bool) -> bool:
         "The trait of that name after this step."
         return self.batched if self.replaces_rows else before
+
+    def layouts(self, before: list[Any]) -> list[Any]:
+        "From the layouts that a mixture's batches conform to, those of the fields that it passes on."
+        if self.replaces_rows:
+            return []
+        after = []
+        for layout in before:
+            with suppress(ValueError):  # reading a row tells of a missing field
+                after.append(self._layout(layout))
+        distinct = distinct_layouts(after)
+        return distinct if len(distinct) > 1 else []
+
+    def _layout(self, before: Any) -> Any:
+        return focus(before, self.field)[1](Column([]))
 
     def traits(self, before: Traits) -> Traits:
         after = replace(before, pure=False, rereadable=False, stacked=self.stacked(before.stacked))

@@ -64,6 +64,9 @@ class Selection(Step):
     def traits(self, before: Traits) -> Traits:
         return before
 
+    def _layout(self, before: Any) -> Any:
+        return self.of_columns(before)
+
     def of_row(self, row: object) -> dict[str, Any]:
         "Also of columns, if each field has one path."
         fields = {}

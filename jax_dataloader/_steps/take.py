@@ -1,15 +1,17 @@
-"""The first rows of a stream."""
+"""The first rows of a stream, or the rows after them."""
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterator
 from typing import TypedDict
 
-import numpy as np
-
-from jax_dataloader._base.permute import hash_key, permutation
+from jax_dataloader._base.permute import hash_key
 from jax_dataloader._base.tasks import Lane
 from jax_dataloader._streams.base import REGROUPED, Blocks, Run, Stream, StreamStep
+from jax_dataloader._streams.block import Block
 from jax_dataloader._streams.cursor import Cursor, Mark
+from jax_dataloader._streams.groups import GROUP, shuffled_groups, shuffled_rows
 
 _UNSHUFFLED = 64  # rows in a block
 
@@ -18,42 +20,148 @@ class TakeCheckpoint(TypedDict):
     inner: Mark
 
 
-class Taken(StreamStep):
-    """The inner stream is read from its start in one order, whatever the seed, epoch and lane. With
-    a `buffer`, that many rows at a time are then shuffled. Lanes take the rows in turn."""
+def _cursor_after(
+    stream: Stream, run: Run, size: int, count: int, state: TakeCheckpoint | None
+) -> Cursor:
+    "A cursor at a checkpoint, or without one, after the first `count` rows."
+    if state:
+        return Cursor(stream, run, size, state["inner"])
+    if stream.traits.counted:
+        return Cursor(stream, run, size, Mark(count=count))
+    cursor = Cursor(stream, run, size)
+    while cursor.count < count and cursor.has_rows():
+        cursor.take(min(count - cursor.count, _UNSHUFFLED))
+    return cursor
 
-    def __init__(self, inner: Stream, count: int, buffer: int | None) -> None:
+
+class Part(StreamStep):
+    """Some consecutive rows of the inner stream, which is read in one order, whatever the seed,
+    epoch and lane. With a `buffer`, that many rows at a time are then shuffled. Lanes take the rows
+    in turn, unless they are each host's own."""
+
+    def __init__(self, inner: Stream, rows: range, buffer: int | None, presplit: bool) -> None:
         uses_buffer = buffer is not None or inner.traits.uses_buffer
-        super().__init__(inner, endless=False, packed=False, uses_buffer=uses_buffer, **REGROUPED)
-        self.count = count
+        super().__init__(
+            inner,
+            endless=False,
+            packed=False,
+            uses_buffer=uses_buffer,
+            presplit=presplit,
+            **REGROUPED,
+        )
+        self.rows = rows
         self.buffer = buffer
 
     @property
     def size(self) -> int | None:
         if self.inner.traits.endless:
-            return self.count
-        return None if self.inner.size is None else min(self.count, self.inner.size)
+            return len(self.rows)
+        if self.inner.size is None:
+            return None
+        return len(range(self.inner.size)[self.rows.start : self.rows.stop])
 
     @property
     def mixing(self) -> None:
         return None
 
-    def describe(self) -> str:
-        return (
-            f"the first {self.count} rows of {self.inner.describe()}, shuffle_buffer={self.buffer}"
-        )
+    def _inner_run(self, run: Run) -> Run:
+        lane = run.lane._replace(passes=0) if self.traits.presplit else Lane()
+        return run._replace(seed=0, epoch=0, lane=lane, only_source=None)
+
+    def _windows(self, cursor: Cursor) -> Iterator[tuple[Block, TakeCheckpoint]]:
+        while cursor.count < self.rows.stop and cursor.has_rows():
+            checkpoint = TakeCheckpoint(inner=cursor.mark())
+            left = self.rows.stop - cursor.count
+            yield cursor.take(min(self.buffer or _UNSHUFFLED, left)), checkpoint
+
+    def _shuffled(self, window: Block, run: Run, first: int) -> Block:
+        key = hash_key(run.seed, run.epoch, "taken", first)
+        if not self.traits.together:
+            return shuffled_rows(window.merged(), key)
+        follows = first > self.rows.start
+        return shuffled_groups(window.merged(), key, follows, window.size == self.buffer)
+
+    def _of_lane(self, window: Block, lane: Lane, first: int) -> Block:
+        turn = lane.number + lane.passes
+        if self.traits.presplit:
+            return window
+        if self.traits.together:
+            return window.take((window.table[:, GROUP] - 1) % lane.total == turn % lane.total)
+        return window.take(slice((turn - first) % lane.total, None, lane.total))
 
     def open(self, run: Run, size: int, state: TakeCheckpoint | None) -> Blocks:
-        from_start = run._replace(seed=0, epoch=0, lane=Lane(), only_source=None)
-        at_a_time = max(min(self.count, _UNSHUFFLED), 1)
-        cursor = Cursor(self.inner, from_start, at_a_time, state["inner"] if state else None)
-        lane = run.lane
-        while cursor.count < self.count and cursor.has_rows():
+        at_a_time = max(min(self.rows.stop, _UNSHUFFLED), 1)
+        cursor = _cursor_after(self.inner, self._inner_run(run), at_a_time, self.rows.start, state)
+        for window, checkpoint in self._windows(cursor):
+            first = checkpoint["inner"]["count"]
+            mixed = self._shuffled(window, run, first) if self.buffer else window
+            yield self._of_lane(mixed, run.lane, first), checkpoint
+
+
+class Taken(Part):
+    def __init__(self, inner: Stream, count: int, buffer: int | None, presplit: bool) -> None:
+        super().__init__(inner, range(count), buffer, presplit)
+
+    def describe(self) -> str:
+        count = len(self.rows)
+        return f"the first {count} rows of {self.inner.describe()}, shuffle_buffer={self.buffer}"
+
+
+class TakenOfShuffled(Taken):
+    "The first rows that shuffled, endless data has on one lane, for this seed and epoch."
+
+    def __init__(self, inner: Stream, count: int) -> None:
+        super().__init__(inner, count, None, inner.traits.presplit)
+
+    def _inner_run(self, run: Run) -> Run:
+        return super()._inner_run(run)._replace(seed=run.seed, epoch=run.epoch)
+
+
+class Rest(Part):
+    "The rows of a finite stream that `Taken` leaves."
+
+    def __init__(
+        self,
+        inner: Stream,
+        count: int,
+        buffer: int | None,
+        must_fit: bool,  # Without `skip`, the data would be shuffled more widely than in a buffer
+    ) -> None:
+        super().__init__(inner, range(count, sys.maxsize), buffer, inner.traits.presplit)
+        self.must_fit = must_fit
+
+    def describe(self) -> str:
+        count = self.rows.start
+        return f"after {count} rows, {self.inner.describe()}, shuffle_buffer={self.buffer}"
+
+    def _windows(self, cursor: Cursor) -> Iterator[tuple[Block, TakeCheckpoint]]:
+        for found in super()._windows(cursor):
+            if self.must_fit and cursor.has_rows():
+                raise ValueError(
+                    f"This skip must read its rows in their stored order, so shuffle=True would mix "
+                    f"only {self.buffer:,} at a time. Call skip on the data itself, before filter, "
+                    "flat_map or pack. Or if the rows are stored in random order, pass "
+                    f"shuffle_buffer={self.buffer:_}."
+                )
+            yield found
+
+
+class RestOfEndless(StreamStep):
+    "Endless data in the loader's order, of which each lane leaves out its share of `count` rows."
+
+    inner_key = "inner"
+
+    def __init__(self, inner: Stream, count: int) -> None:
+        super().__init__(inner, **REGROUPED)
+        self.count = count
+
+    def describe(self) -> str:
+        return f"after {self.count} rows, {self.inner.describe()}"
+
+    def open(self, run: Run, size: int, state: TakeCheckpoint | None) -> Blocks:
+        share = len(range(run.lane.number, self.count, run.lane.total))
+        count = self.count if self.traits.presplit else share
+        cursor = _cursor_after(self.inner, run, _UNSHUFFLED, count, state)
+        while True:
             checkpoint = TakeCheckpoint(inner=cursor.mark())
-            first = cursor.count
-            block = cursor.take(min(self.buffer or _UNSHUFFLED, self.count - first))
-            if self.buffer:
-                key = hash_key(run.seed, run.epoch, "taken", first)
-                block = block.merged().take(permutation(block.size, key)(np.arange(block.size)))
-            mine = slice((lane.number + lane.passes - first) % lane.total, None, lane.total)
-            yield block.take(mine), checkpoint
+            yield cursor.take(_UNSHUFFLED), checkpoint

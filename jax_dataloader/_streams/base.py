@@ -99,6 +99,7 @@ class StreamTraits:
     whole_batches: bool = False  # each block is a batch, whatever its size
     packed: bool = False  # the last row of a pass is partly padding
     runs_code: bool = False  # reading its blocks runs the user's code
+    together: bool = False  # its rows come in groups; see `groups`
     presplit: bool = False  # all its rows are this host's own already
     can_skip: bool = True  # `on_error` can leave out some of its rows
     uses_buffer: bool = False  # some of its rows are mixed in the loader's `shuffle_buffer`
@@ -149,6 +150,10 @@ class Stream:
     def apply(self, step: Step) -> Stream:
         "The stream with a function on top."
         return MappedStream(self, step)
+
+    def after(self, count: int) -> Stream | None:
+        "The stream without the first rows of its stored order, if it can leave them out itself."
+        return None
 
     @property
     def mixing(self) -> Schedule | None:
@@ -214,7 +219,17 @@ class MappedStream(StreamStep):
 
     def open(self, run: Run, size: int, state: Any) -> Blocks:
         blocks = self.inner.open(run, size, state)
-        return ((block.apply(self.step), checkpoint) for block, checkpoint in blocks)
+        return ((self._applied(block), checkpoint) for block, checkpoint in blocks)
+
+    def _applied(self, block: Block) -> Block:
+        applied = block.apply(self.step)
+        if block.conform:
+            applied.conform = self.step.layouts(block.conform)
+        return applied
+
+    def after(self, count: int) -> Stream | None:
+        rest = self.inner.after(count)
+        return rest and rest.apply(self.step)
 
     def weights_so_far(self, count: int, lane: Lane) -> int:
         return self.inner.weights_so_far(count, lane)

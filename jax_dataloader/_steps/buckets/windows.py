@@ -30,6 +30,7 @@ from jax_dataloader._base.permute import hash_key, permutation
 from jax_dataloader._streams.base import Blocks, Run, Stream, StreamStep
 from jax_dataloader._streams.block import BUCKET, Block
 from jax_dataloader._streams.cursor import Cursor, Mark
+from jax_dataloader._streams.groups import parted
 
 _WINDOW = 2048  # rows, at least
 _FEWEST_BATCHES = 16  # of the largest size that fit into a window
@@ -65,6 +66,8 @@ class Bucketed(StreamStep):
         return [], 0
 
     def open(self, run: Run, size: int, state: BucketCheckpoint | None) -> Blocks:
+        if self.traits.together:
+            raise parted("Buckets", "Pass batch_size in their place, or omit together.")
         cursor = Cursor(self.inner, run, size, state["inner"] if state else None)
         at = state
         while cursor.has_rows():

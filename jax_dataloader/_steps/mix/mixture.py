@@ -24,6 +24,7 @@ from jax_dataloader._steps.mix.recipe import Recipe
 from jax_dataloader._streams.base import Blocks, Run, Stream, StreamTraits, without_maps
 from jax_dataloader._streams.block import ORIGIN, POSITION, Block
 from jax_dataloader._streams.cursor import Cursor, Mark, cannot_resume
+from jax_dataloader._streams.groups import parted
 from jax_dataloader._streams.ordered import Ordered
 
 if TYPE_CHECKING:
@@ -76,6 +77,7 @@ class Mixture(Stream):
             stacked=all(traits.stacked for traits in each),
             indexed=any(traits.indexed for traits in each),
             runs_code=any(traits.runs_code for traits in each),
+            together=any(traits.together for traits in each),
             presplit=all(traits.presplit for traits in each),
             can_skip=any(traits.can_skip for traits in each),
             uses_buffer=any(traits.uses_buffer for traits in each),
@@ -182,6 +184,8 @@ class Mixture(Stream):
         return Mark(count=mark["count"], token=checkpoint, rows=0, skip=0, check=None)
 
     def open(self, run: Run, size: int, state: Any) -> Blocks:
+        if self.traits.together and len(self.sources) > 1:
+            raise parted("A mixture", "Mix the inputs, and call flat_map on the mixture.")
         at = state
         if self.traits.counted or state is None:
             at = MixtureCheckpoint(count=state or 0, sources={})

@@ -1,0 +1,35 @@
+"""Open a stream for `take` or `skip`. Whether it is read shuffled depends on what it is."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from jax_dataloader._loader.opener import Opener
+from jax_dataloader._steps.take import Rest, RestOfEndless, Taken, TakenOfShuffled
+from jax_dataloader._streams.base import Stream
+
+
+def open_first(count: int, endless: bool, opener: Opener, dataset: object) -> Stream:
+    if endless and opener.scope.shuffle and opener.takes_order_of(5):
+        return TakenOfShuffled(opener.with_fixed_mixtures().stream(dataset), count)
+    stream = opener.unshuffled(dataset)
+    presplit = stream.traits.presplit and opener.takes_order_of(5)
+    return Taken(stream, count, opener.scope.buffer_for(0), presplit)
+
+
+def open_rest_of_endless(count: int, opener: Opener, dataset: object) -> Stream:
+    return RestOfEndless(opener.stream(dataset), count)
+
+
+def open_rest_of_files(count: int, opener: Opener, dataset: object) -> Stream:
+    "The files leave the rows out themselves, and so keep their shuffle and their lanes."
+    return cast(Stream, opener.stream(dataset).after(count))
+
+
+def open_rest(count: int, opener: Opener, dataset: object) -> Stream:
+    scope = opener.scope
+    known = len(opener.registry.inputs)
+    stream = opener.unshuffled(dataset)
+    of_stored_data = len(opener.registry.inputs) > known
+    must_fit = of_stored_data and scope.shuffle and not scope.buffer
+    return Rest(stream, count, scope.buffer_rows if must_fit else scope.buffer_for(0), must_fit)
