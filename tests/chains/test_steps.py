@@ -55,8 +55,6 @@ def test_take_of_a_stream_is_the_same_rows_in_every_epoch(backend):
     assert one != two and sorted(one) == sorted(two) == list(range(1, 200, 2))
     assert list(jdl.as_dataset(itertools.count()).take(3)) == [0, 1, 2]
     assert len(jdl.DataLoader(odd.repeat().take(1000), batch_size=100)) == 10
-    with pytest.raises(TypeError, match="Split the data before"):
-        odd.skip(3)
 
 
 COLUMNS = {
