@@ -45,9 +45,11 @@ def lerobot(tmp_path_factory):
         assert job.stdout.readline() == "done\n", log.read_text()[-3000:]
         return root, *pickle.loads(root.with_name("rows.pickle").read_bytes())
 
-    with log.open("w") as errors:
-        with subprocess.Popen(command, stderr=errors, env=environment, **pipes) as job:
-            yield make
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(command, stderr=errors, env=environment, **pipes) as job,
+    ):
+        yield make
 
 
 def record(**fields):
