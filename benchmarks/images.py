@@ -1,6 +1,7 @@
 """Workloads that decode and augment images."""
 
 import os
+import random
 import tarfile
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ import jax_dataloader as jdl
 from benchmarks import peers
 from benchmarks.timing import Race, Timed
 from benchmarks.workloads import ours, rng
+from tests.media.pillow_recipes import rand_augment
 
 CROP = jdl.vision.RandomResizedCrop(224, flip=True)
 
@@ -31,9 +33,11 @@ def write_photographs(root: Path, height: int, width: int, count: int) -> None:
 
 
 class WithPillow:
-    """What torchvision's ImageFolder, RandomResizedCrop and RandomHorizontalFlip do."""
+    """What torchvision's ImageFolder, RandomResizedCrop and RandomHorizontalFlip do, and then
+    RandAugment with `num_ops`."""
 
-    def __init__(self, photos: jdl.vision.ImageFolder) -> None:
+    def __init__(self, photos: jdl.vision.ImageFolder, num_ops: int = 0) -> None:
+        self.num_ops = num_ops
         self.files, self.labels = photos.files, photos.labels
 
     def __len__(self) -> int:
@@ -45,6 +49,8 @@ class WithPillow:
             top, left, bottom, right = crop.box
             image = image.crop((left, top, right, bottom)).resize((224, 224), Image.BILINEAR)
         image = image.transpose(Image.FLIP_LEFT_RIGHT) if crop.flip else image
+        for _ in range(self.num_ops):
+            image = rand_augment(image, random.randrange(14), random.choice((1, -1)), 9)
         return np.array(image), self.labels[row]
 
 
@@ -96,6 +102,18 @@ def photographs(height: int, width: int, count: int, folder: Path) -> Race:
     return Race(64, contenders, cut_after=30)
 
 
+def augment(folder: Path) -> Race:
+    write_photographs(folder, 375, 500, 2048)
+    photos = jdl.vision.ImageFolder(folder)
+    crops = photos.map(CROP, field="image").map(jdl.vision.RandAugment(), field="image")
+    pillow = WithPillow(photos, num_ops=2)
+    contenders = {
+        **ours(crops, 64, num_workers=2),
+        "Pillow": peers.torch_loader(pillow, 64, num_workers=2, persistent_workers=True),
+    }
+    return Race(64, contenders, cut_after=30)
+
+
 def cifar(_: Path) -> Race:
     import tensorflow as tf
 
@@ -133,6 +151,7 @@ def open_folder(folder: Path) -> Race:
 ALL = {
     "imagenet": partial(photographs, 375, 500, 2048),
     "photos": partial(photographs, 1200, 1600, 512),
+    "augment": augment,
     "cifar": cifar,
     "open-folder": open_folder,
 }

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, cast
 
-from ._base.checks import require
+from ._base.checks import check_choice, check_optional_int, require
+from ._codecs.images.together import BOX_FORMATS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,9 +25,17 @@ def show(
     *,
     tokenizer: Any = None,  # To write tokens as text; it needs `decode`
     classes: Sequence[str] | None = None,  # The names of the labels
+    rows: int | None = None,  # How many to draw; by default up to 8 images, and 4 of anything else
+    size: float = 9,  # The figure's width in inches. Pictures grow with it, and text doesn't
+    box_format: str | None = None,  # `"xyxy"`, `"xywh"` or `"tfds"`, as for `Together`
 ) -> Figure:
     "A matplotlib figure of the batch's first rows. Outside a notebook, call its `savefig`."
     require("matplotlib", "show")
-    return cast(
-        "Figure", import_module("jax_dataloader._drawing.figure").draw(batch, tokenizer, classes)
-    )
+    rows = check_optional_int("rows", rows)
+    if not (isinstance(size, int | float) and 2 <= size <= 100):
+        raise ValueError(f"size must be a width of 2 to 100 inches, but got {size!r}.")
+    if box_format is not None:
+        check_choice("box_format", box_format, BOX_FORMATS)
+    draw = import_module("jax_dataloader._drawing.figure").draw
+    figure = draw(batch, tokenizer, classes=classes, rows=rows, width=size, box_format=box_format)
+    return cast("Figure", figure)

@@ -19,9 +19,17 @@ from jax_dataloader._base.checks import (
     check_optional_int,
 )
 from ._base.failures import Misuse
+from ._codecs.images import operations
+from jax_dataloader._codecs.images.augment import (
+    MOST_MAGNITUDE,
+    RAND_AUGMENT,
+    Augmentation,
+    check_jitter,
+)
 from jax_dataloader._codecs.images.geometry import (
     Crop,
-    centered,
+    corner,
+    fitted,
     random_box,
     resized,
     whole_image,
@@ -43,6 +51,7 @@ from jax_dataloader._codecs.images.transform import (
     Placed,
     check_range,
     check_shape,
+    check_share,
     check_size,
 )
 from ._codecs.media import MediaTransform
@@ -57,6 +66,9 @@ __all__ = [
     "CenterCrop",
     "RandomCrop",
     "RandomResizedCrop",
+    "ScaleJitter",
+    "RandAugment",
+    "ColorJitter",
     "Together",
 ]
 
@@ -96,18 +108,23 @@ class Resize(ImageTransform):
         self,
         size: int | tuple[int, int],  # The shorter side, or (height, width)
         *,
+        pad: bool = False,  # Fit it within `size`, where an int is a square, and centre it on zeros
         max_size: int | None = None,  # The most that the longer side may be
         interpolation: str = "bilinear",  # Or `"bicubic"` or `"nearest"`
         mode: str | None = "RGB",  # Or `"L"`, or `None` for the stored values
         exif: bool = True,  # Turn the image as its EXIF says
     ) -> None:
         super().__init__(mode, exif, interpolation)
-        self.size = check_size("size", size)
+        self.pad = check_flag("pad", pad)
+        self.size = check_shape(size) if pad else check_size("size", size)
         self.max_size = check_optional_int("max_size", max_size)
         if max_size and not isinstance(self.size, int):
-            raise ValueError("max_size has no effect if size is (height, width). Omit one.")
+            raise ValueError("max_size has no effect with pad, or if size is a pair. Omit one.")
 
     def crop(self, height: int, width: int, draws: list[float]) -> Crop:
+        if self.pad and isinstance(self.size, tuple):
+            scaled = fitted(height, width, self.size)
+            return window((height, width), scaled, *corner(scaled, self.size), self.size)
         rows, columns = resized(height, width, self.size)
         longer = max(rows, columns)
         if self.max_size and longer > self.max_size:
@@ -127,6 +144,7 @@ class CenterCrop(ImageTransform):
         size: int | tuple[int, int],  # A square's side, or (height, width)
         *,
         resize: int | tuple[int, int] | None = None,  # First resize the shorter side to this
+        at: float = 0.5,  # Its place along the longer side, from 0 for the left or top to 1
         flip: bool = False,  # Mirror half of the images, left to right
         interpolation: str = "bilinear",  # Or `"bicubic"` or `"nearest"`
         mode: str | None = "RGB",  # Or `"L"`, or `None` for the stored values
@@ -136,21 +154,22 @@ class CenterCrop(ImageTransform):
         self.size = check_shape(size)
         self.resize = None if resize is None else check_size("resize", resize)
         self.flip = check_flag("flip", flip)
+        self.at = check_share("at", at)
         self.draws = 1 if flip else 0
         if interpolation != "bilinear" and resize is None:
             raise ValueError("interpolation has no effect without resize. Pass that too.")
 
     def crop(self, height: int, width: int, draws: list[float]) -> Crop:
         scaled = resized(height, width, self.resize)
-        top, left = map(centered, scaled, self.size)
+        top, left = corner(scaled, self.size, self.at)
         crop = window((height, width), scaled, top, left, self.size)
         return crop._replace(flip=self.flip and draws[0] < 0.5)
 
     def batch(self, images: Array, draws: Array) -> Array | None:
-        tops, lefts = (
-            np.full(len(images), at) for at in map(centered, images.shape[1:], self.size)
-        )
-        return None if self.resize or self.flip else cut_windows(images, tops, lefts, self.size)
+        if self.resize or self.flip:
+            return None
+        top, left = corner(images.shape[1:3], self.size, self.at)
+        return cut_windows(images, np.full(len(images), top), np.full(len(images), left), self.size)
 
 
 # %% ../nbs/vision.ipynb #c07813d0
@@ -230,6 +249,105 @@ class RandomResizedCrop(ImageTransform):
         return Crop(box, self.size, None, self.flip and draws[0] < 0.5)
 
 
+# %% ../nbs/vision.ipynb #61240a3e
+class ScaleJitter(ImageTransform):
+    "The image is fitted within `size`, scaled by a random factor, and cropped at random or padded with zeros at the bottom and right."
+
+    size: tuple[int, int]
+    draws = 4  # the flip, the factor, the top and the left
+
+    def __init__(
+        self,
+        size: int | tuple[int, int],  # A square's side, or (height, width)
+        *,
+        scale: tuple[float, float] = (0.1, 2.0),  # The range of the factor
+        flip: bool = False,  # Mirror half of the images, left to right
+        interpolation: str = "bilinear",  # Or `"bicubic"` or `"nearest"`
+        mode: str | None = "RGB",  # Or `"L"`, or `None` for the stored values
+        exif: bool = True,  # Turn the image as its EXIF says
+    ) -> None:
+        super().__init__(mode, exif, interpolation)
+        self.size = check_shape(size)
+        self.scale = check_range("scale", scale)
+        self.flip = check_flag("flip", flip)
+
+    def crop(self, height: int, width: int, draws: list[float]) -> Crop:
+        low, high = self.scale
+        scaled = fitted(height, width, self.size, low + (high - low) * draws[1])
+        down = scaled[0] - self.size[0]
+        across = scaled[1] - self.size[1]
+        top = int(draws[2] * (max(down, 0) + 1))
+        left = int(draws[3] * (max(across, 0) + 1))
+        flip = self.flip and draws[0] < 0.5
+        if flip and across < 0:  # the padding is mirrored too, so it starts on the left
+            left = across
+        return window((height, width), scaled, top, left, self.size)._replace(flip=flip)
+
+
+# %% ../nbs/vision.ipynb #b74d3b2c
+class RandAugment(Augmentation):
+    "Some of torchvision's 14 operations, drawn at random for each image."
+
+    def __init__(
+        self,
+        num_ops: int = 2,  # Operations for each image
+        magnitude: int = 9,  # Their strength, from 0 to 30
+    ) -> None:
+        super().__init__()
+        self.num_ops = check_int("num_ops", num_ops, 0)
+        self.magnitude = check_int("magnitude", magnitude, 0)
+        if self.magnitude > MOST_MAGNITUDE:
+            raise ValueError(f"magnitude must be at most {MOST_MAGNITUDE}, but got {magnitude}.")
+        self.draws = 2 * self.num_ops  # an operation and its sign
+
+    def changed(self, image: Array, draws: list[float]) -> Array:
+        level = self.magnitude / MOST_MAGNITUDE
+        for choice, sign in zip(draws[::2], draws[1::2]):
+            operation = RAND_AUGMENT[int(choice * len(RAND_AUGMENT))]
+            image = operation(image, level if sign < 0.5 else -level)
+        return image
+
+
+# %% ../nbs/vision.ipynb #54ede10a
+class ColorJitter(Augmentation):
+    "Four random changes of colour, in a random order. Each argument may also be a range, (low, high)."
+
+    draws = 10  # whether to jitter, whether to turn grey, four amounts, and four keys of the order
+
+    def __init__(
+        self,
+        brightness: float | tuple[float, float] = 0,  # Its factor lies within this of 1
+        contrast: float | tuple[float, float] = 0,  # Its factor lies within this of 1
+        saturation: float | tuple[float, float] = 0,  # Its factor lies within this of 1
+        hue: float | tuple[float, float] = 0,  # The most that it turns either way, up to 0.5
+        *,
+        p: float = 1,  # The probability that an image gets those changes
+        grayscale: float = 0,  # The probability that it then turns grey, with or without them
+    ) -> None:
+        super().__init__()
+        self.brightness = brightness
+        self.contrast = contrast
+        self.saturation = saturation
+        self.hue = hue
+        self.p = check_share("p", p)
+        self.grayscale = check_share("grayscale", grayscale)
+        self._changes = [
+            (operations.brightness, check_jitter("brightness", brightness)),
+            (operations.contrast, check_jitter("contrast", contrast)),
+            (operations.saturation, check_jitter("saturation", saturation)),
+            (operations.hue, check_jitter("hue", hue)),
+        ]
+
+    def changed(self, image: Array, draws: list[float]) -> Array:
+        amounts, keys = draws[2:6], draws[6:]
+        if draws[0] < self.p:
+            for i in sorted(range(4), key=keys.__getitem__):
+                operation, bounds = self._changes[i]
+                if bounds:
+                    image = operation(image, bounds[0] + (bounds[1] - bounds[0]) * amounts[i])
+        return operations.grey(image) if draws[1] < self.grayscale else image
+
+
 # %% ../nbs/vision.ipynb #f2bb764d
 def _paths(name: str, given: Any) -> tuple[str, ...]:
     names = tuple([given] if isinstance(given, str | int) else given or ())
@@ -244,7 +362,7 @@ class Together(MediaTransform):
 
     def __init__(
         self,
-        crop: ImageTransform,  # Any of the transforms above
+        crop: ImageTransform,  # Any of the transforms above, except `RandAugment`
         image: str | int = "image",  # The field, or dotted path, of the image
         *,
         images: str | Sequence[str] = (),  # Other images of its size
@@ -256,6 +374,12 @@ class Together(MediaTransform):
     ) -> None:
         if not isinstance(crop, ImageTransform):
             raise TypeError(f"crop must be a transform of jdl.vision, but got {crop!r:.60}.")
+        if isinstance(crop, RandAugment):
+            raise TypeError(
+                "RandAugment shears, shifts and rotates pixels, which masks and boxes can't follow. "
+                "Give Together a crop, and then change the colours with "
+                "map(jdl.vision.ColorJitter(...), field='image')."
+            )
         self.crop = crop
         self.draws = crop.draws
         self.image = str(image)

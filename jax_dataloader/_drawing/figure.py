@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import io
+import math
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
-from typing import Any, cast
+from typing import Any, NamedTuple
 
-import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._columns.tree import is_list
 from jax_dataloader._drawing.fields import Fields, sort_fields
+from jax_dataloader._drawing.overlays import Overlays
+from jax_dataloader._drawing.text import PLAIN, Line, class_name, listed, token_lines, write
 
-_WIDTH = 9  # inches
-_IMAGES, _ROWS, _FRAMES = 8, 4, 8  # the most that are drawn
-_COLUMNS, _LINES = 112, 4  # characters in a line of tokens, and lines for each row
+_IMAGES, _ROWS, _FRAMES = 8, 4, 8  # drawn by default
 _LINE = 0.2  # inches
-_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False, "size": 9}  # for a user's text
-_LEARNT = "#b5e7b0"
+_LETTERS = 12.5  # in an inch
 
 
 class SelfShowing(Figure):  # type: ignore[misc]
@@ -43,210 +43,148 @@ def _pixels(image: Array) -> Array:
     return image.repeat(3, 2) if image.shape[2] == 1 else image
 
 
-def _corners(boxes: Any, row: int, height: int, width: int) -> Array:
-    "Left, top, right and bottom. The format is judged from the whole batch."
-    every = np.concatenate(list(boxes))
-    own: Array = np.array(boxes[row], float)
-    if every.max(initial=0) <= 1:
-        return cast(Array, own[:, [1, 0, 3, 2]] * [width, height, width, height])
-    if (every[:, 2:] < every[:, :2]).any():
-        own[:, 2:] += own[:, :2]
-    return own
+def _label(value: Any) -> int | None:
+    "Of a number, or of a one-hot vector, which may be smoothed or mixed."
+    if isinstance(value, np.integer):
+        return int(value)
+    if not (isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind == "f"):
+        return None
+    is_one_hot = len(value) > 1 and value.min() >= 0 and abs(value.sum() - 1) < 0.01
+    return int(value.argmax()) if is_one_hot else None
 
 
-class _Drawing:
-    def __init__(self, fields: Fields, tokenizer: Any, classes: Sequence[str] | None) -> None:
-        self.fields = fields
-        self.tokenizer = tokenizer
-        self.classes = classes
+class _Panel(NamedTuple):
+    title: str
+    height: float  # inches
+    fill: Callable[[Any], None]
 
-    def _is_filler(self, row: int) -> bool:
-        return self.fields.real is not None and not self.fields.real[row]
 
-    def _class(self, label: Any) -> str:
-        known = self.classes is not None and 0 <= label < len(self.classes)
-        return str(cast("Sequence[str]", self.classes)[int(label)] if known else label)
+@dataclass
+class Drawing:
+    "The fields of a batch, and the arguments of `show`."
 
-    def _title(self, row: int, width: int) -> str:
-        parts = ["filler"] if self._is_filler(row) else []
+    fields: Fields
+    tokenizer: Any
+    classes: Sequence[str] | None
+    rows: int | None
+    width: float
+    box_format: str | None
+
+    def _count(self, values: Any, default: int = _ROWS) -> int:
+        return min(len(values), self.rows or default)
+
+    def _alpha(self, row: int) -> float:
+        return 0.35 if self.fields.is_filler(row) else 1
+
+    def _title(self, row: int, inches: float) -> str:
+        parts = ["filler"] if self.fields.is_filler(row) else []
         for name, values in self.fields.others.items():
             value = values[row] if is_list(values) or np.ndim(values) else None
+            is_label = name.rpartition(".")[2] in ("label", "labels", "1")
+            if self.fields.boxes and isinstance(value, np.ndarray):  # one for each box
+                continue
             if isinstance(value, str) and name != "__key__":
                 parts.append(value)
-            elif isinstance(value, np.integer) and name.rpartition(".")[2] in (
-                "label",
-                "labels",
-                "1",
-            ):
-                parts.append(self._class(value))
-        return "\n".join(textwrap.wrap(", ".join(parts), width, max_lines=2, placeholder="…"))
+            elif is_label and (label := _label(value)) is not None:
+                parts.append(class_name(label, self.classes))
+        letters = max(int(inches * _LETTERS), 4)
+        return "\n".join(textwrap.wrap(", ".join(parts), letters, max_lines=2, placeholder="…"))
 
-    def _overlay(self, axes: Any, row: int, height: int, width: int) -> None:
-        for masks in self.fields.masks.values():
-            ids = masks[row].astype(np.int64)
-            if ids.ndim == 3:  # a mask for each object
-                ids = ((ids > 0) * np.arange(1, len(ids) + 1)[:, None, None]).max(0, initial=0)
-            if ids.shape == (height, width):
-                colours = matplotlib.colormaps["tab10"]((ids - 1) % 10)
-                colours[..., 3] = 0.55 * (ids != 0)
-                axes.imshow(colours, interpolation="nearest")
-        labels = next(
-            (v for n, v in self.fields.others.items() if n.endswith(("label", "labels"))), None
-        )
-        for boxes in self.fields.boxes.values():
-            for i, (left, top, right, bottom) in enumerate(_corners(boxes, row, height, width)):
-                if right > left and bottom > top:
-                    corner = left - 0.5, top - 0.5
-                    axes.add_patch(
-                        Rectangle(corner, right - left, bottom - top, fill=False, color="yellow")
-                    )
-                    if labels is not None and np.shape(labels[row]) == (len(boxes[row]),):
-                        name = self._class(labels[row][i])
-                        axes.text(
-                            left + 2,
-                            top + 2,
-                            name,
-                            va="top",
-                            color="yellow",
-                            clip_on=True,
-                            **_PLAIN,
-                        )
+    def _images(self, name: str, images: Any) -> _Panel:
+        overlays = Overlays(self.fields, images, self.classes, self.box_format)
+        if self.fields.boxes:  # their labels need room
+            count = self._count(images, 6)
+            columns = 2 if count in (1, 2, 4) else 3
+        else:
+            count = self._count(images, _IMAGES)
+            columns = 4 if self.fields.masks else min(max(count, 4), _IMAGES)
+        lines = math.ceil(count / columns)
+        side = self.width / columns
+        titles = [self._title(row, side) for row in range(count)]
 
-    def images(self, panel: Any, images: Any) -> None:
-        count = min(len(images), _IMAGES)
-        plots = panel.subplots(1, max(count, 4))
-        for row, axes in enumerate(plots):
-            axes.axis("off")
-            if row < count:
-                axes.imshow(_pixels(images[row]), alpha=0.35 if self._is_filler(row) else 1)
-                self._overlay(axes, row, *images[row].shape[:2])
-                axes.set_title(self._title(row, 120 // len(plots)), **_PLAIN)
+        def fill(panel: Any) -> None:
+            for row, axes in enumerate(panel.subplots(lines, columns).flat):
+                axes.axis("off")
+                if row < count:
+                    axes.imshow(_pixels(images[row]), alpha=self._alpha(row))
+                    overlays.draw(axes, row, 0.9 * side)
+                    axes.set_title(titles[row], **PLAIN)
+            overlays.add_legend(panel, self.width)
 
-    def clips(self, panel: Any, clips: Any) -> None:
-        for row, (axes,) in enumerate(panel.subplots(min(len(clips), _ROWS), squeeze=False)):
+        tallest = max(image.shape[0] / max(image.shape[:2]) for image in images[:count])
+        height = lines * (side * tallest + (0.3 if any(titles) else 0))
+        legend = 0.5 if self.fields.masks or self.fields.boxes else 0
+        return _Panel("; ".join([name, *overlays.notes()]), height + legend, fill)
+
+    def _fill_clips(self, clips: Any, panel: Any) -> None:
+        for row, (axes,) in enumerate(panel.subplots(self._count(clips), squeeze=False)):
             clip = clips[row]
             chosen = np.linspace(0, len(clip) - 1, min(len(clip), _FRAMES)).round().astype(int)
             frames = [
                 np.pad(_pixels(f), [(0, 0), (0, 2), (0, 0)], constant_values=255)
                 for f in clip[chosen]
             ]
-            axes.imshow(np.concatenate(frames, 1), alpha=0.35 if self._is_filler(row) else 1)
-            axes.set_title(self._title(row, 100), loc="left", **_PLAIN)
+            axes.imshow(np.concatenate(frames, 1), alpha=self._alpha(row))
+            axes.set_title(self._title(row, self.width), loc="left", **PLAIN)
             axes.set_anchor("W")
             axes.axis("off")
 
-    def sounds(self, panel: Any, sounds: Any) -> None:
-        plots = panel.subplots(min(len(sounds), _ROWS), sharex=True, sharey=True, squeeze=False)
+    def _fill_sounds(self, sounds: Any, panel: Any) -> None:
+        plots = panel.subplots(self._count(sounds), sharex=True, sharey=True, squeeze=False)
         for row, (axes,) in enumerate(plots):
-            axes.plot(sounds[row], linewidth=0.4, alpha=0.35 if self._is_filler(row) else 1)
-            axes.set_title(self._title(row, 100), loc="left", **_PLAIN)
+            axes.plot(sounds[row], linewidth=0.4, alpha=self._alpha(row))
+            axes.set_title(self._title(row, self.width), loc="left", **PLAIN)
             axes.spines[["top", "right"]].set_visible(False)
             axes.tick_params(labelsize=8)
 
-    def _pieces(self, tokens: dict[str, Any], row: int) -> Iterator[tuple[str, str]]:
-        "Each token's text and kind. The target of a segment's last input is written after it."
-        inputs = tokens["inputs"][row].tolist()
-        targets = (
-            [-1] * len(inputs) if tokens["targets"] is None else tokens["targets"][row].tolist()
-        )
-        segments = (
-            [1] * len(inputs) if tokens["segments"] is None else tokens["segments"][row].tolist()
-        )
+    @property
+    def _letters(self) -> int:
+        return int(self.width * _LETTERS)
 
-        def text(token: int) -> str:
-            written = (
-                self.tokenizer.decode([token]) if self.tokenizer and token >= 0 else f" {token}"
-            )
-            return "".join(c if c.isprintable() else repr(c)[1:-1] for c in written)
+    def _text(self, title: str, lines: list[Line]) -> _Panel:
+        return _Panel(title, _LINE * len(lines), partial(write, lines=lines, columns=self._letters))
 
-        for i, token in enumerate(inputs):
-            goes_on = i > 0 and segments[i] == segments[i - 1]
-            if i and not goes_on:
-                yield " | ", "border"
-            if not segments[i]:
-                yield f"{len(inputs) - i} of padding", "border"
-                return
-            yield text(token), "learnt" if goes_on and targets[i - 1] == token else "given"
-            follows = i + 1 < len(inputs) and (segments[i + 1], inputs[i + 1]) == (
-                segments[i],
-                targets[i],
-            )
-            if targets[i] >= 0 and not follows:
-                yield text(targets[i]), "learnt"
-
-    def token_lines(self, tokens: dict[str, Any]) -> list[list[tuple[str, str]]]:
+    def _tokens(self, name: str, tokens: dict[str, Any]) -> _Panel:
         lines = []
-        for row in range(min(len(tokens["inputs"]), _ROWS)):
-            own = [[("filler " if self._is_filler(row) else f"row {row}  ", "border")]]
-            for piece in self._pieces(tokens, row):
-                if sum(len(text) for text, _ in own[-1]) + len(piece[0]) > _COLUMNS - 2:
-                    if len(own) == _LINES:
-                        own[-1].append((" …", "border"))
-                        break
-                    own.append([(" " * 7, "border")])
-                own[-1].append(piece)
-            lines += own
-        return lines
+        for row in range(self._count(tokens["inputs"])):
+            is_filler = self.fields.is_filler(row)
+            lines += token_lines(tokens, row, is_filler, self.tokenizer, self._letters)
+        if tokens["targets"] is not None:
+            name = f"{name.rpartition('.')[0] or 'tokens'}: green is learnt"
+        return self._text(name, lines)
+
+    def _panels(self) -> list[_Panel]:
+        fields = self.fields
+        panels = [self._images(*each) for each in fields.images.items()]
+        for name, clips in fields.clips.items():
+            height = (self.width / _FRAMES + 0.225) * self._count(clips)
+            panels.append(_Panel(name, height, partial(self._fill_clips, clips)))
+        for name, sounds in fields.sounds.items():
+            height = 0.85 * self._count(sounds)
+            panels.append(_Panel(name, height, partial(self._fill_sounds, sounds)))
+        panels += [self._tokens(*each) for each in fields.tokens.items()]
+        if fields.others or not panels:
+            lines = [listed(*each) for each in islice(fields.others.items(), 40)]
+            title = "other fields" if panels else "fields"
+            panels.append(self._text(title, lines or [[("no fields", "border")]]))
+        return panels
+
+    def figure(self) -> Figure:
+        panels = self._panels()
+        heights = [panel.height + 0.35 for panel in panels]
+        figure = SelfShowing((self.width, sum(heights)), layout="constrained")
+        parts = figure.subfigures(len(panels), squeeze=False, height_ratios=heights)
+        for (part,), panel in zip(parts, panels):
+            part.suptitle(panel.title, x=0.005, ha="left", weight="bold", **PLAIN)
+            panel.fill(part)
+        return figure
 
 
-def _write(panel: Any, lines: list[list[tuple[str, str]]]) -> None:
-    axes = panel.subplots()
-    axes.set(xlim=(0, _COLUMNS), ylim=(len(lines), 0))
-    axes.axis("off")
-    for y, line in enumerate(lines):
-        x = 0
-        for text, kind in line:
-            if kind == "learnt":
-                axes.add_patch(
-                    Rectangle((x, y + 0.08), len(text), 0.84, color=_LEARNT, linewidth=0)
-                )
-            colour = "0.45" if kind == "border" else "black"
-            axes.text(
-                x, y + 0.72, text, color=colour, family="monospace", in_layout=False, **_PLAIN
-            )
-            x += len(text)
-
-
-def _listed(name: str, value: Any) -> list[tuple[str, str]]:
-    if is_list(value):
-        about = f"list of {len(value)} {type(value[0]).__name__ if value else ''}"
-    else:
-        about = f"{value.dtype} {value.shape}"
-    return [(f"{name}: ", "given"), (about, "border")]
-
-
-def draw(batch: Any, tokenizer: Any, classes: Sequence[str] | None) -> Figure:
+def draw(batch: Any, tokenizer: Any, **options: Any) -> Figure:
     fields = sort_fields(batch, tokenizer is not None)
-    drawing = _Drawing(fields, tokenizer, classes)
-    panels: list[
-        tuple[str, float, Callable[[Any, Any], None], Any]
-    ] = []  # title, height, how, what
-    for name, images in fields.images.items():
-        side = _WIDTH / min(max(len(images), 4), _IMAGES)
-        panels.append((name, side + 0.3, drawing.images, images))
-    for name, clips in fields.clips.items():
-        panels.append((name, 1.35 * min(len(clips), _ROWS), drawing.clips, clips))
-    for name, sounds in fields.sounds.items():
-        panels.append((name, 0.85 * min(len(sounds), _ROWS), drawing.sounds, sounds))
-    for name, tokens in fields.tokens.items():
-        lines = drawing.token_lines(tokens)
-        title = (
-            name
-            if tokens["targets"] is None
-            else f"{name.rpartition('.')[0] or 'tokens'}: green is learnt"
+    if options["box_format"] and not fields.boxes:
+        raise ValueError(
+            "box_format has no effect, as the batch has no images with boxes: a field of shape "
+            "(rows, n, 4) with 'box' in its name. Omit it, or rename the field."
         )
-        panels.append((title, _LINE * len(lines), _write, lines))
-    if fields.others or not panels:
-        lines = [_listed(*each) for each in islice(fields.others.items(), 40)] or [
-            [("no fields", "border")]
-        ]
-        panels.append(("other fields" if panels else "fields", _LINE * len(lines), _write, lines))
-
-    heights = [height + 0.35 for _, height, _, _ in panels]
-    figure = SelfShowing((_WIDTH, sum(heights)), layout="constrained")
-    for (panel,), (title, _, fill, value) in zip(
-        figure.subfigures(len(panels), squeeze=False, height_ratios=heights), panels
-    ):
-        panel.suptitle(title, x=0.005, ha="left", weight="bold", **_PLAIN)
-        fill(panel, value)
-    return figure
+    return Drawing(fields, tokenizer, **options).figure()

@@ -130,35 +130,43 @@ def _deep_colours(data: bytes) -> Picture:
     return Picture(pixels[..., [2, 1, 0, 3][: pixels.shape[2]]])
 
 
+def _is_plain_png(kind: int, depth: int, mode: str | None) -> bool:
+    "Whether OpenCV gives what Pillow would."
+    if mode is None:
+        return depth == 8 and kind in (_GREY, _COLOUR)
+    if kind == _PALETTE:
+        return mode == "RGB"
+    return kind == _COLOUR or (kind == _GREY and depth < 16)
+
+
+def _from_plain_png(data: bytes, kind: int, mode: str | None) -> Picture | None:
+    cv2 = opencv()
+    flags = cv2.IMREAD_GRAYSCALE if kind == _GREY and mode != "RGB" else cv2.IMREAD_COLOR_RGB
+    if (pixels := _with_opencv(data, flags)) is None:
+        return None
+    if mode == "L" and pixels.ndim == 3:
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+    picture = of_array(pixels, flat=mode is None and pixels.ndim == 2)
+    picture.fresh = True
+    return picture
+
+
 def _from_png(data: bytes, mode: str | None, exif: bool) -> Picture:
     width, height, depth, kind = struct.unpack_from(">IIBB", data, 16)
     check_pixels(height, width)
     chunks = _png_chunks(data)
     names = [name for name, _ in chunks]
-    whole = names[-1] == b"IEND"
     if b"iCCP" in names:  # no decoder applies a profile, but they warn of some and refuse others
         data = _PNG + b"".join(data[place] for name, place in chunks if name != b"iCCP")
 
-    if mode is None and depth == 16 and kind != _GREY and whole:
-        picture = _deep_colours(data)
-        picture.orientation = orientation_of(_open_with_pillow(data)) if exif else 1
-        return picture
-    if mode is None:
-        plain = depth == 8 and kind in (_GREY, _COLOUR)
-    else:
-        plain = (
-            kind == _COLOUR or (kind, mode) == (_PALETTE, "RGB") or (kind == _GREY and depth < 16)
-        )
-    if plain and whole and _FOR_PILLOW.isdisjoint(names):
-        cv2 = opencv()
-        flags = cv2.IMREAD_GRAYSCALE if kind == _GREY and mode != "RGB" else cv2.IMREAD_COLOR_RGB
-        if (pixels := _with_opencv(data, flags)) is not None:
-            if mode == "L" and pixels.ndim == 3:
-                pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
-            picture = of_array(pixels, flat=mode is None and pixels.ndim == 2)
-            picture.fresh = True
-            return picture
-    return from_pillow(_open_with_pillow(data), True, mode, exif)
+    picture = None
+    if names[-1] == b"IEND":
+        if mode is None and depth == 16 and kind != _GREY:
+            picture = _deep_colours(data)
+            picture.orientation = orientation_of(_open_with_pillow(data)) if exif else 1
+        elif _is_plain_png(kind, depth, mode) and _FOR_PILLOW.isdisjoint(names):
+            picture = _from_plain_png(data, kind, mode)
+    return picture or from_pillow(_open_with_pillow(data), True, mode, exif)
 
 
 def _from_bytes(data: bytes, mode: str | None, exif: bool) -> Picture:

@@ -64,6 +64,12 @@ def resized(height: int, width: int, size: int | tuple[int, int] | None) -> tupl
     return (longer, size) if width <= height else (size, longer)
 
 
+def fitted(height: int, width: int, shape: tuple[int, int], factor: float = 1) -> tuple[int, int]:
+    "The largest shape of these proportions that fits in `shape`, times `factor`."
+    scale = min(shape[0] / height, shape[1] / width) * factor
+    return max(round(height * scale), 1), max(round(width * scale), 1)
+
+
 def window(
     image: tuple[int, int],
     scaled: tuple[int, int],  # The shape that the image is taken to be resized to
@@ -85,9 +91,15 @@ def window(
     return Crop(box, shape, (slice(y0 - top, y1 - top), slice(x0 - left, x1 - left)))
 
 
-def centered(length: int, size: int) -> int:
-    "Where a window of `size` starts in the middle of an axis."
-    return round((length - size) / 2) if length >= size else -((size - length) // 2)
+def _start(length: int, size: int, at: float) -> int:
+    return round((length - size) * at) if length >= size else -int((size - length) * at)
+
+
+def corner(image: tuple[int, int], shape: tuple[int, int], at: float = 0.5) -> tuple[int, int]:
+    "The top and left of a window that lies `at` a share of the longer side, and mid the shorter."
+    height, width = image
+    down, across = (at, 0.5) if height > width else (0.5, at)
+    return _start(height, shape[0], down), _start(width, shape[1], across)
 
 
 def random_box(

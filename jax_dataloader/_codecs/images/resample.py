@@ -60,28 +60,33 @@ def bicubic(image: Array, box: Box, out: Array) -> None:
 
 def resample(image: Array, box: Box, out: Array) -> None:
     "Resize a box of `image` into `out`. Both have a channel axis."
-    cv2 = opencv()
-    rows, columns = out.shape[:2]
     y0, x0, y1, x1 = edges = box.pixels(*image.shape[:2])
     image = image[y0:y1, x0:x1]
     exact = edges == box
     if exact and image.shape == out.shape:
         out[...] = image
         return
+    box = box.moved(-y0, -x0)
     if image.shape[2] > 4:  # OpenCV's kernels have limits on the channels
         for first in range(0, image.shape[2], 4):
             some = np.ascontiguousarray(image[..., first : first + 4])
-            part = np.empty((rows, columns, some.shape[2]), out.dtype)
-            resample(some, box.moved(-y0, -x0), part)
+            part = np.empty((*out.shape[:2], some.shape[2]), out.dtype)
+            resample(some, box, part)
             out[..., first : first + 4] = part
-        return
-    if image.dtype not in _NATIVE:
+    elif image.dtype not in _NATIVE:
         wide = np.empty(out.shape)
-        resample(image.astype(float), box.moved(-y0, -x0), wide)
+        resample(image.astype(float), box, wide)
         out[...] = wide.round() if out.dtype.kind in "biu" else wide
-        return
-    top = box.top - y0
-    left = box.left - x0
+    else:
+        _with_opencv(image, box, out, exact)
+
+
+def _with_opencv(image: Array, box: Box, out: Array, exact: bool) -> None:
+    "`image` has just the pixels that the box touches. The box is `exact` if it is all of them."
+    cv2 = opencv()
+    rows, columns = out.shape[:2]
+    top = box.top
+    left = box.left
     down = (box.bottom - box.top) / rows
     across = (box.right - box.left) / columns
     halved = False

@@ -42,6 +42,15 @@ def check_range(name: str, bounds: Any) -> tuple[float, float]:
     return float(bounds[0]), float(bounds[1])
 
 
+def check_share(name: str, value: Any) -> float:
+    "A probability, or a part of a length."
+    if isinstance(value, bool) or not isinstance(value, int | float | np.number):
+        raise TypeError(f"{name} must be a number from 0 to 1, but got {value!r}.")
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, but got {value!r}.")
+    return float(value)
+
+
 class Placed(NamedTuple):
     "What was done to one image."
 
@@ -78,6 +87,9 @@ class ImageTransform(MediaTransform):
     def batch(self, images: Array, draws: Array) -> Array | None:
         "The result for stacked images with a channel axis, if one call can give it."
         return None
+
+    def retouch(self, image: Array, draws: list[float]) -> None:
+        "Change the pixels of a finished crop, which has a channel axis, in place."
 
     def of_frames(
         self, frames: Iterable[Any], draws: Array, placed: list[Placed] | None = None
@@ -122,11 +134,14 @@ class ImageTransform(MediaTransform):
         if placed is not None:
             placed.append(Placed(picture.shape, crop, picture.orientation != 1))
         if picture.fresh and self.size is None:  # the whole image is wanted
+            self.retouch(picture.array, draws)
             batch.add(picture.array[..., 0] if picture.flat else picture.array)
             return
         shape: tuple[int, ...] = check_pixels(*crop.shape)
         out = batch.room(shape if picture.flat else (*shape, picture.channels), picture.dtype)
-        picture.draw(crop, out[..., None] if picture.flat else out, self.interpolation)
+        pixels = out[..., None] if picture.flat else out
+        picture.draw(crop, pixels, self.interpolation)
+        self.retouch(pixels, draws)
 
 
 class _Batch:
