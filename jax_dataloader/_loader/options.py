@@ -255,11 +255,10 @@ class Options(Sampling):
             and not plan.traits.endless
             and self.presplit not in ("hosts", "both")
         )
-        if sliced != self.drop_last:
+        if sliced and not self.drop_last:
             raise ValueError(
                 "With batch_size=None, each shard takes every num_shards-th item. Pass "
-                "drop_last=True if, and only if, several shards share a finite dataset, so that "
-                "they take the same number of steps."
+                "drop_last=True, so that the shards take the same number of steps."
             )
 
     def _check_hosts_agree(self, full: bool) -> None:

@@ -172,7 +172,10 @@ class Pipeline:
         follows = self.plan.follows_buckets or self.plan.shard.total > 1
         boundaries = getattr(self.options.batch_sampler, "boundaries", ()) if follows else ()
         is_global = self.target and self.target.is_global
-        return BatchFacts(boundaries=tuple(boundaries), sizes_so_far={} if is_global else None)
+        sharded = self.plan.shard.total > 1
+        return BatchFacts(
+            tuple(boundaries), sharded=sharded, sizes_so_far={} if is_global else None
+        )
 
     def _local_stages(self) -> list[Stage]:
         "The stages that run in the loader's own process."
