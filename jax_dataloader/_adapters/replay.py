@@ -32,7 +32,10 @@ from jax_dataloader._sources.held import whole
 from jax_dataloader._streams.base import Blocks, Purpose, Run, Stream, StreamTraits
 from jax_dataloader._streams.block import CHECK, POSITION, Block, rebatch
 from jax_dataloader._streams.cursor import CannotResume, cannot_resume
+from jax_dataloader._streams.memory import BufferMeter
 from jax_dataloader._streams.shuffle import shuffled
+
+_MOST_READ = 1250  # rows that are taken into a shuffle buffer at a time
 
 
 class OwnState(TypedDict):
@@ -86,10 +89,13 @@ class _LazyCheckpoint:
 class Replayed(Stream):
     "A user's iterable, through a shuffle buffer if there is one."
 
-    def __init__(self, passes: Passes, buffer: int | None = None, split: bool = False) -> None:
+    def __init__(
+        self, passes: Passes, buffer: int | None = None, split: bool = False, limited: bool = False
+    ) -> None:
         self.passes = passes
         self.adapter = adapter = passes.adapter
         self.buffer = buffer
+        self.limited = limited  # the buffer is the default one, so its memory has a limit
         self.split = split  # each host's iterable gives only that host's rows
         self.traits = StreamTraits(
             stacked=adapter.stacked,
@@ -124,12 +130,14 @@ class Replayed(Stream):
         like: ReplayCheckpoint,
         own: OwnState | None,
     ) -> tuple[Pass, Iterator[Block]]:
-        wanted = min(math.ceil(self.buffer / 4), 2500) if self.buffer else like["size"]
+        wanted = min(math.ceil(self.buffer / 4), _MOST_READ) if self.buffer else like["size"]
         if run.context.purpose == "peek":
             current, sources = passes.peek(run, wanted)
         else:
             state = parse_native_state(own["state"]) if own else None
             current, sources = passes.start(adapter, run, wanted, state, like.get("told"))
+        if self.buffer and self.limited:
+            sources = BufferMeter(self.buffer).while_filling(sources)
         blocks: Iterator[Block] = (Block.of(*whole(source)) for source in sources)
         if self.buffer:
             blocks = shuffled(blocks, self.buffer, run.seed, run.epoch)

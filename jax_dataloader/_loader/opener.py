@@ -146,7 +146,8 @@ class Opener:
             if not scope.buffer and too_few_chunks(chunks, BUFFER) and self._may_mend_shuffle():
                 return ShuffledWhole(source, chunks, address)
             buffer = scope.buffer_for(chunks.row_bytes or 1)
-            return Chunked(source, chunks, buffer, address)
+            large_rows = buffer != scope.buffer_rows
+            return Chunked(source, chunks, buffer, address, not scope.buffer, large_rows)
         if chunks:
             source = ReadAhead(source, BUFFER)
         elif scope.shuffle or source.traits.files.sequential:
@@ -203,7 +204,8 @@ class Opener:
         scope = self.scope
         if scope.split_workers:
             adapter = WorkerSplit(adapter, scope.split_workers)
-        stream = Replayed(self.passes_over(adapter), scope.buffer_for(0), scope.split_hosts)
+        passes = self.passes_over(adapter)
+        stream = Replayed(passes, scope.buffer_for(0), scope.split_hosts, limited=not scope.buffer)
         reordering = stream.adapter.with_files_shuffled()
         if reordering is not None and self._may_mend_shuffle():
             stream.adapter = reordering

@@ -27,13 +27,13 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.failures import Failure, unwrap
-from jax_dataloader._base.permute import hash_key, permutation
+from jax_dataloader._base.permute import Lookup, hash_key, permutation
 from jax_dataloader._base.runs import ranges
 from jax_dataloader._base.threads import count_cores
 from jax_dataloader._columns.columns import convert
@@ -43,6 +43,9 @@ from jax_dataloader._sources.held import Held
 from jax_dataloader._sources.views import Selected
 from jax_dataloader._streams.base import Blocks, Run, Stream, StreamTraits
 from jax_dataloader._streams.block import ADDRESS, INDEX, PART, POSITION, ROW, WIDTH, Block
+from jax_dataloader._streams.memory import BufferMeter
+
+T = TypeVar("T")
 
 _UNSHUFFLED = 1024  # rows decoded ahead without shuffling
 _UNSHUFFLED_BYTES = 32 << 20
@@ -50,6 +53,7 @@ _TRACKS = 64  # of all lanes together
 _FEWEST_TRACKS = 8  # of one lane
 _GATHER_BYTES = 1 << 20
 _MOST_GATHERED = 32  # batches
+_MEASURED = 1280  # rows that are decoded at a time, at most, for a buffer with a limit
 
 
 class _Track:
@@ -59,12 +63,14 @@ class _Track:
         self.pieces = (piece for start, stop in runs for piece in chunks.span(start, stop, size))
         self.rest: Piece | None = None
 
-    def take(self, count: int) -> list[Piece]:
+    def take(self, count: int, meter: BufferMeter | None) -> list[Piece]:
         taken = []
         while count:
             source, rows = self.rest or next(self.pieces)
             wanted = rows[:count]
             rest = rows[count:]
+            if meter:
+                meter.add((source, wanted))
             taken.append((source, wanted))
             self.rest = (source, rest) if len(rest) else None
             count -= len(wanted)
@@ -119,11 +125,11 @@ def gathering_ahead(block: Block) -> Block:
     return Block([buffer], block.tagged(ROW, np.arange(block.size)).table, block.conform)
 
 
-class _Fetch(NamedTuple):
+class Fetch(NamedTuple, Generic[T]):
     "A buffer on its way."
 
     wait_for_decoding: Callable[[], object]  # after which the tracks are free for the next buffer
-    wait_for_buffer: Callable[[], Block]
+    wait_for_buffer: Callable[[], T]
 
 
 def cut_at_borders(borders: Array, count: int) -> Array:
@@ -189,34 +195,42 @@ class LaneReader:
     def _open_tracks(self, skips: Array) -> None:
         for start, skip, length in zip(self.track_starts, skips, self.track_lengths):
             runs = self._runs(int(start + skip), int(start + length))
-            self.tracks.append(_Track(self.stream.chunks, runs, length // self.buffer_count + 1))
+            size = self.stream.rows_at_a_time(length // self.buffer_count + 1)
+            self.tracks.append(_Track(self.stream.chunks, runs, size))
 
-    def fetch(self, number: int) -> _Fetch:
+    def fetch(self, number: int) -> Fetch[Block]:
         "Start on a buffer. The one before it must have been decoded."
+        return self.decode(number, partial(self._mix, number))
+
+    def decode(self, number: int, assemble: Callable[[list[Piece]], T]) -> Fetch[T]:
+        "As `fetch`, for what `assemble` makes of the tracks' pieces."
         done = self.rows_before(number)
         counts = self.rows_before(number + 1) - done
         if not self.tracks:
             self._open_tracks(done)
-        takes = [partial(track.take, n) for track, n in zip(self.tracks, counts.tolist()) if n]
-        turns = ranges(self.track_starts + done, counts)
+        meter = self.stream.meter()
+        wanted = zip(self.tracks, counts.tolist())
+        takes = [partial(track.take, count, meter) for track, count in wanted if count]
         if self.thread_count:
-            return self._fetch_in_threads(number, turns, takes)
-        block = self._mix(number, turns, [take() for take in takes])
-        return _Fetch(lambda: None, lambda: block)
+            return self._fetch_in_threads(takes, assemble)
+        buffer = assemble([piece for take in takes for piece in take()])
+        return Fetch(lambda: None, lambda: buffer)
 
-    def _fetch_in_threads(self, number: int, turns: Array, takes: Sequence[Any]) -> _Fetch:
+    def _fetch_in_threads(
+        self, takes: Sequence[Callable[[], list[Piece]]], assemble: Callable[[list[Piece]], T]
+    ) -> Fetch[T]:
         threads = self.run.context.resources.threads(self.thread_count)
         outcomes = [threads.submit(operator.call, take) for take in takes]
         decoded: queue.SimpleQueue[Failure | None] = queue.SimpleQueue()
 
-        def mix(_: None) -> Block | None:
+        def mix(_: None) -> T | None:
             taken = [threads.wait(outcome) for outcome in outcomes]
             failure = next((each for each in taken if type(each) is Failure), None)
             decoded.put(failure)
-            return None if failure else self._mix(number, turns, taken)
+            return None if failure else assemble(list(chain.from_iterable(taken)))
 
         mixed = threads.submit(mix, None)
-        return _Fetch(lambda: unwrap(threads.wait(decoded)), lambda: unwrap(threads.wait(mixed)))
+        return Fetch(lambda: unwrap(threads.wait(decoded)), lambda: unwrap(threads.wait(mixed)))
 
     def _row_numbers(self, turns: Array) -> Array:
         chunk = self.first_turns.searchsorted(turns, "right") - 1
@@ -224,25 +238,34 @@ class LaneReader:
         rows = self.stream.chunks.rows
         return places if rows is None else rows[places]
 
-    def _mix(self, number: int, turns: Array, taken: list[list[Piece]]) -> Block:
-        "A buffer, from what each track has given."
+    def table(self, turns: Array, parts: Array, rows: Array) -> Array:
+        "A block's table, for the rows of these turns."
+        table = np.zeros((len(turns), WIDTH), np.int64)
+        table[:, PART] = parts
+        table[:, ROW] = rows
+        table[:, INDEX] = self._row_numbers(turns)
+        table[:, ADDRESS] = table[:, INDEX] + self.stream.address
+        return table
+
+    def order(self, number: int, size: int) -> Lookup:
+        "Of a buffer's rows."
         run = self.run
-        stream = self.stream
-        pieces = list(chain.from_iterable(taken))
+        key = hash_key(run.seed, run.epoch, "chunk buffer", run.lane.number, number)
+        return permutation(size, key)
+
+    def _mix(self, number: int, pieces: list[Piece]) -> Block:
+        "A buffer, from what the tracks have given."
         if not pieces:
             return Block.join([])
-        table = np.zeros((len(turns), WIDTH), np.int64)
-        table[:, PART] = np.arange(len(pieces)).repeat([len(rows) for _, rows in pieces])
-        table[:, ROW] = np.concatenate([rows for _, rows in pieces])
-        table[:, INDEX] = self._row_numbers(turns)
-        table[:, ADDRESS] = table[:, INDEX] + stream.address
-        block = Block([source for source, _ in pieces], table, stream.conform).merged()
-
-        if stream.buffer:
-            key = hash_key(run.seed, run.epoch, "chunk buffer", run.lane.number, number)
-            order = permutation(block.size, key)(np.arange(block.size))
+        done = self.rows_before(number)
+        turns = ranges(self.track_starts + done, self.rows_before(number + 1) - done)
+        parts = np.arange(len(pieces)).repeat([len(rows) for _, rows in pieces])
+        table = self.table(turns, parts, np.concatenate([rows for _, rows in pieces]))
+        block = Block([source for source, _ in pieces], table, self.stream.conform).merged()
+        if self.stream.buffer:
+            order = self.order(number, block.size)(np.arange(block.size))
             block.table = block.table.take(order, 0)
-        block.table[:, POSITION] = run.positions(int(self.rows_before(number).sum()), block.size)
+        block.table[:, POSITION] = self.run.positions(int(done.sum()), block.size)
         return gathering_ahead(block)
 
 
@@ -250,8 +273,14 @@ class Chunked(Stream):
     "An indexed source in chunk order, or without a `buffer` in its own order."
 
     def __init__(
-        self, source: Source, chunks: Chunks, buffer: int | None, address: int = 0
+        self,
+        source: Source,
+        chunks: Chunks,
+        buffer: int | None,
+        address: int = 0,
+        limited: bool = False,  # The buffer is the default one, so its memory has a limit
     ) -> None:
+        self.limited = limited
         self.source = source
         self.chunks = chunks
         self.buffer = buffer
@@ -265,6 +294,13 @@ class Chunked(Stream):
     def size(self) -> int:
         return self.source.size
 
+    def meter(self) -> BufferMeter | None:
+        return BufferMeter(self.buffer) if self.buffer and self.limited else None
+
+    def rows_at_a_time(self, share: int) -> int:
+        "That a track decodes, if it gives so many to each buffer."
+        return min(share, _MEASURED) if self.buffer and self.limited else share
+
     def describe(self) -> str:
         return f"chunks {self.digest} of the files' names and sizes, shuffle_buffer={self.buffer}"
 
@@ -275,7 +311,7 @@ class Chunked(Stream):
         reader = LaneReader(self, run)
         first = reader.find(state)
 
-        def blocks(upcoming: _Fetch, skip: int) -> Blocks:
+        def blocks(upcoming: Fetch[Block], skip: int) -> Blocks:
             for following in range(first + 1, reader.buffer_count + 1):
                 current = upcoming
                 current.wait_for_decoding()

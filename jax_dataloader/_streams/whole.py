@@ -12,14 +12,17 @@ from typing import Any
 
 import numpy as np
 
+from jax_dataloader._base.checks import Array
 from jax_dataloader._base.tasks import Lane
-from jax_dataloader._sources.base import Chunks, Source
+from jax_dataloader._sources.base import Chunks, Piece, Source
 from jax_dataloader._streams.base import Blocks, Run
-from jax_dataloader._streams.block import POSITION, Block
-from jax_dataloader._streams.chunked import Chunked, LaneReader
+from jax_dataloader._streams.block import PART, POSITION, ROW, Block
+from jax_dataloader._streams.chunked import Chunked, LaneReader, gathering_ahead
+from jax_dataloader._streams.memory import WholeMeter
 
-_MOST_BYTES = 2**30
-_SAMPLE = 64  # rows from which the decoded size is judged
+_BLOCK = 2**17  # rows that are listed at a time, since a row's line can be larger than its data
+_OVERHEAD = 12  # bytes for each row: its number in its piece, while decoding and afterwards
+_PIECES = 256  # in which the data is decoded and measured
 
 
 def too_few_chunks(chunks: Chunks, buffer: int) -> bool:
@@ -28,35 +31,50 @@ def too_few_chunks(chunks: Chunks, buffer: int) -> bool:
     return rows > buffer and int(np.diff(chunks.bounds).max()) > rows / 16
 
 
-def _decoded_bytes(chunks: Chunks) -> int:
-    largest = int(np.diff(chunks.bounds).argmax())
-    source, rows = next(chunks.scan(largest, 0, _SAMPLE))
-    sample, rows = source.extract(rows)
-    return sample.held_bytes() * int(chunks.bounds[-1]) // len(rows)
+class _Decoded:
+    "All rows, by their turns."
+
+    def __init__(self, pieces: list[Piece]) -> None:
+        self.starts = np.cumsum([0, *(len(rows) for _, rows in pieces)])
+        self.rows = np.concatenate([rows for _, rows in pieces], dtype=np.int32)
+        firsts = [Block.of(source, np.zeros(1, np.int64)) for source, _ in pieces]
+        self.firsts = Block.join(firsts).merged()  # says where each piece now lies
+
+    def locate(self, turns: Array) -> tuple[Array, Array]:
+        "The parts that hold these rows, and their numbers there."
+        pieces = self.starts.searchsorted(turns, "right") - 1
+        table = self.firsts.table
+        return table[pieces, PART], table[pieces, ROW] + self.rows[turns]
 
 
 class _DecodedPass:
     "All rows in the order of one pass. Decoding starts at once."
 
     def __init__(self, stream: Chunked, run: Run) -> None:
-        self.fetch = LaneReader(stream, run._replace(lane=Lane())).fetch(0)
+        self.reader = LaneReader(stream, run._replace(lane=Lane()))
+        self.fetch = self.reader.decode(0, _Decoded)
+        self.order = self.reader.order(0, stream.size)
 
     @cached_property
-    def block(self) -> Block:
+    def decoded(self) -> _Decoded:
         self.fetch.wait_for_decoding()
         return self.fetch.wait_for_buffer()
+
+    def block(self, places: range) -> Block:
+        turns = self.order(np.arange(places.start, places.stop))
+        table = self.reader.table(turns, *self.decoded.locate(turns))
+        return Block(self.decoded.firsts.parts, table, self.reader.stream.conform)
 
 
 class ShuffledWhole(Chunked):
     def __init__(self, source: Source, chunks: Chunks, address: int) -> None:
         super().__init__(source, chunks, source.size, address)
-        if (size := _decoded_bytes(chunks)) > _MOST_BYTES:
-            raise ValueError(
-                f"The data is stored in too few chunks to be shuffled in a buffer, and at about "
-                f"{size / 1e9:,.1f} GB it is too large to be shuffled whole. Write it once with "
-                "dataset.save(folder), and read that. Or if its rows are stored in random order, "
-                "pass shuffle_buffer=10_000."
-            )
+
+    def meter(self) -> WholeMeter:
+        return WholeMeter(self.size, _OVERHEAD)
+
+    def rows_at_a_time(self, share: int) -> int:
+        return min(share, max(self.size // _PIECES, 256), _BLOCK)
 
     def describe(self) -> str:
         return f"chunks {self.digest} of the files' names and sizes, shuffled whole"
@@ -70,7 +88,9 @@ class ShuffledWhole(Chunked):
         run.context.decoded[key] = decoded
 
         def blocks() -> Blocks:
-            block = decoded.block.take(slice(places.start, places.stop))
-            yield block.tagged(POSITION, run.positions(state, len(places))), None
+            for first in range(0, len(places), _BLOCK):
+                block = decoded.block(places[first : first + _BLOCK])
+                block.table[:, POSITION] = run.positions(state + first, block.size)
+                yield gathering_ahead(block), None
 
         return blocks()

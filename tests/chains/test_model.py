@@ -226,7 +226,8 @@ def has_true_cause(error, case, options):
         "has dropped every row": repeats and case.has("filter", "flat_map"),
         "files for": repeats and case.kind.startswith("uncounted") and case.size < lanes,
         "so much of it would be padding": case.has("pack") and case.has("mix") and lanes > 1,
-        "is shuffled whole. Omit it": options.get("shuffle_buffer") and "uncounted" not in case.kind,
+        "is shuffled whole. Omit it": options.get("shuffle_buffer")
+        and "uncounted" not in case.kind,
         "would part the rows that flat_map": case.has("groups")
         and (case.has("mix") or case.sampler == "buckets" or lanes_are_given),
     }
@@ -280,7 +281,9 @@ def check(case, files, ds, data, options):
         got = [list(itertools.chain(*parts)) for parts in zip(*shards)]
         lanes = (options.get("num_lanes") or case.shards) if data.endless else 1
         in_chunks = case.kind in SUFFIXES and not data.endless
-        model.check(data, got, size and size * case.shards, *ways, case.shards if in_chunks else lanes)
+        model.check(
+            data, got, size and size * case.shards, *ways, case.shards if in_chunks else lanes
+        )
     if got:
         check_resume(case, make, data, shards[case.stop % case.shards])
     if got and case.steps and case.steps[-1][0] == "take" and "presplit" not in options:

@@ -2,9 +2,6 @@
 
 import json
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 import jax_dataloader as jdl
@@ -52,15 +49,6 @@ def test_data_that_fits_the_buffer_keeps_its_order(tmp_path):
     assert numbers(default) == numbers(
         jdl.DataLoader(dataset, "jax", 512, True, shuffle_buffer=10_000)
     )
-
-
-def test_too_much_data_in_one_chunk_is_refused(tmp_path):
-    texts = pa.DictionaryArray.from_arrays(np.zeros(20_000, np.int8), ["a" * 100_000])
-    pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet", store_schema=False)
-    dataset = jdl.FileDataset(tmp_path)
-    with pytest.raises(ValueError, match=r"2\.0 GB.*save.*shuffle_buffer=10_000"):
-        jdl.DataLoader(dataset, shuffle=True)
-    assert len(next(jdl.DataLoader(dataset, shuffle=True, shuffle_buffer=100))["text"]) == 1
 
 
 def test_a_hugging_face_stream_of_sorted_files(backend):
