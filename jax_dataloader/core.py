@@ -182,16 +182,15 @@ class DataLoader:
     get_state = state_dict
     set_state = load_state_dict
 
-    def as_keras(self) -> Any:
-        """The data for `fit`, `evaluate` and `predict` of Keras 3 on JAX. Batches must be `(x, y)`,
-        or `x` for `predict`. Each of Keras's epochs is one of the loader's."""
-        backend = import_module("keras").config.backend()
-        if backend != "jax":
-            raise RuntimeError(
-                f"as_keras needs Keras on JAX, but it runs on {backend}. Set KERAS_BACKEND=jax "
-                "before you import it."
-            )
-        return import_module("jax_dataloader._loader.keras").KerasData(self.dataloader)
+    def as_keras(
+        self,
+        x: Any = None,  # The field of the inputs, or a list or dict of fields; by default, all others
+        y: Any = None,  # Likewise, of the targets
+        sample_weight: Any = None,  # Likewise, of the rows' weights
+    ) -> Any:
+        "The data for `fit`, `evaluate` and `predict` of [Keras](keras.html) on JAX."
+        module = import_module("jax_dataloader._loader.keras")
+        return module.as_keras(self.dataloader, x, y, sample_weight)
 
     def close(self) -> None:
         "End the workers, as `with` and garbage collection do. A later epoch starts new ones."

@@ -32,7 +32,7 @@ website:
         contents:
           [chains.ipynb, subsets.ipynb, mixing.ipynb, samplers.ipynb, collate.ipynb, padding.ipynb, ragged.ipynb, random.ipynb]
       - section: Training
-        contents: [shapes.ipynb, workers.ipynb, resume.ipynb, long_runs.ipynb, privacy.ipynb, diagnose.ipynb]
+        contents: [shapes.ipynb, keras.ipynb, workers.ipynb, resume.ipynb, long_runs.ipynb, privacy.ipynb, diagnose.ipynb]
       - section: Reference
         contents:
           - api.qmd

@@ -346,8 +346,11 @@ class BaseDataLoader:
         changes = find_changes(saved, pipeline.plan, check_flag("strict", strict))
         lanes = saved["plan"].get("num_lanes")
         other_lanes = lanes and pipeline.plan.lanes not in (None, lanes)
-        if other_lanes or changes.recipes != pipeline.parts.restored.changed:
-            pipeline = self._reopened(pipeline, lanes=lanes, changed=changes.recipes)
+        sizes = pipeline.options.batch_sizes_to_keep(saved["plan"], pipeline.plan.shard.total)
+        before = pipeline.parts.restored
+        if other_lanes or changes.recipes != before.changed or sizes != before.batch_sizes:
+            asked = {"lanes": lanes, "changed": changes.recipes, "batch_sizes": sizes}
+            pipeline = self._reopened(pipeline, **asked)
         if changes.fresh:
             saved = remix(saved, pipeline.plan, changes)
         at = decode(saved, pipeline.plan, strict, remixed=bool(changes.fresh))

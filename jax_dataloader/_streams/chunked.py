@@ -162,6 +162,8 @@ class LaneReader:
         inside = (self.first_turns > span.start) & (self.first_turns < span.stop)
         borders = np.array([span.start, *self.first_turns[inside], span.stop])
         wanted = max(_FEWEST_TRACKS, _TRACKS // run.lane.total) if stream.buffer else 1
+        if stream.buffer and stream.large_rows:  # a buffer holds a row of every track
+            wanted = min(wanted, stream.buffer)
         cuts = cut_at_borders(borders, min(wanted, len(borders) - 1))
         self.track_starts = cuts[:-1]
         self.track_lengths = np.diff(cuts).tolist()
@@ -279,8 +281,10 @@ class Chunked(Stream):
         buffer: int | None,
         address: int = 0,
         limited: bool = False,  # The buffer is the default one, so its memory has a limit
+        large_rows: bool = False,  # The buffer is small because its rows are large
     ) -> None:
         self.limited = limited
+        self.large_rows = large_rows
         self.source = source
         self.chunks = chunks
         self.buffer = buffer
