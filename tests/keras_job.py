@@ -196,6 +196,9 @@ def the_order_is_the_loaders():
         assert trained_on(loader.as_keras(), steps_per_epoch=steps) == expected[6 : 6 + steps]
     endless = numbered(endless=True).as_keras()
     assert trained_on(endless, epochs=3, steps_per_epoch=4) == batches_of(numbered(True), 12)
+    loader = numbered(endless=True)
+    one, other = (trained_on(loader.as_keras(), steps_per_epoch=1) for _ in range(2))
+    assert one == batches_of(numbered(True), 1) != other
     inputs = jdl.DataLoader(jdl.as_dataset(X).repeat(), batch_size=4).as_keras()
     assert_close(new_model().predict(inputs, steps=2, verbose=0), X[:8].sum(1, keepdims=True))
 

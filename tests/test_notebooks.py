@@ -1,6 +1,7 @@
 """The examples in the notebooks are tests, and tests.ipynb is the conformance suite."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -14,7 +15,9 @@ from tests.support import ROOT
 @pytest.mark.slow
 def test_notebooks():
     command = [Path(sys.executable).with_name("nbdev-test"), ".", "--n-workers", "0", "--do-print"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    # The pages share a process, and one that imports TensorFlow fixes the backend of Keras.
+    environment = {**os.environ, "KERAS_BACKEND": "jax"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     output = done.stdout + done.stderr
     assert done.returncode == 0, output
     # nbdev-test succeeds even if it finds nothing.

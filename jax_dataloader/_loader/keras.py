@@ -21,11 +21,11 @@ import keras
 
 from jax_dataloader._columns.columns import focus
 from jax_dataloader._loader.base import BaseDataLoader
-from jax_dataloader._loader.epoch import EpochIterator
+from jax_dataloader._loader.epoch import EndlessIterator, EpochIterator
 from jax_dataloader._plans.position import Position
 from jax_dataloader.batch import Batch
 
-LOWEST = (3, 7)  # older ones don't start over after the batch from which they build a model
+LOWEST = (3, 10)  # older ones call a function that JAX has removed
 _MOST_IN_LOOK = 2  # batches that Keras reads to build a model
 
 
@@ -212,8 +212,12 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
                 "time."
             )
         left = self._steps_from(start)
-        batches = cast(EpochIterator, iter(self.loader))
-        batches.may_be_look = False
+        batches = iter(self.loader)
+        # A pass of one step was trained on, so the loader must not take it back as a look.
+        if isinstance(batches, EndlessIterator):
+            batches = batches.epoch
+        else:
+            cast(EpochIterator, batches).may_be_look = False
         return Pass(batches, left, self.loader.state_dict(), self._epochs_ended)
 
     def _next(self, current: Pass, index: int) -> Any:

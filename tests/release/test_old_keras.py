@@ -23,10 +23,10 @@ def use_keras(version, folder, monkeypatch):
 
 
 def test_the_lowest_works(tmp_path, monkeypatch):
-    use_keras("3.7.0", tmp_path, monkeypatch)
-    assert "Keras 3.7.0" in python("-m", "tests.keras_job", 5, timeout=900)
+    use_keras("3.10.0", tmp_path, monkeypatch)
+    assert "Keras 3.10.0" in python("-m", "tests.keras_job", 5, timeout=900)
 
 
 def test_an_older_one_is_refused(tmp_path, monkeypatch):
-    use_keras("3.6.0", tmp_path, monkeypatch)
-    assert "needs Keras 3.7 or newer, but this is 3.6.0" in python("-c", REFUSED)
+    use_keras("3.9.2", tmp_path, monkeypatch)
+    assert "needs Keras 3.10 or newer, but this is 3.9.2" in python("-c", REFUSED)
