@@ -87,7 +87,9 @@ def test_views_keep_the_chunks(backend, kind, view, tmp_path, recwarn):
 def test_windows_keep_the_chunks(kind, length, stride, tmp_path):
     stored = jdl.as_dataset(STORED[kind](tmp_path))
     for data in (stored, stored.map(dict)):
-        batches = list(chunked(jdl.WindowDataset(data, length, stride=stride), with_info=True))
+        batches = list(
+            chunked(jdl.WindowDataset(data, length, stride=stride, by=False), with_info=True)
+        )
         index = np.concatenate([batch.index for batch in batches])
         assert sorted(index) == list(range((3000 - length) // stride + 1))
         assert_same_tree(

@@ -30,7 +30,7 @@ def test_windows_start_afresh_in_each_episode(backend):
 
 def test_a_short_episode_and_an_id_that_comes_again():
     with pytest.warns(UserWarning, match="1 of the 3 episodes") as caught:
-        windows = jdl.WindowDataset(np.arange(5), 2, by=list("aabaa"))
+        windows = jdl.WindowDataset(np.arange(5), 2, by=list("aabaa"), gather=False)
         assert whole(windows).tolist() == [[0, 1], [3, 4]] and len(caught) == 1
 
 
@@ -70,7 +70,7 @@ def test_any_windows_are_those_of_a_plain_loop(
     ids, folder = np.arange(len(lengths)).repeat(lengths) % 2, tmp_path_factory.mktemp("episodes")
     columns, options = (
         {"x": np.arange(len(ids)), "id": ids},
-        {"stride": stride, "pad": pad, "by": "id"},
+        {"stride": stride, "pad": pad, "by": "id", "gather": False},
     )
     pq.write_table(pa.table(columns), folder / "a.parquet", 4)
     cuts = np.cumsum(lengths)[:-1]
@@ -83,7 +83,7 @@ def test_any_windows_are_those_of_a_plain_loop(
             "arrays": lambda: columns,
             "samples": lambda: Rows(len(ids), lambda i: {"x": i, "id": ids[i]}),
             "subset": lambda: jdl.Subset(
-                {k: v[::-1] for k, v in columns.items()}, range(len(ids))[::-1]
+                {k: v.repeat(2) for k, v in columns.items()}, range(0, 2 * len(ids), 2)
             ),
             "Parquet": lambda: jdl.FileDataset(folder),
             "HDF5": lambda: jdl.ConcatDataset(in_hdf5(folder, columns, cuts[::2] - 1)),

@@ -145,7 +145,7 @@ def test_what_skipping_covers(backend, tmp_path):
     assert numbers(loader) == [0, 1, 2, 3, 8, 10, 11] and loader.skipped == [4, 5, 6, 7, 9]
     shard = jdl.DataLoader(files, backend, 2, num_shards=3, shard_index=1, **skip)
     assert_same_tree(list(shard), [{"n": np.arange(0)}] * 2)
-    loader = jdl.DataLoader(jdl.WindowDataset(files, 2, stride=2), backend, 9, **skip)
+    loader = jdl.DataLoader(jdl.WindowDataset(files, 2, stride=2, by=False), backend, 9, **skip)
     assert next(loader)["n"].tolist() == [[0, 1], [2, 3], [10, 11]] and loader.skipped == [2, 3, 4]
     loader = jdl.DataLoader(jdl.as_dataset([[1, 2], [3] * 9, [4]]).pack(3, 0), backend, **skip)
     assert [b["inputs"].tolist() for b in loader] == [[[1, 2, 4]]] and loader.skipped == [1]

@@ -291,7 +291,7 @@ def test_a_corrupt_chunk_under_other_steps(folder, worker_type):
     )
     for chain, rows in (
         (dataset.map(dict).filter(len), 4700),
-        (jdl.WindowDataset(dataset, 2, stride=2), 2350),
+        (jdl.WindowDataset(dataset, 2, stride=2, by=False), 2350),
     ):
         with loader(chain, **options) as run:
             assert sum(len(batch["n"]) for batch in run) == rows

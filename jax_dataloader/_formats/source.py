@@ -133,6 +133,9 @@ class FileSource(Source):
         files = [self.listed[number] for number in numbers.tolist()]
         return np.array([file.relative if relative else file.key for file in files], object)[back]
 
+    def file_starts(self) -> Array:
+        return self.firsts[:-1]
+
     def chunks(self) -> Chunks:
         stored = sum(file.size for file in self.listed) // max(self.size, 1)
         return Chunks(self.bounds, self._scan, None, self.threads, list, self._cached, stored)

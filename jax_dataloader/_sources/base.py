@@ -115,6 +115,10 @@ class Source(Shared):
         "Each row's file, by its URL or by its path under the folder that was given."
         return None
 
+    def file_starts(self) -> Array:
+        "The first row of each file, if it reads files of rows itself."
+        return np.zeros(1, np.int64)
+
     def layouts(self) -> list[Any]:
         "Its columns with no rows, if their types are known without running the user's code."
         return [self.reader(Want("columns"))(np.arange(0), None)] if self.traits.pure else []

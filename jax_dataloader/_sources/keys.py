@@ -15,6 +15,7 @@ from jax_dataloader._columns.columns import find_field, split, stack
 from jax_dataloader._columns.joining import keep_fields
 from jax_dataloader._columns.tree import is_array_like, to_numpy
 from jax_dataloader._sources.base import Source, Want
+from jax_dataloader._sources.origins import Origins
 from jax_dataloader._sources.visits import first_visit
 
 _BLOCK = 65536
@@ -60,21 +61,34 @@ def _plain(keys: Array) -> Iterator[object]:
     return (value.item() if isinstance(value, np.generic) else value for value in keys.tolist())
 
 
+def _parts(source: Source) -> Iterator[Array]:
+    origins = Origins(source)
+    if not origins.is_joined:
+        raise ValueError("by='__part__' needs a ConcatDataset. Pass a column's name, or an array.")
+    for start in range(0, source.size, _BLOCK):
+        yield origins.parts(np.arange(start, min(start + _BLOCK, source.size)))
+
+
+def _blocks(source: Source, by: object, relative: bool) -> Iterable[Any]:
+    if isinstance(by, str) and by == "__file__":
+        return _distinct_files(source) if relative else _files(source, False)
+    if isinstance(by, str) and by == "__part__":
+        return _parts(source)
+    if isinstance(by, str | int) and not isinstance(by, bool):
+        return _column(source, str(by))
+    if not hasattr(by, "__len__"):
+        raise TypeError(
+            f"by must be a column's name, an array, '__file__' or '__part__', but got {by!r:.60}."
+        )
+    if len(by) != source.size:
+        raise ValueError(f"by has {len(by):,} values, but the dataset has {source.size:,} rows.")
+    return [by] if source.size else []
+
+
 def read_keys(source: Source, by: object, relative: bool) -> Iterator[Array]:
     "Blocks of one value for each row. With `relative`, a file's value is its path under the folder given."
-    blocks: Iterable[Any]
-    if isinstance(by, str) and by == "__file__":
-        blocks = _distinct_files(source) if relative else _files(source, False)
-    elif isinstance(by, str | int):
-        blocks = _column(source, str(by))
-    elif not hasattr(by, "__len__"):
-        raise TypeError(f"by must be a column's name, an array or '__file__', but got {by!r:.60}.")
-    elif len(by) != source.size:
-        raise ValueError(f"by has {len(by):,} values, but the dataset has {source.size:,} rows.")
-    else:
-        blocks = [by] if source.size else []
     start = 0
-    for block in blocks:
+    for block in _blocks(source, by, relative):
         keys = to_numpy(block) if is_array_like(block) else np.array(block, object)
         keys = keys[:, 0] if keys.shape[1:] == (1,) else keys
         if keys.ndim != 1 or np.ndim(keys[0]):
@@ -91,18 +105,21 @@ def read_keys(source: Source, by: object, relative: bool) -> Iterator[Array]:
         start += len(keys)
 
 
-def episode_bounds(source: Source, by: object) -> Array:
-    "The row at which each run of equal values starts, and then the end."
-    bounds = [np.zeros(1, np.int64)]
+def runs_of_keys(source: Source, by: object) -> tuple[Array, Array]:
+    "The row at which each run of equal values starts, and then the end; and each run's value."
+    bounds = []
+    values = []
     start = 0
     last = None
     for keys in read_keys(source, by, False):
-        if start and keys[0] != last:
-            bounds.append(np.array([start]))
-        bounds.append(np.flatnonzero(keys[1:] != keys[:-1]) + (start + 1))
-        start = start + len(keys)
+        is_new = np.append(not start or keys[0] != last, keys[1:] != keys[:-1])
+        firsts = np.flatnonzero(is_new)
+        bounds.append(firsts + start)
+        values.append(keys[firsts])
+        start += len(keys)
         last = keys[-1]
-    return np.concatenate([*bounds, [source.size]])
+    kind = None if len({each.dtype for each in values}) == 1 else object
+    return np.concatenate([*bounds, [source.size]]), np.concatenate(values, dtype=kind)
 
 
 def _word(value: object) -> int:

@@ -8,8 +8,9 @@ With the offsets -1, 0 and 1 for `x`, and an episode of the rows a, b and c:
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +20,8 @@ from jax_dataloader._base.draws import Visit
 from jax_dataloader._columns.columns import convert, find_field, focus, split, transpose, with_root
 from jax_dataloader._columns.tree import tree_map
 from jax_dataloader._sources.base import Chunks, Piece, Reader, Source, Want, even_chunks
+from jax_dataloader._sources.decoded import merged
+from jax_dataloader._sources.joined import Joined
 from jax_dataloader._sources.traits import Traits
 from jax_dataloader._sources.windows import SlidingRows, regroup
 
@@ -42,16 +45,13 @@ def check_offsets(offsets: object) -> Offsets:
 
 
 class Around(Source):
-    "`inner` has the data's rows from `first` on. `bounds` are where the episodes start, and the end."
+    "`bounds` are where the episodes start, and the end."
 
-    def __init__(
-        self, inner: Source, bounds: Array, offsets: Offsets, fields: list[Any], first: int = 0
-    ) -> None:
+    def __init__(self, inner: Source, bounds: Array, offsets: Offsets, fields: list[Any]) -> None:
         self.inner = inner
         self.bounds = bounds
         self.offsets = offsets
         self.fields = fields  # of a row, in their order
-        self.first = first
         self.size = inner.size
         below = inner.traits
         self.traits = Traits(pure=below.pure, files=below.files, code=below.code and "steps")
@@ -61,13 +61,14 @@ class Around(Source):
         return self.inner.row_bytes * max(map(len, self.offsets.values()))
 
     def _locate(self, rows: Array, steps: Array) -> tuple[Array, Array]:
-        episode = self.bounds.searchsorted(rows + self.first, "right")[:, None]
-        wanted = rows[:, None] + self.first + steps
+        episode = self.bounds.searchsorted(rows, "right")[:, None]
+        wanted = rows[:, None] + steps
         inside = wanted.clip(self.bounds[episode - 1], self.bounds[episode] - 1)
-        return inside - self.first, inside != wanted
+        return inside, inside != wanted
 
     def reader(self, want: Want) -> Reader:
-        fields = [name for name in self.fields if not want.only or name in want.only] or self.fields
+        wanted = want.only | {name for name in self.offsets if f"{name}_is_pad" in want.only}
+        fields = [name for name in self.fields if not wanted or name in wanted] or self.fields
         named = [name for name in self.offsets if not with_root(name).isdisjoint(fields)]
         own = [name for name in fields if name not in self.offsets]
 
@@ -128,12 +129,30 @@ class Around(Source):
                 rows = np.arange(start, min(start + size, stop))
                 reach = self._locate(rows[[0, -1]], steps)[0]
                 source = held.covering(int(reach.min()), int(reach.max()))
-                yield (
-                    Around(source, self.bounds, self.offsets, self.fields, held.start),
-                    rows - held.start,
-                )
+                yield self._of_rows(source, held.start), rows - held.start
 
         return Chunks(inner.bounds, scan, None, inner.threads)
+
+    def _of_rows(self, decoded: Joined, first: int) -> _Decoded:
+        "For the rows from `first` on. No row that is read from it reaches past their ends."
+        low, high = self.bounds.searchsorted([first + 1, first + decoded.size])
+        bounds = np.concatenate([[0], self.bounds[low:high] - first, [decoded.size]])
+        return _Decoded(decoded, bounds, self.offsets, self.fields)
+
+
+class _Decoded(Around):
+    "Some rows of a chunk. Those in a shuffle's buffer are merged, so a field of a batch is one read."
+
+    @property
+    def kind(self) -> Hashable:
+        return _Decoded, id(self.offsets)
+
+    def merge(self, alike: list[Any]) -> tuple[Source, list[int]]:
+        inners = [part for each in alike for part in getattr(each.inner, "parts", [each.inner])]
+        inner = merged([(part.inner, part.indices) for part in inners])
+        starts = [0, *accumulate(each.size for each in alike[:-1])]
+        ends = [each.bounds[1:] + start for each, start in zip(alike, starts)]
+        return _Decoded(inner, np.concatenate([[0], *ends]), self.offsets, self.fields), starts
 
 
 def with_offsets(inner: Source, bounds: Array, offsets: Offsets, first_row: object) -> Around:

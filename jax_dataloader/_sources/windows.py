@@ -42,9 +42,9 @@ class SlidingRows:
     def __init__(self, chunks: Chunks, start: int, stop: int, size: int) -> None:
         self.pieces = chunks.span(start, stop, size)
         self.start = self.end = start  # of the rows that are held
-        self.held: deque[Source] = deque()
+        self.held: deque[Selected] = deque()
 
-    def covering(self, first: int, last: int) -> Source:
+    def covering(self, first: int, last: int) -> Joined:
         "The rows from `self.start` on."
         held = self.held
         while self.end <= last or self.start + held[0].size <= first:

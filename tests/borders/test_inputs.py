@@ -20,7 +20,7 @@ from tests.test_files import add
 def test_a_window_of_a_list_column_is_an_array(tmp_path, backend, batched):
     actions = np.arange(12, dtype=np.float32).reshape(6, 2)
     pq.write_table(pa.table({"a": pa.array(list(actions))}), tmp_path / "a.parquet")
-    windows = jdl.WindowDataset(jdl.FileDataset(tmp_path), 3, stride=3)
+    windows = jdl.WindowDataset(jdl.FileDataset(tmp_path), 3, stride=3, by=False)
     doubled = windows.map(lambda row: {"a": row["a"] * 2}, batched=batched)
     assert_same_tree(whole(doubled, backend), {"a": 2 * actions.reshape(2, 3, 2)})
 
@@ -195,7 +195,7 @@ def test_shuffled_windows_share_their_images(tmp_path):
     script = f"""
 images = [np.random.bytes(8000) for _ in range(2000)]
 pq.write_table(pa.table({{"image": images}}), "{tmp_path}/a.parquet", 100)
-windows = jdl.WindowDataset(jdl.FileDataset("{tmp_path}"), 50)
+windows = jdl.WindowDataset(jdl.FileDataset("{tmp_path}"), 50, by=False)
 # measured
 assert sum(len(b["image"]) for b in jdl.DataLoader(windows, batch_size=8, shuffle=True)) == 1951
 """

@@ -1,0 +1,102 @@
+"""Where the rows of a view are stored.
+
+The tables and files under a view, laid end to end, give each stored row a *place*. With parts of 3
+and 4 rows, `Subset(ConcatDataset([a, b[2:]]), [0, 3])` has the places 0 and 5.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from jax_dataloader._base.checks import Array, is_a
+from jax_dataloader._base.runs import group_by
+from jax_dataloader._sources.base import Source
+from jax_dataloader._sources.joined import Joined
+from jax_dataloader._sources.samples import OwnMethods
+from jax_dataloader._sources.views import Selected, Wrapper
+
+
+def _ascends(indices: Array | range) -> bool:
+    if isinstance(indices, range):
+        return indices.step > 0 or len(indices) < 2
+    return bool((indices[1:] > indices[:-1]).all())
+
+
+def _torch_part_starts(source: Source) -> list[int]:
+    dataset = source.dataset if isinstance(source, OwnMethods) else None
+    if dataset is not None and is_a(dataset, "torch.utils.data", "ConcatDataset"):
+        return [0, *dataset.cumulative_sizes[:-1]]
+    return []
+
+
+class Origins:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.below: list[Origins] = []
+        if isinstance(source, Joined):
+            self.below = list(map(Origins, source.parts))
+        elif isinstance(source, Wrapper):
+            self.below = [Origins(source.inner)]
+        self.firsts = np.cumsum([0, *(each.size for each in self.below)])
+        self.size: int = int(self.firsts[-1]) if self.below else source.size  # in places
+
+    @cached_property
+    def in_order(self) -> bool:
+        "Whether the places of the rows are known to ascend."
+        if isinstance(self.source, Selected) and not _ascends(self.source.indices):
+            return False
+        return all(each.in_order for each in self.below)
+
+    @property
+    def is_joined(self) -> bool:
+        "Whether it is a `ConcatDataset`, or a view of one."
+        joined = isinstance(self.source, Joined) or _torch_part_starts(self.source)
+        return bool(joined) or any(each.is_joined for each in self.below)
+
+    def _stored(self, first: int = 0) -> Iterator[tuple[int, Source]]:
+        "Each source that has no other below it, with its first place."
+        if not self.below:
+            yield first, self.source
+        for each, start in zip(self.below, self.firsts.tolist()):
+            yield from each._stored(first + start)
+
+    @cached_property
+    def part_starts(self) -> Array:
+        "The first place of each dataset that was joined."
+        each = (np.add(first, _torch_part_starts(s) or [0]) for first, s in self._stored())
+        return np.concatenate(list(each))
+
+    @cached_property
+    def table_starts(self) -> Array:
+        "The first place of each part and of each file."
+        files = (first + source.file_starts() for first, source in self._stored())
+        return np.unique(np.concatenate([self.part_starts, *files]))
+
+    def places(self, rows: Array) -> Array:
+        source = self.source
+        if isinstance(source, Joined):
+            which, within = source.locate(rows)
+            places = self.firsts[which]
+            for part, picks in group_by(which):
+                places[picks] += self.below[part].places(within[picks])
+            return places
+        if isinstance(source, Selected):
+            rows = source.select(rows)
+        return self.below[0].places(rows) if self.below else rows
+
+    def parts(self, rows: Array) -> Array:
+        "The number of each row's part."
+        return self.part_starts.searchsorted(self.places(rows), "right") - 1
+
+    def tables(self, rows: Array) -> Array:
+        "The number of each row's file or table."
+        return self.table_starts.searchsorted(self.places(rows), "right") - 1
+
+    def spans(self, starts: Array) -> bool:
+        "Whether rows whose places ascend lie on both sides of one of these places."
+        ends = self.places(np.array([0, self.source.size - 1]))
+        first, last = starts.searchsorted(ends, "right")
+        return bool(first != last)

@@ -1,0 +1,173 @@
+"""A window holds only rows that belong together, in their order."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jax_dataloader as jdl
+from jax_dataloader._sources import decoded
+from tests.files.layouts import offered
+from tests.support import count_calls, examples, first, saved, whole
+
+BY_DATE = {"store": np.array([8, 7] * 3), "x": np.arange(6)}
+GATHERED = [[0, 2], [2, 4], [1, 3], [3, 5]]
+
+
+def in_files(folder, columns, cuts=(), suffix="parquet", group=4):
+    table = pa.table(columns)
+    for number, rows in enumerate(np.split(np.arange(len(table)), cuts)):
+        path, part = folder / f"{number:02}.{suffix}", table.take(rows)
+        if suffix == "parquet":
+            pq.write_table(part, path, group)
+        elif suffix == "csv":
+            part.to_pandas().to_csv(path, index=False)
+        else:
+            part.to_pandas().to_json(path, orient="records", lines=True)
+    return jdl.FileDataset(folder)
+
+
+def windows(data, length=2, backend="jax", **options):
+    return whole(jdl.WindowDataset(data, length, **options), backend)["x"].tolist()
+
+
+@pytest.mark.parametrize("kind", ["files", "parts", "torch's parts"])
+@pytest.mark.parametrize("view", [lambda d: d, lambda d: jdl.as_dataset(d).map(dict)[:5]])
+def test_several_files_or_parts_need_by(tmp_path, kind, view):
+    parts = [{"x": np.arange(3)}, {"x": np.arange(3, 5)}]
+    if kind == "files":
+        data = in_files(tmp_path, {"x": np.arange(5)}, [3])
+    elif kind == "parts":
+        data = jdl.ConcatDataset(parts)
+    else:
+        import torch
+
+        data = torch.utils.data.ConcatDataset(map(jdl.as_dataset, parts))
+    apart, joined = offered(lambda: jdl.WindowDataset(view(data), 2), "by")
+    assert windows(view(data), by=apart) == [[0, 1], [1, 2], [3, 4]]
+    assert windows(view(data), by=joined) == [[0, 1], [1, 2], [2, 3], [3, 4]]
+    assert windows(jdl.Subset(data, [3, 4])) == [[3, 4]]
+    with pytest.raises(ValueError, match="by=False"):
+        jdl.WindowDataset(data, offsets={"x": [0, 1]})
+
+
+def test_a_split_by_part():
+    data = jdl.ConcatDataset(np.full(2, i) for i in range(20))
+    train, test = (set(whole(part)) for part in jdl.random_split(data, [0.5, 0.5], by="__part__"))
+    assert len(train) + len(test) == 20 and min(len(train), len(test)) > 3
+
+
+@pytest.mark.parametrize("kind", ["arrays", "parquet", "csv", "jsonl"])
+def test_a_table_sorted_by_date(tmp_path, kind, backend):
+    data = BY_DATE if kind == "arrays" else in_files(tmp_path, BY_DATE, suffix=kind)
+    assert offered(lambda: jdl.WindowDataset(data, 2, by="store"), "gather") == [True, False]
+    assert windows(data, 2, backend, by="store", gather=True) == GATHERED
+    alone = windows(data, 2, backend, by="store", gather=False, pad=(0, 1))
+    assert alone == [[x, x] for x in range(6)]
+    around = windows(data, None, backend, offsets={"x": [-1, 0]}, by="store", gather=True)
+    assert around == [[0, 0], [0, 2], [2, 4], [1, 1], [1, 3], [3, 5]]
+
+
+def test_a_file_for_each_day(tmp_path):
+    data = in_files(tmp_path, {**BY_DATE, "store": list("bababa")}, [2, 4])
+    with pytest.raises(ValueError, match="value b of by comes back at row 2.*gather=True"):
+        jdl.WindowDataset(data, 2, by="store")
+    doubled = data.map(lambda x: 2 * x, field="x")
+    assert windows(doubled, by="store", gather=True) == (2 * np.array(GATHERED)).tolist()
+
+
+def test_episodes_may_be_numbered_afresh_in_each_file(tmp_path):
+    data = in_files(tmp_path, {"id": [0, 0, 1, 1] * 2, "x": np.arange(8)}, [4])
+    assert windows(data, by="id") == [[0, 1], [2, 3], [4, 5], [6, 7]]
+    assert windows(data, 4, by="id", gather=True) == [[0, 1, 4, 5], [2, 3, 6, 7]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_gathered_files_are_decoded_once_and_keep_their_order(tmp_path):
+    data = in_files(tmp_path, {"store": np.arange(400) % 4, "x": np.arange(400)})
+
+    def build(**options):
+        gathered = jdl.WindowDataset(data, 2, by="store", gather=True)
+        return jdl.DataLoader(gathered, "jax", 4, True, generator=0, **options)
+
+    (batch,) = first(batches := iter(loader := build()), 1)
+    assert batch["x"][:, 0].tolist() == [272, 341, 233, 298]
+    (again := build(num_workers=2, worker_type="thread")).load_state_dict(saved(loader))
+    assert count_calls(lambda: next(batches)) < 500
+    assert [b["x"].tolist() for b in again][1:] == [b["x"].tolist() for b in batches]
+
+
+def test_gathering_too_much_offers_a_save(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoded, "_MOST_BYTES", 10)
+    data = in_files(tmp_path, BY_DATE)
+    with pytest.raises(ValueError, match=r"dataset.save\(folder\)"):
+        windows(data, by="store", gather=True)
+    data.save(tmp_path / "save")
+    assert windows(jdl.FileDataset(tmp_path / "save"), by="store", gather=True) == GATHERED
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"by": False}, {"by": "id"}, {"by": "id", "gather": True}, {"by": "id", "gather": False}],
+)
+def test_shuffled_rows_are_refused(options):
+    data = {"id": np.arange(40) // 10, "x": np.arange(40)}
+    part, _ = jdl.random_split(data, [0.8, 0.2], 0)
+    for shuffled in (part, part.map(dict)[:30], jdl.ConcatDataset([data, part])):
+        with pytest.raises(ValueError, match="shuffled rows"):
+            jdl.WindowDataset(shuffled, 2, **options)
+
+
+def test_the_ways_round_a_shuffled_subset(tmp_path):
+    data = {"id": np.arange(40) // 2, "x": np.arange(40)}
+    assert windows(jdl.as_dataset(data)[:3]) == [[0, 1], [1, 2]]
+    part, _ = jdl.random_split(data, [0.5, 0.5], by="id")
+    assert windows(part, by="id") == part.indices.reshape(-1, 2).tolist()
+    assert windows(jdl.Subset(data, [4, 5, 0, 1]), by="id") == [[4, 5], [0, 1]]
+    jdl.Subset(data, [2, 0, 1]).save(tmp_path)
+    assert windows(jdl.FileDataset(tmp_path)) == [[2, 0], [0, 1]]
+
+
+def test_arguments_that_make_no_sense():
+    for options, error, cause in [
+        ({"gather": True}, ValueError, "gather has no effect"),
+        ({"by": "store", "gather": "yes"}, TypeError, "gather"),
+        ({"by": True}, TypeError, "by must be"),
+        ({"by": "__part__"}, ValueError, "needs a ConcatDataset"),
+    ]:
+        with pytest.raises(error, match=cause):
+            jdl.WindowDataset(BY_DATE, 2, **options)
+
+
+@pytest.mark.filterwarnings("ignore")
+@settings(max_examples=examples(30))
+@given(
+    st.lists(st.integers(0, 3), min_size=2, max_size=40), st.booleans(), st.booleans(), st.data()
+)
+def test_any_offsets_on_files_are_those_of_pandas(tmp_path_factory, ids, gather, mapped, data):
+    steps = data.draw(st.lists(st.integers(-6, 6), min_size=1, max_size=4))
+    columns = {"id": ids, "x": np.arange(len(ids)), "own": np.arange(len(ids))}
+    cut, group = data.draw(st.integers(1, len(ids) - 1)), data.draw(st.integers(1, 9))
+    files = in_files(tmp_path_factory.mktemp("offsets"), columns, [cut], group=group)
+    frame = pa.table(columns).to_pandas()
+    episodes = frame.groupby(frame.id if gather else frame.id.diff().ne(0).cumsum()).x
+    shifted = [episodes.shift(-step) for step in steps]
+    edges = [episodes.transform("last" if step > 0 else "first") for step in steps]
+    expected = np.transpose([each.fillna(edge) for each, edge in zip(shifted, edges)])
+    rows = files.map(dict) if mapped else files
+    around = jdl.WindowDataset(rows, offsets={"x": steps}, by="id", gather=gather)
+    buffer = None if gather else data.draw(st.integers(2, 50))
+    batches = list(jdl.DataLoader(around, "jax", 7, True, shuffle_buffer=buffer))
+    found = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+    assert sorted(found["own"]) == list(range(len(ids)))
+    assert (found["x"] == expected[found["own"]]).all()
+    assert (found["x_is_pad"] == np.isnan(shifted).T[found["own"]]).all()
+
+
+def test_a_shuffled_batch_of_offsets_is_one_read_of_each_field(tmp_path):
+    data = in_files(tmp_path, {"id": np.arange(6400) // 50, "x": np.arange(6400)}, group=100)
+    around = jdl.WindowDataset(data, offsets={"x": range(8)}, by="id")
+    next(batches := iter(jdl.DataLoader(around, "jax", 128, True)))
+    assert count_calls(lambda: next(batches)) < 1000
