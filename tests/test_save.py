@@ -150,7 +150,7 @@ def test_types_that_show_only_late(tmp_path, rows_per_file):
         ["a", b"b"],
         [1, "a"],
         ["\ud800"],
-        [[{"a": 1}, {"b": 2}]],
+        [[{"a": b"1"}, {"b": 2}]],
         [collections.namedtuple("Pair", "a b")(1, 2)],
         [np.zeros(2), np.zeros((2, 2))],
         [1] * 64 + ["a"],

@@ -25,6 +25,7 @@ from jax_dataloader._columns.tree import (
     to_numpy,
 )
 from jax_dataloader._formats.saves.layout import Field, Layout, stored_dtype
+from jax_dataloader._formats.saves.values import python_column
 from jax_dataloader.collate import Collate
 
 if TYPE_CHECKING:
@@ -38,16 +39,6 @@ class Encoded(NamedTuple):
     def checksum(self) -> int:
         layout = json.dumps(self.layout.to_json()).encode()
         return zlib.crc32(self.batch.serialize(), zlib.crc32(layout))
-
-
-def same_values(given: object, kept: Any) -> bool:
-    "Arrow would fill in the keys that a dict lacks, and turn text beside bytes into bytes."
-    if isinstance(given, dict):
-        alike = isinstance(kept, dict) and given.keys() == kept.keys()
-        return alike and all(same_values(value, kept[key]) for key, value in given.items())
-    if isinstance(given, list | np.ndarray):
-        return is_list(kept) and len(given) == len(kept) and all(map(same_values, given, kept))
-    return bool(given == kept) or (given != given and kept != kept)
 
 
 def _numbers(values: Array) -> pa.Array:
@@ -100,22 +91,6 @@ def _nested(ragged: Ragged, typed: bool) -> tuple[list[pa.Array], Field]:
     )
 
 
-def _python(values: list[Any]) -> tuple[list[pa.Array], Field]:
-    import pyarrow as pa
-
-    kinds = set(map(type, values))
-    if kinds == {str}:
-        kind = pa.large_string()
-    else:
-        kind = pa.large_binary() if kinds == {bytes} else None
-    array = pa.array(values, kind)
-    if kind is None and not same_values(values, array.to_pylist()):
-        raise ValueError(
-            "its values would come back changed, as they differ in their types or keys"
-        )
-    return [array], Field(python=True)
-
-
 def _leaf(leaf: object, path: Path) -> tuple[list[pa.Array], Field]:
     "A leaf's column, with that of its shapes if it has one."
     import pyarrow as pa
@@ -138,7 +113,7 @@ def _leaf(leaf: object, path: Path) -> tuple[list[pa.Array], Field]:
     if all(map(is_list, values)) and (ragged := as_ragged(Column(values), path)) is not None:
         return _nested(ragged, False)
     if not is_numeric(values):
-        return _python(values)
+        return [python_column(values)], Field(python=True)
     if all(is_number_type(type(value)) for value in values):
         arrays, field = _leaf(exact_array(values, path), path)
     else:

@@ -58,6 +58,13 @@ class Folder:
     def header(self, number: int) -> Entry:
         return Saved().explained(save_header, self.store.file(f"{self.root}/{part_name(number)}"))
 
+    def has_last_file(self) -> bool:
+        return bool(self.parts and self.header(self.parts - 1)["last"])
+
+    def rows(self) -> int:
+        "In the files that were finished before."
+        return sum(sum(self.header(number)["counts"]) for number in range(self.parts))
+
     def _retried(self, request: Callable[[], T]) -> T:
         if self.store.local:
             return request()

@@ -6,7 +6,7 @@ import dataclasses
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-SAVE_FORMAT = 1
+SAVE_FORMAT = 2
 SAVE_KEY = b"jax_dataloader"
 SAVE_SUFFIX = ".jdl.arrow"
 UNFINISHED = "UNFINISHED.save"  # the file that marks a folder while it is being written
@@ -48,32 +48,39 @@ class Field:
     nulls: bool = False
     arrays: bool = False  # beside its nulls, it was given NumPy's values and not Python's
 
+    def _check_axes(self, other: Field) -> None:
+        ranks = {field.rank for field in (self, other) if field.dtype}
+        flat = {f.flat for f in (self, other) if f.shape is not None or f.varies or f.python}
+        if len(ranks) > 1 or len(flat) > 1:
+            raise ValueError(
+                "its rows have different numbers of axes, or are arrays and lists in turn"
+            )
+
+    def _joint_dtype(self, other: Field) -> str | None:
+        dtypes = [named_dtype(field.dtype) for field in (self, other) if field.dtype]
+        viewed = any(stored_dtype(dtype) != dtype for dtype in dtypes)
+        differ = self.python or other.python or len(set(dtypes)) > 1
+        times_and_numbers = len({dtype.kind in "mM" for dtype in dtypes}) > 1
+        if (viewed and differ) or times_and_numbers:
+            raise ValueError(f"it has {dtypes[0]} values in some rows, and others in others")
+        return str(np.result_type(*dtypes)) if dtypes else None
+
     def __or__(self, other: Field) -> Field:
         "Of the values of both."
         if self == other:
             return self
-        python = self.python or other.python
-        numeric = [f for f in (self, other) if f.dtype]
-        dtypes = [named_dtype(cast(str, field.dtype)) for field in numeric]
-        viewed = any(stored_dtype(dtype) != dtype for dtype in dtypes)
-        plain = [f for f in (self, other) if f.shape is not None or f.varies or f.python]
-        if len({field.rank for field in numeric}) > 1 or len({field.flat for field in plain}) > 1:
-            raise ValueError(
-                "its rows have different numbers of axes, or are arrays and lists in turn"
-            )
-        if viewed and (python or len(set(dtypes)) > 1) or len({d.kind in "mM" for d in dtypes}) > 1:
-            raise ValueError(f"it has {dtypes[0]} values in some rows, and others in others")
+        self._check_axes(other)
         shapes = [field.shape for field in (self, other) if field.shape is not None]
         varies = self.varies or other.varies or shapes[:1] != shapes[-1:]
         return Field(
-            str(np.result_type(*dtypes)) if dtypes else None,
-            numeric[0].rank if numeric else None,
-            self.flat or other.flat,
-            shapes[0] if shapes and not varies else None,
-            varies,
-            python,
-            self.nulls or other.nulls,
-            self.arrays or other.arrays,
+            dtype=self._joint_dtype(other),
+            rank=self.rank if self.dtype else other.rank,
+            flat=self.flat or other.flat,
+            shape=shapes[0] if shapes and not varies else None,
+            varies=varies,
+            python=self.python or other.python,
+            nulls=self.nulls or other.nulls,
+            arrays=self.arrays or other.arrays,
         )
 
     def arrow_type(self) -> pa.DataType | None:

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, BinaryIO
 
 from jax_dataloader._columns.dtypes import named_dtype
-from jax_dataloader._formats.saves.encode import Encoded, same_values
-from jax_dataloader._formats.saves.layout import SAVE_FORMAT, SAVE_KEY, Layout
+from jax_dataloader._formats.saves.encode import Encoded
+from jax_dataloader._formats.saves.layout import SAVE_KEY, Layout
+from jax_dataloader._formats.saves.values import in_one_type, is_json
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -51,18 +52,6 @@ def check_widening(layout: Layout, large: Iterable[str]) -> None:
             )
 
 
-def _one_type(chunks: list[pa.Array]) -> pa.ChunkedArray:
-    "Python values, whose type was inferred for each batch."
-    import pyarrow as pa
-
-    schemas = [pa.schema({"values": chunk.type}) for chunk in chunks]
-    kind = pa.unify_schemas(schemas, promote_options="permissive")[0].type
-    same = [chunk if chunk.type == kind else pa.array(chunk.to_pylist(), kind) for chunk in chunks]
-    if not all(a is b or same_values(a.to_pylist(), b.to_pylist()) for a, b in zip(chunks, same)):
-        raise ValueError("its values differ in their types or keys")
-    return pa.chunked_array(same)
-
-
 def _table(pieces: list[Encoded], layout: Layout) -> pa.Table:
     import pyarrow as pa
 
@@ -72,7 +61,7 @@ def _table(pieces: list[Encoded], layout: Layout) -> pa.Table:
             chunks, shapes = map(
                 list, zip(*(layout.conform(piece.batch, name) for piece in pieces))
             )
-            columns[name] = _one_type(chunks)
+            columns[name] = in_one_type(chunks)
         except (ValueError, TypeError, NotImplementedError) as error:
             raise TypeError(
                 f"Cannot save field {name!r}: {error}. Give it one type in all rows."
@@ -120,7 +109,7 @@ def write_part(sink: BinaryIO, pieces: list[Encoded], facts: Mapping[str, object
         counts.append(len(batch))
         ends.append(ends[-1] + message.size)
     metadata = {
-        "format": SAVE_FORMAT,
+        "format": 2 if any(map(is_json, table.schema.types)) else 1,  # the oldest that holds it
         **layout.to_json(),
         "counts": counts,
         "ends": ends[1:],

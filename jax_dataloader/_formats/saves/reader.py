@@ -27,6 +27,7 @@ from jax_dataloader._formats.saves.layout import (
     part_name,
     part_number,
 )
+from jax_dataloader._formats.saves.values import PythonReader, is_json
 from jax_dataloader._sources.base import ColumnSource, Source, Want
 from jax_dataloader._sources.buffers import ColumnReader, Lists, build_reader
 from jax_dataloader._sources.held import Columns
@@ -98,7 +99,8 @@ class _SavedColumn:
     def __init__(self, batches: list[pa.RecordBatch], layout: Layout, name: str) -> None:
         self.field = field = layout.fields[name]
         self.chunks, shapes = map(list, zip(*(layout.conform(batch, name) for batch in batches)))
-        self.values = ColumnReader(self.chunks)
+        has_json = any(is_json(chunk.type) for chunk in self.chunks)
+        self.values = PythonReader(self.chunks) if has_json else ColumnReader(self.chunks)
         self.width = math.prod(field.shape or ())
         if field.arrow_type() is None:
             return
@@ -139,7 +141,7 @@ class _SavedColumn:
         return leaf if shape is None else cast(Array, leaf).reshape(len(chunk), *shape)
 
     def take(self, chunk: Array, position: Array) -> Any:
-        if type(self.values) is ColumnReader:
+        if type(self.values) in (ColumnReader, PythonReader):
             return self.values.take(chunk, position)
         if self.valid is None:
             return self._numbers(chunk, position)
