@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any, cast
 
 import numpy as np
@@ -23,23 +24,21 @@ from ._base.describing import describe_files
 from jax_dataloader._formats.detect import (
     choose_format,
     data_files,
-    format_of,
     named_format,
     refuse_metadata,
     without_readme,
 )
-from ._formats.format import ROW_BYTES, Custom
+from ._formats.format import ROW_BYTES, Custom, Format
 from ._formats.random import open_files
-from ._formats.records import Records
 from ._formats.source import FileSource
 from ._formats.uncounted import Uncounted, UncountedFiles
 from ._loader.opener import Opener
 from ._sources.base import Source
 from ._storage.arguments import Storage
 from ._storage.index import Index
-from ._storage.listing import list_paths
+from ._storage.listing import Listing, list_paths
 from ._storage.splits import choose_split
-from ._storage.storage import Store
+from ._storage.storage import File, Store
 from ._streams.base import Stream
 from .chains import DatasetStream, DatasetView
 
@@ -66,16 +65,40 @@ class FileStream(DatasetStream):
         return Uncounted(self._files, buffer, opener.registry.add_input(self._files))
 
 
-def _format_options(columns: Any, csv: object, max_row_bytes: int) -> dict[str, Any]:
+def _check_defaults(defaults: object, columns: Sequence[str] | None) -> dict[str, Any]:
+    if not (isinstance(defaults, Mapping) and all(isinstance(name, str) for name in defaults)):
+        raise TypeError(
+            f"defaults must be a dict such as {{'tools': None}}, but got {defaults!r:.60}."
+        )
+    if unread := [name for name in defaults if columns and name not in columns]:
+        raise ValueError(f"defaults has {unread[0]!r}, which columns lacks. Add it there too.")
+    return deepcopy(dict(defaults))
+
+
+def _format_options(
+    columns: Any, defaults: object, csv: object, max_row_bytes: int
+) -> dict[str, Any]:
     "Those that the user has given."
     options: dict[str, Any] = {}
     if columns is not None:
         options["columns"] = check_names("columns", columns)
+    if defaults is not None:
+        options["defaults"] = _check_defaults(defaults, options.get("columns"))
     if csv is not None:
         options["csv"] = csv
     if check_int("max_row_bytes", max_row_bytes) != ROW_BYTES:
         options["max_row_bytes"] = int(max_row_bytes)
     return options
+
+
+def _data_and_format(
+    listings: list[Listing], split: Any, format: str | None, read: Any, options: dict[str, Any]
+) -> tuple[list[File], Format]:
+    if read is not None:
+        files = choose_split([without_readme(each) for each in listings], split)
+        return files, Custom(check_callable("read", read))
+    files = choose_split([data_files(each, format) for each in listings], split)
+    return files, choose_format(files, named_format(format) if format else None, options)
 
 
 class RowsOfFiles(DatasetView):
@@ -105,9 +128,13 @@ class FileDataset(RowsOfFiles):
         self,
         paths: Any,  # A file, folder or glob, local or any fsspec URL, or a list of those
         *,
-        split: str | Sequence[str] | None = None,  # Such as `"train"`, where the paths name several
+        split: str
+        | Sequence[str]
+        | None = None,  # Such as `"train"` or `"all"`, if there are several
         columns: Sequence[str] | None = None,  # Read only these columns, fields or members
-        format: str | None = None,  # A format's suffix, for files that have none
+        defaults: Mapping[str, Any]
+        | None = None,  # For JSON fields or tar members that a row lacks
+        format: str | None = None,  # Such as `"csv"` or `"lines"`, where the suffixes don't say
         read: Callable[[str], Iterable[Any]] | None = None,  # Gives the rows of another format
         csv: Mapping[str, Any] | None = None,  # How CSV or TSV is written
         count: bool = True,  # With `False`, start at once, as a stream with no `len`
@@ -119,28 +146,19 @@ class FileDataset(RowsOfFiles):
         index: Any = None,  # A `.json` file to keep the row counts in; by default one in your cache
         max_row_bytes: int = 2**28,  # A longer row of JSON, tar or TFRecord is refused
     ) -> None:
-        options = _format_options(columns, csv, max_row_bytes)
+        options = _format_options(columns, defaults, csv, max_row_bytes)
         if not check_flag("count", count) and index is not None:
             raise ValueError("With count=False there are no counts to keep. Omit index.")
         given = None if format is None else named_format(format)
         if read is not None and (options or given):
             raise ValueError(
-                "format, columns, csv and max_row_bytes have no effect with read=. Omit them."
+                "format, columns, defaults, csv and max_row_bytes have no effect with read=. Omit them."
             )
         storage = Storage(storage_options, cache, cache_bytes, retry_for)
         skip = check_choice("on_error", on_error, ("raise", "skip")) == "skip"
         kept = None if index is None else Store(index, storage if "://" in str(index) else None)
         listings = list_paths(paths, storage, kept)
-        groups = [without_readme(each) if read else data_files(each, given) for each in listings]
-        for listing, group in zip(listings, groups):
-            kind = None if read else given or format_of(group[0])
-            if kind and issubclass(kind, Records):
-                kind.check_listing(listing)
-        files = choose_split(groups, split)
-        if read is None:
-            reader = choose_format(files, given, options)
-        else:
-            reader = Custom(check_callable("read", read))
+        files, reader = _data_and_format(listings, split, format, read, options)
         if not count:
             # It has other methods than a dataset with row numbers, so it is of another class.
             self.__class__ = cast(Any, FileStream)

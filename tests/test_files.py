@@ -8,6 +8,7 @@ import subprocess
 import tarfile
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -245,11 +246,7 @@ def test_parquet_files_that_differ(backend, tmp_path):
 
 def test_a_folder_that_hugging_face_has_saved(backend, tmp_path):
     datasets.Dataset.from_dict({"n": range(2500)}).save_to_disk(tmp_path, num_shards=2)
-    with pytest.raises(ValueError, match="several formats.*glob"):
-        jdl.FileDataset(tmp_path)
-    assert numbers(jdl.DataLoader(jdl.FileDataset(f"{tmp_path}/*.arrow"), backend, 99)) == list(
-        range(2500)
-    )
+    assert numbers(jdl.DataLoader(jdl.FileDataset(tmp_path), backend, 99)) == list(range(2500))
 
 
 def test_tar_files_as_people_make_them(backend, tmp_path):
@@ -307,21 +304,22 @@ for path in glob.glob("{tmp_path}/*"):
 def test_a_read_function_and_the_index(backend, tmp_path):
     (tmp_path / "a.txt").write_text("1 2 3")
     calls.clear()
+    indexed = partial(jdl.FileDataset, tmp_path, index=tmp_path / "index.json")
     for _ in range(2):
-        dataset = jdl.FileDataset(tmp_path, read=words)
+        dataset = indexed(read=words)
     assert calls == [str(tmp_path / "a.txt")] and whole(dataset, backend) == ["1", "2", "3"]
-    assert [len(jdl.FileDataset(tmp_path, read=lambda p, n=n: words(p)[:n])) for n in (1, 2)] == [
+    assert [len(indexed(read=lambda p, n=n: words(p)[:n])) for n in (1, 2)] == [
         1,
         2,
     ]
-    assert len(jdl.FileDataset(tmp_path, read=lambda path: words(path) * 2)) == 6
+    assert len(indexed(read=lambda path: words(path) * 2)) == 6
     for text, change in (("1 2  ", "fewer"), ("1 2 3", "more")):
         before = (tmp_path / "a.txt").stat()
         (tmp_path / "a.txt").write_text(text)
         os.utime(tmp_path / "a.txt", ns=(before.st_atime_ns, before.st_mtime_ns))
         with pytest.raises(ValueError, match=f"(?s){change} rows.*a.txt"):
-            whole(jdl.FileDataset(tmp_path, read=words), backend)
-        assert whole(jdl.FileDataset(tmp_path, read=words), backend) == text.split()
+            whole(indexed(read=words), backend)
+        assert whole(indexed(read=words), backend) == text.split()
     with pytest.raises(TypeError, match=r"return \[row\]"):
         jdl.FileDataset(tmp_path, read=lambda path: {"text": path})
 

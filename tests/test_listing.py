@@ -158,7 +158,7 @@ def test_metadata_is_not_taken_for_the_data(metadata, shard, indent, tmp_path):
     (tmp_path / "README.md").write_text("about")
     assert rows(tmp_path) == [7] * len(metadata)
     (tmp_path / shard).write_bytes(b"\0")
-    with pytest.raises(ValueError, match=f"describe shards such as .*{shard}"):
+    with pytest.raises(ValueError, match=f"{shard}.*known.*format="):
         jdl.FileDataset(tmp_path)
     assert rows(f"{tmp_path}/*.json") == [7] * len(metadata)
 

@@ -187,11 +187,6 @@ def test_npy_files(tmp_path, order, dtype, backend):
 
 def test_npy_files_beside_others(tmp_path):
     np.save(tmp_path / "mean.npy", np.zeros(3))
-    (tmp_path / "meta.json").write_text('{"rows": 3}')
-    assert len(jdl.FileDataset(tmp_path)) == 3
-    (tmp_path / "meta.json").write_text('[{"a": 1}, {"a": 2}]')
-    assert len(jdl.FileDataset(tmp_path)) == 2
-    (tmp_path / "meta.json").unlink()
     np.save(tmp_path / "labels.npy", np.zeros(3, int))
     with pytest.raises(ValueError, match="int64 of shape.*labels.npy.*float64"):
         jdl.FileDataset(tmp_path)

@@ -2,26 +2,43 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
+from collections import Counter
 from collections.abc import Mapping
+from functools import partial
+from itertools import chain
 from typing import Any, cast
 
 from jax_dataloader._base.checks import check_choice
+from jax_dataloader._base.naming import common_folder
+from jax_dataloader._base.threads import in_threads
 from jax_dataloader._formats.array_record import ArrayRecord
 from jax_dataloader._formats.csv.reader import Csv
+from jax_dataloader._formats.documents import Documents
 from jax_dataloader._formats.format import Format
 from jax_dataloader._formats.ipc import Ipc
 from jax_dataloader._formats.jsonl import Json
 from jax_dataloader._formats.npy import Npy
 from jax_dataloader._formats.parquet import Parquet
+from jax_dataloader._formats.records import Records
 from jax_dataloader._formats.saves.reader import Saved
 from jax_dataloader._formats.tar import Tar
 from jax_dataloader._formats.text import Lines
 from jax_dataloader._formats.tfrecord import TFRecord
 from jax_dataloader._storage.listing import DOCUMENTS, Listing
-from jax_dataloader._storage.storage import File
+from jax_dataloader._storage.storage import File, threads_for
 
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.(md|txt|rst))?", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.(md|txt|rst|html|pdf))?", re.IGNORECASE)
+_METADATA = re.compile(
+    r"(dataset_infos?|dataset_dict|dataset-metadata|datapackage|croissant)\.json|requirements\.txt"
+    r"|(CITATION|CHANGELOG|NOTICE|COPYING|(MD5|SHA1|SHA256)SUMS)(\.(md|txt|cff|bib))?"
+)
+# Hugging Face keeps the results of `map` as cache files beside a saved dataset.
+_BESIDE_DATASET_INFO = re.compile(r"(state|features)\.json|cache-[0-9a-f]{16}.*\.arrow")
+# The suffixes and values of `format=` that don't stand for the first suffix of their format.
+_KINDS = {"json": "json", "tsv": "tsv", "text": "lines"}
+_NO_SHARDS = ("json", "csv", "tsv", "npy", "lines")  # they often lie beside shards of another kind
 FORMATS: list[type[Format]] = [
     Parquet,
     Saved,
@@ -33,6 +50,7 @@ FORMATS: list[type[Format]] = [
     ArrayRecord,
     Csv,
     Lines,
+    Documents,
 ]
 
 
@@ -49,46 +67,18 @@ def named_format(name: object) -> type[Format]:
     ]
 
 
-def data_files(listing: Listing, given: type[Format] | None) -> list[File]:
-    "Those of the files that are of the `given` format; or else of a known one that doesn't yield to another."
-    found = listing.files
-    Saved.check_listing(listing)  # an unfinished save may have no files yet
-    if zarr := next((file for file in found if file.name == "zarr.json"), None):
-        raise ValueError(
-            f"{zarr.url} describes Zarr data. Open that with zarr.open, and pass the loader the "
-            "array or group."
-        )
-    if given is Lines:
-        return without_readme(listing)
-    if given:
-        named = [file for file in found if given.claims(file) or not file.suffix]
-        others = [file for file in found if file.suffix not in (*DOCUMENTS, "json")]
-        return (named or others or found) if listing.of == "folder" else found
-    known = list(filter(format_of, found))
-    others = [file for file in known if not cast("type[Format]", format_of(file)).last_resort]
-    if known and len(others) < len(known):
-        tables = [file for file in known if cast("type[Format]", format_of(file)).last_resort]
-        return tables if _only_describe(others) else data_files(Listing(others, listing.of), None)
-    if not known:
-        raise ValueError(
-            f"{found[0].url} is not of a known format: "
-            f"{', '.join(suffix for kind in FORMATS for suffix in kind.suffixes)}. Pass a glob of "
-            "such files, their format=, or a function as read=. For lines of text, pass format='lines'; "
-            "for .bin files of tokens, use jdl.TokenDataset."
-        )
-    yielding = {file: None for file in known if cast("type[Format]", format_of(file)).yields}
-    if yielding and (firm := [file for file in known if file not in yielding]):
-        small = all(file.suffix == "json" and file.size < 16 << 20 for file in firm)
-        rows = {file: sum(Json().explained(Json().count, file)["counts"]) for file in firm if small}
-        return list(yielding) if small and _described(found, rows) else firm
-    return known
+def _kind_named(name: str) -> str:
+    "The kind of files that a `format=` asks for."
+    name = name.removeprefix(".")
+    return _KINDS.get(name) or named_format(name).suffixes[0]
 
 
-def _only_describe(files: list[File]) -> bool:
-    "Whether these are no data, but single JSON objects such as a dataset's card."
-    if any(file.suffix != "json" or file.size > 16 << 20 for file in files):
-        return False
-    return all(sum(Json().explained(Json().count, file)["counts"]) <= 1 for file in files)
+def _kind_of(file: File) -> str | None:
+    "The `format=` that picks the file out of a mix, or `None` if it is of no known format."
+    if file.suffix == "txt":
+        return "lines"
+    reader = format_of(file)
+    return reader and _KINDS.get(file.suffix, reader.suffixes[0])
 
 
 def without_readme(listing: Listing) -> list[File]:
@@ -97,6 +87,141 @@ def without_readme(listing: Listing) -> list[File]:
         return listing.files
     data = [file for file in listing.files if not _ABOUT_THE_DATA.fullmatch(file.name)]
     return data or listing.files
+
+
+def _without_metadata(files: list[File]) -> list[File]:
+    "Leave out the files that we know by name."
+    described = {posixpath.dirname(f.path) for f in files if f.name == "dataset_info.json"}
+
+    def is_metadata(file: File) -> bool:
+        if _ABOUT_THE_DATA.fullmatch(file.name) or _METADATA.fullmatch(file.name):
+            return True
+        beside_info = posixpath.dirname(file.path) in described
+        return beside_info and bool(_BESIDE_DATASET_INFO.fullmatch(file.name))
+
+    return [file for file in files if not is_metadata(file)]
+
+
+def _bytes_in(files: list[File]) -> int:
+    return sum(file.size for file in files)
+
+
+def _may_pass_over(others: list[File], data: list[File]) -> bool:
+    "Whether they are smaller, and none continues the data, as `part-2.csv` does `part-1.parquet`."
+    if not others:
+        return True
+    stems = {file.name.partition(".")[0] for file in data}
+    series = {re.sub(r"\d+", "0", stem) for stem in stems}
+    new_stems = {file.name.partition(".")[0] for file in others} - stems
+    continues = any(re.sub(r"\d+", "0", stem) in series for stem in new_stems)
+    return not continues and _bytes_in(others) < _bytes_in(data)
+
+
+def _check_txt_is_the_text(named: list[File], unknown: list[File]) -> None:
+    "Text may have any suffix, so a `.txt` file among many others needn't be what is meant."
+    if not _may_pass_over(unknown, named):
+        raise ValueError(
+            f"{named[0].url} lies beside other files that may be the text, such as {unknown[0].name}. "
+            "Pass a glob of one suffix, such as '*.txt', or a list of globs."
+        )
+
+
+def _of_format(listing: Listing, name: str) -> list[File]:
+    "Where some files are named as of that format, those with other suffixes are left out."
+    wanted = _kind_named(name)
+    files = _without_metadata(listing.files) or listing.files
+    kinds = {file: _kind_of(file) for file in files}
+    named = [file for file in files if kinds[file] == wanted or not file.suffix]
+    if wanted in kinds.values():
+        if wanted == "lines":
+            _check_txt_is_the_text(named, [f for f in files if f.suffix and not kinds[f]])
+        return named
+    if listing.of != "folder" or wanted == "lines":
+        return files
+    return named or [file for file in files if file.suffix not in (*DOCUMENTS, "json")] or files
+
+
+def _main_kind(by_kind: dict[str, list[File]], unknown: list[File]) -> str | None:
+    "The kind that is the data, or `None` if the files don't say."
+    shards = [kind for kind in by_kind if kind not in _NO_SHARDS]
+    kind, *rivals = shards or by_kind
+    beside = [file for other, files in by_kind.items() if other != kind for file in files]
+    # Compressed files that are named .json, as C4's are, hold JSON Lines.
+    if rivals or any(file.suffix == "json" and file.compression for file in beside):
+        return None
+    return kind if _may_pass_over(beside + unknown, by_kind[kind]) else None
+
+
+def _mixed(by_kind: dict[str, list[File]], unknown: list[File]) -> ValueError:
+    files = [*chain.from_iterable(by_kind.values()), *unknown]
+    counts = Counter(f".{file.suffix}" if file.suffix else "with no suffix" for file in files)
+    listed = ", ".join(f"{count:,} {suffix}" for suffix, count in counts.most_common(8))
+    kinds = sorted(by_kind, key=lambda kind: -_bytes_in(by_kind[kind]))
+    if "lines" in kinds and not _may_pass_over(unknown, by_kind["lines"]):
+        kinds.remove("lines")
+    choices = [*(f"format={kind!r}" for kind in kinds), "a glob"]
+    other = " For another format, pass a glob with read=." if unknown else ""
+    return ValueError(
+        f"{common_folder([file.url for file in files])} holds files of several formats: {listed}. "
+        f"Say which are the data: pass {' or '.join(choices)}.{other}"
+    )
+
+
+def _unknown(file: File) -> ValueError:
+    known = ", ".join(suffix for kind in FORMATS for suffix in kind.suffixes)
+    return ValueError(
+        f"{file.url} is not of a known format: {known}. Pass a glob of such files, their format=, "
+        "or a function as read=. For text, pass format='lines' or format='text'; for .bin files of "
+        "tokens, use jdl.TokenDataset."
+    )
+
+
+def _kinds_of(files: list[File]) -> dict[File, str | None]:
+    "Beside JSON Lines, a `.json` file that holds lines is one more shard."
+    kinds = {file: _kind_of(file) for file in files}
+    if "jsonl" in kinds.values():
+        unsure = [file for file in files if kinds[file] == "json"]
+        holds_lines = partial(Json().explained, Json().holds_lines)
+        answers = in_threads(holds_lines, unsure, threads_for(unsure), "jdl-list")
+        kinds |= {file: "jsonl" for file, is_lines in zip(unsure, answers) if is_lines}
+    return kinds
+
+
+def _of_main_kind(listed: list[File]) -> list[File]:
+    by_kind: dict[str, list[File]] = {}
+    unknown = []
+    for file, kind in _kinds_of(_without_metadata(listed)).items():
+        if kind:
+            by_kind.setdefault(kind, []).append(file)
+        elif not file.suffix or file.suffix not in DOCUMENTS:
+            unknown.append(file)
+    if not by_kind:  # metadata is read if there is nothing else
+        if unknown or not (metadata := list(filter(format_of, listed))):
+            raise _unknown((unknown or listed)[0])
+        return metadata
+    if not (kind := _main_kind(by_kind, unknown)):
+        raise _mixed(by_kind, unknown)
+    if kind == "lines":
+        raise ValueError(
+            f"{by_kind[kind][0].url} is text, which can be read in two ways. Pass format='lines' for "
+            "a row for each line, or format='text' for a row for each file."
+        )
+    return by_kind[kind]
+
+
+def data_files(listing: Listing, format: str | None) -> list[File]:
+    "Those of the files that are the data. `format` is the user's."
+    Saved.check_listing(listing)  # an unfinished save may have no files yet
+    if zarr := next((file for file in listing.files if file.name == "zarr.json"), None):
+        raise ValueError(
+            f"{zarr.url} describes Zarr data. Open that with zarr.open, and pass the loader the "
+            "array or group."
+        )
+    files = _of_format(listing, format) if format else _of_main_kind(listing.files)
+    reader = named_format(format) if format else format_of(files[0])
+    if reader and issubclass(reader, Records):
+        reader.check_listing(listing)
+    return files
 
 
 def choose_format(files: list[File], given: type[Format] | None, options: dict[str, Any]) -> Format:
@@ -126,7 +251,8 @@ def _described(found: list[File], rows: Mapping[File, int]) -> File | None:
     shards = [
         file
         for file in found
-        if file not in rows
+        if not format_of(file)
+        and file not in rows
         and (file.suffix not in DOCUMENTS or re.search(r"\d\d$", file.name))
         and file.path.rpartition(".")[0] not in stems
     ]

@@ -79,8 +79,7 @@ class Format:
     suffixes: tuple[str, ...] = ()  # that its files have
     compressible = False  # its files may also end with the suffix of a compression
     options: tuple[str, ...] = ()  # the arguments of `FileDataset` that it takes, as keywords
-    yields = False  # its files are passed over where a folder has data of a format that doesn't
-    last_resort = False  # they are passed over even beside those that yield
+    counts_follow_file = True  # its counts depend on nothing but the file and the identity
     reads_to_count = False  # counting reads its files through
     identity: str  # entries that were made under another identity are not used
     traits = Traits(stacked=False, columnar=False, lists="values")  # of its rows
@@ -256,6 +255,7 @@ class Custom(Format):
 
     traits = Traits(stacked=False, columnar=False)
     reads_to_count = True
+    counts_follow_file = False  # the function may depend on anything
 
     def __init__(self, read: Callable[[str], Any]) -> None:
         self.read = read

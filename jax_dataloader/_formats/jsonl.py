@@ -11,6 +11,7 @@ import itertools
 import json
 import re
 from collections.abc import Hashable, Iterator
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -43,23 +44,29 @@ _Line: TypeAlias = tuple[bytes, str, int, dict[str, Any]]
 
 
 class _Lines(Items):
-    def __init__(self, items: list[_Line], fields: tuple[str, ...] | None) -> None:
+    def __init__(
+        self, items: list[_Line], fields: tuple[str, ...] | None, defaults: dict[str, Any] | None
+    ) -> None:
         super().__init__(items, lists="values")
         self.traits = replace(self.traits, rereadable=False)
         self.fields = fields
+        self.defaults = defaults
 
     @property
     def kind(self) -> Hashable:
-        return _Lines, self.fields
+        return _Lines, self.fields, id(self.defaults)
 
     def held_bytes(self) -> int:
         return sum(len(text) + _LINE_BYTES for text, *_ in self.items)
 
     def samples(self, rows: Array, want: Want) -> list[Any]:
         lines = [self.items[i] for i in rows.tolist()]
-        if self.fields is None:
-            return [_row(*line) for line in lines]
-        return [_pick(self.fields, *line) for line in lines]
+        found = [_row(*line) for line in lines]
+        if self.defaults:
+            found = [_with_defaults(self.defaults, *each) for each in zip(found, lines)]
+        if self.fields:
+            found = [_pick(self.fields, *each) for each in zip(found, lines)]
+        return found
 
 
 def _row(text: bytes, url: str, number: int, of_folders: dict[str, Any]) -> Any:
@@ -69,15 +76,24 @@ def _row(text: bytes, url: str, number: int, of_folders: dict[str, Any]) -> Any:
     return row
 
 
-def _pick(
-    fields: tuple[str, ...], text: bytes, url: str, number: int, of_folders: dict[str, Any]
-) -> dict[str, Any]:
-    row = _row(text, url, number, of_folders)
+def _with_defaults(defaults: dict[str, Any], row: object, line: _Line) -> dict[str, Any]:
+    if not isinstance(row, dict):
+        _, url, number, _ = line
+        raise ValueError(
+            f"Cannot read line {number} of {url}: it holds a {type(row).__name__}, but defaults is "
+            "for the fields of objects. Omit defaults."
+        )
+    return row | {name: deepcopy(value) for name, value in defaults.items() if name not in row}
+
+
+def _pick(fields: tuple[str, ...], row: object, line: _Line) -> dict[str, Any]:
+    _, url, number, _ = line
     known = row if isinstance(row, dict) else {}
     if missing := [name for name in fields if name not in known]:
         raise ValueError(
             f"Cannot read line {number} of {url}: it has no field {missing[0]!r}. Its fields are "
-            f"{list(known)}. Name only fields that all rows have, or pass the loader on_error='skip'."
+            f"{list(known)}. Name only fields that all rows have, pass defaults={{{missing[0]!r}: None}}, "
+            "or pass the loader on_error='skip'."
         )
     return {name: known[name] for name in fields}
 
@@ -113,9 +129,15 @@ class Json(Format):
 
     suffixes = ("jsonl", "ndjson", "json")
     compressible = reads_to_count = True
-    options = ("columns", "max_row_bytes")
+    options = ("columns", "defaults", "max_row_bytes")
 
-    def __init__(self, columns: list[str] | None = None, max_row_bytes: int = ROW_BYTES) -> None:
+    def __init__(
+        self,
+        columns: list[str] | None = None,
+        max_row_bytes: int = ROW_BYTES,
+        defaults: dict[str, Any] | None = None,
+    ) -> None:
+        self.defaults = defaults
         self.fields = columns and tuple(columns) or None
         self.limit = max_row_bytes
         self.partitions: dict[str, dict[str, Any]] = {}
@@ -141,6 +163,11 @@ class Json(Format):
                     raise ValueError(f"it has over {_BLANK_LINES:,} blank lines. Remove them.")
                 offset = offset + len(line)
                 number = number + 1
+
+    def holds_lines(self, file: File) -> bool:
+        "Whether a line that is a whole JSON value is followed by another line."
+        lines = [text for text, _, _ in islice(self._lines(file), 2)]
+        return len(lines) == 2 and _is_json(lines[0])
 
     def _count_array(self, file: File, head: bytes) -> Entry | None:
         "`None` if the file holds lines after all."
@@ -222,7 +249,7 @@ class Json(Format):
     def _sources(self, file: File, texts: Iterator[Any], size: int) -> Iterator[Source]:
         of_folders = {name: values[file.path] for name, values in self.partitions.items()}
         lines = ((*text, of_folders) for text in texts)
-        return (_Lines(some, self.fields) for some in in_lists(lines, size))
+        return (_Lines(some, self.fields, self.defaults) for some in in_lists(lines, size))
 
     def may_be_empty(self, file: File) -> bool:
         return not file.compression

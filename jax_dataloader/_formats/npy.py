@@ -38,7 +38,6 @@ def npy_header(file: File) -> Entry:
 
 class Npy(RandomFormat):
     suffixes = ("npy",)
-    yields = True
     traits = IN_COLUMNS
     identity = "npy"
 

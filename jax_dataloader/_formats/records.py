@@ -21,7 +21,6 @@ def held_records(records: list[bytes]) -> Source:
 
 
 class Records(Format):
-    yields = True
     traits = IN_COLUMNS
 
     @classmethod

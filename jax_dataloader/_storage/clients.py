@@ -67,6 +67,8 @@ class Client:
         return stamps_of(info)
 
     def has_changed(self, file: File) -> bool:
+        # Some clients, such as Azure's, answer `info` from their listing of the folder.
+        self.fs.invalidate_cache(posixpath.dirname(file.path))
         self.fs.invalidate_cache(file.path)
         now = self.info(file.path)
         return now["size"] != file.size or differ(file.stamps, self.stamps(now))

@@ -6,13 +6,14 @@ import hashlib
 import json
 import os
 import posixpath
+import threading
 import time
 import warnings
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from jax_dataloader._base.checks import require
 from jax_dataloader._base.failures import Failure, Outage, attempt, is_damage
@@ -27,7 +28,8 @@ from jax_dataloader._storage.versions import bare
 if TYPE_CHECKING:
     from jax_dataloader._formats.format import Entry, Format
 
-_SAVE_EVERY = 30  # seconds
+_LOCAL_PAUSE, _REMOTE_PAUSE = 0.2, 5.0  # the fewest seconds between two saves during a count
+_PAUSE_IN_SAVES = 20  # and at least this many times as long as a save takes
 _LONG_COUNT = 10**10  # bytes
 _MARK = "jax_dataloader index"
 
@@ -111,51 +113,101 @@ class Index:
             file.write(text)
         os.replace(unfinished, self.path)
 
+    def _keeps(self, reader: Format) -> bool:
+        return self.given or reader.counts_follow_file
+
     def drop(self, file: File, reader: Format) -> None:
-        self._save({f"{reader.identity} {file.key}": None})
+        if self._keeps(reader):
+            self._save({_key(reader, file): None})
+
+    @contextmanager
+    def _saving(self) -> Iterator[dict[str, Any]]:
+        """Records that are put into this dict are written soon, so a process that is killed keeps
+        them. A handler for SIGTERM would displace JAX's, which Python can't see or restore."""
+        changes: dict[str, Any] = {}
+        done = threading.Event()
+
+        def save_often() -> None:
+            pause = least = _LOCAL_PAUSE if self.local else _REMOTE_PAUSE
+            written = 0
+            while not done.wait(pause):
+                if len(changes) > written:
+                    start = time.monotonic()
+                    written = len(changes)
+                    attempt(self._save, changes.copy())  # the last save reports what is wrong
+                    pause = max(least, _PAUSE_IN_SAVES * (time.monotonic() - start))
+
+        saver = threading.Thread(target=save_often, name="jdl-index", daemon=True)
+        saver.start()
+        try:
+            yield changes
+        finally:  # what was counted before an error or Ctrl-C is kept
+            done.set()
+            saver.join()
+            if changes or self.holds_passwords:
+                self._save(changes.copy())
 
     def entries(self, files: list[File], reader: Format, skip: bool = False) -> list[Entry]:
         "Each file's entry, counted now if it is missing or stale. With `skip`, a bad file's is an `error`."
-        saved = self._load()
-        found = {}
-        uncounted = {}
-        for file in files:
-            key = f"{reader.identity} {file.key}"
-            record: Any = saved.get(key) if file.version and file.size else None
-            whole = isinstance(record, list) and record[3:] == [_checksum(record[:3])]
-            if whole and (record[0], bare(record[1])) == (file.size, bare(file.version)):
-                found[file] = record[2]
-            else:
-                uncounted[file] = key
-        changes = {}
-
-        def keep(file: File, entry: Entry) -> None:
-            record = [file.size, file.version, json.loads(json.dumps(entry))]
-            changes[uncounted.pop(file)] = [*record, _checksum(record)]
-            found[file] = record[2]
-
-        names = _names_under_one_folder(files) if self.given else {}
-        for file, entry in _moved(
-            saved, reader.identity, {f: names[f] for f in uncounted if names}
-        ):
-            keep(file, entry)
-        _warn_of_a_long_count(list(uncounted), reader)
-        last_save = time.monotonic()
-        try:
-            for entry, file in zip(
-                _count_all(list(uncounted), reader, skip, names), list(uncounted)
-            ):
-                if "error" in entry:  # it is not kept, so the next run tries again
-                    found[file] = entry
-                    continue
-                keep(file, entry)
-                if time.monotonic() > last_save + _SAVE_EVERY:  # the process may be killed
-                    self._save(changes)
-                    last_save = time.monotonic()
-        finally:  # what was counted before an error or Ctrl-C is kept
-            if changes or self.holds_passwords:
-                self._save(changes)
+        saved = self._load() if self._keeps(reader) else {}
+        found = {file: entry for file in files if (entry := _current(saved, reader, file))}
+        missing = [file for file in dict.fromkeys(files) if file not in found]
+        if missing or self.holds_passwords:
+            names = _names_under_one_folder(files) if self.given else {}
+            with self._saving() if self._keeps(reader) else nullcontext({}) as changes:
+                found |= _Count(reader, skip, names, changes).of(missing, saved)
         return [found[file] for file in files]
+
+
+def _key(reader: Format, file: File) -> str:
+    return f"{reader.identity} {file.key}"
+
+
+def _is_whole(record: Any) -> bool:
+    return isinstance(record, list) and record[3:] == [_checksum(record[:3])]
+
+
+def _current(saved: dict[str, Any], reader: Format, file: File) -> Entry | None:
+    "The file's entry, unless it is missing, damaged or stale."
+    record: Any = saved.get(_key(reader, file)) if file.version and file.size else None
+    if _is_whole(record) and (record[0], bare(record[1])) == (file.size, bare(file.version)):
+        return cast("Entry", record[2])
+    return None
+
+
+class _Count(NamedTuple):
+    "Counts files, and puts each one's record into `changes` as soon as it is done."
+
+    reader: Format
+    skip: bool
+    names: dict[File, str]  # relative ones, if the index may move with its data
+    changes: dict[str, Any]
+
+    def _keep(self, file: File, entry: Entry) -> Entry:
+        stored: Entry = json.loads(json.dumps(entry))
+        record = [file.size, file.version, stored]
+        self.changes[_key(self.reader, file)] = [*record, _checksum(record)]
+        return stored
+
+    def _one(self, file: File) -> Entry:
+        entry = count_one(self.reader, self.skip, file)
+        if "error" in entry:  # it is not kept, so the next run tries again
+            return entry
+        if self.names:
+            entry = {**entry, "name": self.names[file], "ends_crc": _fingerprint(file)}
+        return self._keep(file, entry)
+
+    def of(self, files: list[File], saved: dict[str, Any]) -> dict[File, Entry]:
+        names = {file: self.names[file] for file in files} if self.names else {}
+        moved = _moved(saved, self.reader.identity, names)
+        found = {file: self._keep(file, entry) for file, entry in moved}
+        if left := [file for file in files if file not in found]:
+            _warn_of_a_long_count(left, self.reader)
+            entries = in_threads(self._one, left, threads_for(left), "jdl-count")
+            progress = require("tqdm", "files").tqdm
+            counted = list(progress(entries, "Counting rows", len(left), unit="file", leave=False))
+            found.update(zip(left, counted))
+        return found
 
 
 def _names_under_one_folder(files: list[File]) -> dict[File, str]:
@@ -176,8 +228,8 @@ def _moved(
     here = {f"{identity} {file.key}" for file in names}
     earlier = {}
     for key, record in saved.items():
-        whole = isinstance(record, list) and record[3:] == [_checksum(record[:3])]
-        if whole and key.startswith(f"{identity} ") and key not in here and "name" in record[2]:
+        elsewhere = key.startswith(f"{identity} ") and key not in here
+        if elsewhere and _is_whole(record) and "name" in record[2]:
             earlier[record[2]["name"], record[0]] = record[2]
     # A file that has an entry of its own, a stale one, was changed where it lies.
     known = [
@@ -214,18 +266,3 @@ def count_one(reader: Format, skip: bool, file: File) -> Entry:
         if skip and is_damage(error):
             return {"error": repr(error)}
         raise
-
-
-def _count_all(
-    files: list[File], reader: Format, skip: bool, names: dict[File, str]
-) -> Iterator[Entry]:
-    def count(file: File) -> Entry:
-        entry = count_one(reader, skip, file)
-        if file in names and "error" not in entry:
-            return {**entry, "name": names[file], "ends_crc": _fingerprint(file)}
-        return entry
-
-    if files:
-        entries = in_threads(count, files, threads_for(files), "jdl-count")
-        progress = require("tqdm", "files").tqdm
-        yield from progress(entries, "Counting rows", len(files), unit="file", leave=False)

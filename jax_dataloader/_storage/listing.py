@@ -23,52 +23,59 @@ from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._base.threads import in_threads
 from jax_dataloader._storage.arguments import Storage
 from jax_dataloader._storage.clients import REQUESTS, Hub
+from jax_dataloader._storage.lakes import Lakes
 from jax_dataloader._storage.storage import File, Store
 
 Info: TypeAlias = Mapping[str, Any] | None  # fsspec's description of a file, if listing gave one
 
 
-def _is_hidden(name: str, is_folder: bool, hidden: tuple[str, ...]) -> bool:
-    "An underscore hides only a folder: a video's id, for one, may start with it."
-    return name.startswith(hidden) and (is_folder or not name.startswith("_"))
+class _Sieve(NamedTuple):
+    "Sees each name that a walk meets."
+
+    hidden: tuple[str, ...]
+    lakes: Lakes | None
+
+    def hides(self, folder: str, name: str, is_folder: bool) -> bool:
+        "An underscore hides only a folder: a video's id, for one, may start with it."
+        if self.lakes:
+            self.lakes.notice(folder, name)
+        return name.startswith(self.hidden) and (is_folder or not name.startswith("_"))
 
 
 def _walk_local(
-    folder: str, depth: float, hidden: tuple[str, ...], above: tuple[str, ...] = ()
+    folder: str, depth: float, sieve: _Sieve, above: tuple[str, ...] = ()
 ) -> Iterator[tuple[str, Info]]:
     real = os.path.realpath(folder)
     if real in above:  # a link that leads back up
         return
     with os.scandir(folder) as entries:
         for entry in entries:
-            if _is_hidden(entry.name, entry.is_dir(), hidden):
+            if sieve.hides(folder, entry.name, entry.is_dir()):
                 continue
             if not entry.is_dir():
                 yield entry.path, None
             elif depth > 1:
-                yield from _walk_local(entry.path, depth - 1, hidden, (*above, real))
+                yield from _walk_local(entry.path, depth - 1, sieve, (*above, real))
             else:
                 yield f"{entry.path}/", None
 
 
-def _walk_web(
-    store: Store, folder: str, depth: float, hidden: tuple[str, ...]
-) -> Iterator[tuple[str, Info]]:
+def _walk_web(store: Store, folder: str, depth: float, sieve: _Sieve) -> Iterator[tuple[str, Info]]:
     "Follows the links of a server's index pages, as far as they lead down."
     for path in store.ask(partial(store.fs.ls, f"{folder}/", detail=False), folder):
         name = path.removeprefix(f"{folder}/").removeprefix("./")
         if not re.fullmatch(r"[^/?#]+/?", name) or name.startswith(".."):
             continue
-        if _is_hidden(name, name.endswith("/"), hidden):
+        if sieve.hides(folder, name.rstrip("/"), name.endswith("/")):
             continue
         if name.endswith("/") and depth > 1:
-            yield from _walk_web(store, f"{folder}/{name[:-1]}", depth - 1, hidden)
+            yield from _walk_web(store, f"{folder}/{name[:-1]}", depth - 1, sieve)
         else:
             yield f"{folder}/{name}", None
 
 
 def _walk_by_levels(
-    store: Store, folder: str, depth: float, hidden: tuple[str, ...]
+    store: Store, folder: str, depth: float, sieve: _Sieve
 ) -> Iterator[tuple[str, Info]]:
     "Lists no deeper than is asked. With `maxdepth`, gcsfs lists it all, and others hide errors."
 
@@ -84,7 +91,7 @@ def _walk_by_levels(
         for info in found:
             path = info["name"].rstrip("/")
             is_folder = info["type"] == "directory" or info["name"].endswith("/")
-            if _is_hidden(posixpath.basename(path), is_folder, hidden):
+            if sieve.hides(*posixpath.split(path), is_folder):
                 continue
             if not is_folder:
                 yield path, info
@@ -94,15 +101,19 @@ def _walk_by_levels(
                 yield f"{path}/", None
 
 
-def _walk_at_once(store: Store, folder: str, hidden: tuple[str, ...]) -> Iterator[tuple[str, Info]]:
+def _walk_at_once(store: Store, folder: str, sieve: _Sieve) -> Iterator[tuple[str, Info]]:
     for path, info in store.ask(partial(store.fs.find, folder, detail=True), folder).items():
         *folders, name = path[len(folder) :].lstrip("/").split("/")
         if not name or info["type"] == "directory":  # an object that only marks a folder
             continue
-        if not (
-            any(each.startswith(hidden) for each in folders) or _is_hidden(name, False, hidden)
-        ):
-            yield path, info
+        parent = folder
+        for each in folders:
+            if sieve.hides(parent, each, True):
+                break
+            parent = f"{parent}/{each}"
+        else:
+            if not sieve.hides(parent, name, False):
+                yield path, info
 
 
 def walk(
@@ -110,17 +121,19 @@ def walk(
     folder: str,
     hidden: tuple[str, ...],  # Names that start with one of these are passed over
     depth: float = math.inf,  # Folders at this depth are given themselves, ending with "/"
+    lakes: Lakes | None = None,  # Is told of each name
 ) -> Iterator[tuple[str, Info]]:
     "The paths of the files under a folder, in no order."
     folder = folder.rstrip("/")
+    sieve = _Sieve(hidden, lakes)
     if store.local:
-        yield from _walk_local(folder or "/", depth, hidden)
+        yield from _walk_local(folder or "/", depth, sieve)
     elif store.web:
-        yield from _walk_web(store, folder, depth, hidden)
+        yield from _walk_web(store, folder, depth, sieve)
     elif depth == math.inf and store.client.lists_trees:
-        yield from _walk_at_once(store, folder, hidden)
+        yield from _walk_at_once(store, folder, sieve)
     else:
-        yield from _walk_by_levels(store, folder, depth, hidden)
+        yield from _walk_by_levels(store, folder, depth, sieve)
 
 
 def describe_all(store: Store, found: Iterable[tuple[str, Info]]) -> list[File]:
@@ -134,7 +147,7 @@ _HIDDEN = (".", "_")
 DOCUMENTS = ("", "md", "txt", "rst", "py", "ipynb", "log", "yaml", "yml")  # suffixes
 
 
-def _glob(store: Store, pattern: str) -> Iterator[tuple[str, Info]]:
+def _glob(store: Store, pattern: str, lakes: Lakes) -> Iterator[tuple[str, Info]]:
     "What a pattern matches, with the files of the folders among that."
     parts = pattern.rstrip("/").split("/")
     wild = re.compile(r"[*\[]" if store.web else r"[*?\[]")
@@ -152,10 +165,13 @@ def _glob(store: Store, pattern: str) -> Iterator[tuple[str, Info]]:
     # A glob that spells out a hidden name asks for it.
     hidden = () if any(part.startswith(_HIDDEN) for part in rest) else _HIDDEN
     matches = re.compile(import_module("fsspec.utils").glob_translate("/".join(rest))).match
-    for path, info in walk(store, root, hidden, math.inf if "**" in rest else len(rest)):
+    for path, info in walk(store, root, hidden, math.inf if "**" in rest else len(rest), lakes):
         names = path[len(root) :].strip("/").split("/")
         if any(matches("/".join(names[:count])) for count in range(len(names), 0, -1)):
-            yield from walk(store, path, _HIDDEN) if path.endswith("/") else [(path, info)]
+            if path.endswith("/"):
+                yield from walk(store, path, _HIDDEN, lakes=lakes)
+            else:
+                yield path, info
 
 
 def _numbered(path: str) -> Iterator[str]:
@@ -193,8 +209,10 @@ def list_files(store: Store) -> Listing:
     path = store.root
     surely_a_glob = "*" in without_secrets(path) and not store.local
     info = None if surely_a_glob else store.info(path)
+    lakes = Lakes()
     if info and info["type"] == "directory":
-        files = describe_all(store, sorted(dict(walk(store, path, _HIDDEN)).items()))
+        files = describe_all(store, sorted(dict(walk(store, path, _HIDDEN, lakes=lakes)).items()))
+        lakes.refuse(store, files)
         return Listing(_without_markers(files), "folder")
     if info:
         return Listing([store.file(path, info)], "file")
@@ -203,7 +221,8 @@ def list_files(store: Store) -> Listing:
     if not re.search(r"[*?\[]", without_secrets(path)):
         missing = without_secrets(store.address(path))
         raise FileNotFoundError(f"There is no file or folder {missing!r}.")
-    files = describe_all(store, sorted(dict(_glob(store, path)).items()))
+    files = describe_all(store, sorted(dict(_glob(store, path, lakes)).items()))
+    lakes.refuse(store, files)
     asks_for_markers = posixpath.basename(path).startswith("_")
     return Listing(files if asks_for_markers else _without_markers(files), "pattern")
 

@@ -1,58 +1,164 @@
-"""Keep the files for training apart from those for validation and testing."""
+"""Keep the files for training apart from those for validation and testing.
+
+A file's split is named by the words of its path. Of `training_data/{train,val}.jsonl` only the names
+count, as the folder is the same for both. Of `train/{0,1}.jsonl` the folder does.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import NamedTuple
 
 from jax_dataloader._base.checks import check_names
 from jax_dataloader._base.naming import common_folder
 from jax_dataloader._storage.storage import File
 
-_SPLITS = {
+SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval"), "test"),
 }
+_WORD = re.compile(f"(?<![a-z])({'|'.join(SPLITS)})(?:set|data)?(?![a-z])")
 
 
 def names_a_split(word: str) -> bool:
-    return word.lower() in _SPLITS
+    return word.lower() in SPLITS
 
 
-def _split_of(file: File) -> str | None:
-    words = re.findall("[a-z]+", file.relative.lower())
-    return next((_SPLITS[word] for word in words if word in _SPLITS), None)
+class _Named(NamedTuple):
+    file: File
+    path: str  # the part of its path that counts, in lower case
+    words: frozenset[str]  # of splits, in that part
+
+    @property
+    def splits(self) -> frozenset[str]:
+        return frozenset(SPLITS[word] for word in self.words)
 
 
-def _splits_of(files: Iterable[File]) -> list[str]:
-    return sorted({split for file in files if (split := _split_of(file))})
+def _named(files: list[File]) -> list[_Named]:
+    "A folder that all the files share counts only if nothing below it names a split."
+    paths = [file.relative.lower() for file in files]
+    shared = common_folder(paths)
+    while shared and not any(_WORD.search(path, len(shared)) for path in paths):
+        shared = shared.rpartition("/")[0]
+    below = [path[len(shared) :].lstrip("/") for path in paths]
+    return [_Named(file, path, frozenset(_WORD.findall(path))) for file, path in zip(files, below)]
 
 
-def _belongs(file: File, name: str) -> bool:
+def _words(files: Iterable[_Named]) -> list[str]:
+    return sorted({word for each in files for word in each.words})
+
+
+def _refuse_two_splits(files: list[_Named]) -> None:
+    if both := next((each for each in files if len(each.splits) > 1), None):
+        raise ValueError(
+            f"The path of {both.file.url} has words of two splits, {sorted(both.words)}. Omit split, "
+            "and pass a glob of the files that you want. For all the files, pass split='all'."
+        )
+
+
+def _refuse_a_mix(files: list[_Named]) -> None:
+    "Files go together if they all name the same, or if none is held out from training."
+    words = _words(files)
+    if {SPLITS[word] for word in words} <= {"train"}:
+        return
+    shared_words = frozenset.intersection(*(each.words for each in files))
+    if shared_words and len({each.splits for each in files}) == 1:
+        return
+    _refuse_two_splits(files)
+    folder = common_folder([each.file.url for each in files])
+    if len(words) > 1:
+        example = next((word for word in words if SPLITS[word] == "train"), words[0])
+        raise ValueError(
+            f"{folder} holds the splits {words}, which would be mixed. Pass one, such as "
+            f"split={example!r}, or a list of them. For all the files, pass split='all'."
+        )
+    held_out = next(each.file for each in files if each.words)
+    other = next(each.file for each in files if not each.words)
+    raise ValueError(
+        f"In {folder}, {held_out.relative} would be mixed with files that name no split, such as "
+        f"{other.relative}. Pass split={words[0]!r} for the first kind, a glob for the second, or "
+        "split='all' for both."
+    )
+
+
+def _no_such_split(name: str, files: list[_Named]) -> ValueError:
+    if words := _words(files):
+        advice = f"The paths name the splits {words}. Pass one of those, or split='all'."
+    else:
+        advice = "The paths under the folder name no split. Omit split."
+    return ValueError(f"No file is of split={name!r}. {advice}")
+
+
+def _of_word(word: str, files: list[_Named]) -> list[_Named]:
+    "The files that have a split's word, or if none has, its only synonym."
+    _refuse_two_splits(files)
+    if exact := [each for each in files if word in each.words]:
+        return exact
+    synonyms = [other for other in _words(files) if SPLITS[other] == SPLITS[word]]
+    if len(synonyms) > 1:
+        raise ValueError(
+            f"No path has the word {word!r}, which could mean any of {synonyms}. Pass one, such as "
+            f"split={synonyms[0]!r}, or a list of them."
+        )
+    return [each for each in files if each.words.intersection(synonyms)]
+
+
+def _of_own_name(name: str, files: list[_Named]) -> list[_Named]:
     "A name of the dataset's own, such as `test_matched`, must stand in the path as it is."
-    if name in _SPLITS:
-        return _split_of(file) == _SPLITS[name]
-    return bool(re.search(f"(?<![a-z]){re.escape(name)}(?![a-z])", file.relative.lower()))
+    pattern = re.compile(f"(?<![a-z]){re.escape(name)}(?![a-z])")
+    found = [each for each in files if pattern.search(each.path)]
+    if len({each.splits for each in found if each.words}) > 1:
+        raise ValueError(
+            f"The files of split={name!r} are of the splits {_words(found)}, which would be mixed. "
+            "Pass their folder or a glob of them, with one of those as split."
+        )
+    return found
+
+
+def _refuse_a_split_named_all(files: list[_Named]) -> None:
+    named = [each for each in files if re.search(r"(^|/)all([./]|-\d)", each.path)]
+    if 0 < len(named) < len(files):
+        raise ValueError(
+            f"split='all' could mean every file, or only those such as {named[0].file.url}. Pass a "
+            "glob or a list of the files that you want."
+        )
+
+
+def _refuse_a_lost_synonym(group: list[_Named], chosen: set[File], names: list[str]) -> None:
+    "Of two folders, one may have `val` where the other has `validation`."
+    if len(group) == 1 or any(each.file in chosen for each in group):
+        return
+    wanted = {SPLITS.get(name) for name in names}
+    if lost := [word for word in _words(group) if SPLITS[word] in wanted]:
+        folder = common_folder([each.file.url for each in group])
+        raise ValueError(
+            f"{folder} would give no rows, as its word for that split is {lost[0]!r}. Pass "
+            f"split={[*names, lost[0]]}, or leave the folder out."
+        )
 
 
 def choose_split(groups: list[list[File]], split: str | Sequence[str] | None) -> list[File]:
     "The files of `split`, from those of each path that the user gave."
-    files = [file for group in groups for file in group]
-    names = check_names("split", split)
-    if names is None:
-        for group in groups:
-            if len(found := _splits_of(group)) > 1:
-                folder = common_folder([file.url for file in group])
-                raise ValueError(
-                    f"{folder} holds the splits {found}, which would be mixed. Pass one, such as "
-                    f"split={found[-1] if 'train' not in found else 'train'!r}, or a list of them."
-                )
-        return files
+    named = list(map(_named, groups))
+    files = list(chain.from_iterable(named))
+    names = [name.lower() for name in check_names("split", split) or ()]
+    if not names:
+        for group in named:
+            _refuse_a_mix(group)
+        return [each.file for each in files]
+    if "all" in names:
+        for group in named:
+            _refuse_a_split_named_all(group)
+        return [each.file for each in files]
+    chosen = set[File]()
     for name in names:
-        if not any(_belongs(file, name.lower()) for file in files):
-            raise ValueError(
-                f"No file is of split={name!r}. The paths under the folder name the splits "
-                f"{_splits_of(files)}. Pass one of those, or omit split."
-            )
-    return [file for file in files if any(_belongs(file, name.lower()) for name in names)]
+        found = _of_word(name, files) if name in SPLITS else _of_own_name(name, files)
+        if not found:
+            raise _no_such_split(name, files)
+        chosen.update(each.file for each in found)
+    for group in named:
+        _refuse_a_lost_synonym(group, chosen, names)
+    return [each.file for each in files if each.file in chosen]

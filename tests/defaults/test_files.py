@@ -38,7 +38,7 @@ def test_the_splits_of_a_hub_folder(tmp_path):
     test, train, dev = (f"data/{n}-00000-of-00001.parquet" for n in ("test", "Train", "val"))
     root = write(tmp_path / "my-eval-run", test, train, dev)
     for paths in (root, f"{root}/data/*.parquet", [root]):
-        with pytest.raises(ValueError, match=r"\['test', 'train', 'validation'\].*split='train'"):
+        with pytest.raises(ValueError, match=r"\['test', 'train', 'val'\].*split='train'"):
             jdl.FileDataset(paths)
         assert names(paths, split="train") == [train]
     assert names(root, split=["dev", "TESTING"]) == [test, dev]
@@ -48,8 +48,8 @@ def test_the_splits_of_a_hub_folder(tmp_path):
         jdl.FileDataset(root, split="tarin")
 
 
-def test_the_first_word_decides_and_only_a_whole_word(tmp_path):
-    files = ["contest.jsonl", "pretrained.jsonl", "train/test_scores.jsonl"]
+def test_only_a_whole_word_names_a_split(tmp_path):
+    files = ["contest.jsonl", "pretrained.jsonl", "train/scores.jsonl"]
     assert names(write(tmp_path, *files)) == files
     write(tmp_path, "test_matched.jsonl", "test_mismatched.jsonl")
     assert names(tmp_path, split="test_matched") == ["test_matched.jsonl"]
