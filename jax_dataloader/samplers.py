@@ -155,9 +155,20 @@ def _boundaries(values: Any, fractions: bool) -> list[Any]:
     return list(check_widths("boundaries", values))
 
 
-def _best_boundaries(lengths: Array, count: int) -> tuple[int, ...]:
+def _lengths(values: Any) -> Array:
+    "Whole numbers, or floats such as seconds."
+    array = np.asarray(values if hasattr(values, "__array__") else list(values))
+    are_floats = array.ndim == 1 and array.size and array.dtype.kind == "f"
+    lengths = array.astype(np.float64) if are_floats else check_ints("lengths", array)
+    if len(bad := lengths[(lengths < 0) | ~np.isfinite(lengths)]):
+        raise ValueError(f"lengths must not be negative, NaN or infinite, but one is {bad[0]}.")
+    return lengths
+
+
+def _best_boundaries(lengths: Array, count: int) -> tuple[float, ...]:
     "At most `count` widths that leave the least padding, by dynamic programming."
-    widths, rows = np.unique(np.maximum(lengths, 1), return_counts=True)
+    least = lengths[lengths > 0].min(initial=1)
+    widths, rows = np.unique(np.maximum(lengths, least), return_counts=True)
     if len(widths) <= count:
         return tuple(widths.tolist()) or (1,)
     kept = np.linspace(0, len(widths) - 1, min(len(widths), 2048)).round().astype(int)
@@ -186,7 +197,7 @@ class BucketBatchSampler(BatchSampler):
 
     def __init__(
         self,
-        lengths: Any,  # The length of each row; or a field's name or a function of the row, with `boundaries`
+        lengths: Any,  # Each row's length, or its seconds as a float; or a field's name or a function of the row, with `boundaries`
         batch_size: int | None = None,  # The most rows in a batch
         *,
         max_tokens: int | None = None,  # The most rows times width in a batch
@@ -201,16 +212,14 @@ class BucketBatchSampler(BatchSampler):
                 "With a field or a function for lengths, no row is measured ahead. Pass boundaries=, "
                 "such as [64, 128, 256, 512]."
             )
-        lengths = check_ints("lengths", lengths if self.by is None else [])
-        if (lengths < 0).any():
-            raise ValueError(f"lengths must not be negative, but one is {lengths.min()}.")
+        lengths = _lengths(lengths if self.by is None else [])
         if batch_size is None and max_tokens is None:
             raise ValueError("BucketBatchSampler needs batch_size, max_tokens or both.")
         if boundaries is None:
             boundaries = _best_boundaries(lengths, check_int("num_buckets", num_buckets))
         elif num_buckets != 8:
             raise ValueError("Pass num_buckets or boundaries, not both.")
-        self.boundaries = _boundaries(boundaries, fractions=self.by is not None)
+        self.boundaries = _boundaries(boundaries, self.by is not None or lengths.dtype.kind == "f")
         widest = self.boundaries[-1]
         if lengths.max(initial=0) > widest:
             raise ValueError(

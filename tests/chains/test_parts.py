@@ -1,0 +1,181 @@
+"""`take` and `skip` of streams, and `flat_map`'s groups and buffer."""
+
+import itertools
+import json
+import weakref
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import jax_dataloader as jdl
+from tests.chains.changed_orders import CHANGED, NEW, REFUSED, batches, groups, numbers, stream
+from tests.support import ROOT, Items, first, peak_memory, reset_peak_memory, rows_of, saved
+
+FIXTURES = ROOT / "tests/fixtures"
+
+
+def flat(loader):
+    return list(itertools.chain(*rows_of(loader)))
+
+
+def ids(loader):
+    return [number for batch in loader for number in batch["id"].tolist()]
+
+
+def hosts(dataset, count, backend="jax", **options):
+    options = {"shuffle": True, "generator": 0, "num_shards": count, **options}
+    return [jdl.DataLoader(dataset, backend, shard_index=i, **options) for i in range(count)]
+
+
+def global_rows(loaders, steps):
+    return [row for _ in range(steps) for loader in loaders for row in next(loader).tolist()]
+
+
+@pytest.mark.parametrize("name", CHANGED | REFUSED)
+def test_a_state_of_format_4_goes_on_as_it_did(name):
+    then = json.loads((FIXTURES / "chain_states_4.json").read_text())[name]
+    loader, later = (CHANGED | REFUSED)[name](), (CHANGED | REFUSED)[name]()
+    loader.load_state_dict(then["state"])
+    assert batches(loader, 2) == then["next"][:2]
+    later.load_state_dict(saved(loader))
+    assert batches(later, 2) == then["next"][2:]
+
+
+@pytest.mark.parametrize("name", CHANGED | NEW)
+def test_a_seed_keeps_its_order(name):
+    expected = json.loads((FIXTURES / "chain_orders_5.json").read_text())[name]
+    assert batches((CHANGED | NEW)[name]()) == expected
+
+
+def test_take_and_skip_of_endless_data_count_the_loaders_order(backend):
+    endless = jdl.as_dataset(np.arange(1000)).repeat()
+    options = {"batch_size": 10, "shuffle": True, "generator": 5}
+    expected = flat(first(jdl.DataLoader(endless, **options), 6))
+    taken = jdl.DataLoader(endless.take(30), backend, **options)
+    assert flat(taken) == expected[:30] and max(expected[:30]) > 500
+    assert set(flat(taken)) != set(expected[:30])
+    assert flat(first(jdl.DataLoader(endless.skip(30), backend, **options), 3)) == expected[30:]
+    both = global_rows(hosts(endless, 2, batch_size=5), 5)
+    assert global_rows(hosts(endless.skip(20), 2, batch_size=5), 3) == both[20:]
+
+
+def test_take_and_skip_of_a_presplit_stream_count_the_hosts_own_rows():
+    own = jdl.as_dataset(Items(20))
+    for dataset, expected in (own.take(1000), range(20)), (own.skip(5), range(5, 20)):
+        for loader in hosts(dataset, 2, batch_size=5, shuffle=False, presplit="hosts"):
+            assert flat(loader) == list(expected)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_uncounted_files_are_cut_in_two_and_keep_their_shuffle(tmp_path, suffix):
+    for i in range(2):
+        part = range(3000 * i, 3000 * i + 3000)
+        if suffix == "parquet":
+            pq.write_table(pa.table({"id": part}), tmp_path / f"{i}.parquet", row_group_size=500)
+        else:
+            (tmp_path / f"{i}.jsonl").write_text("".join(f'{{"id": {n}}}\n' for n in part))
+    files = jdl.FileDataset(tmp_path, count=False).map(dict)
+    assert ids(jdl.DataLoader(files.take(1700), batch_size=500)) == list(range(1700))
+    rest = files.skip(1000).skip(700)
+    assert ids(jdl.DataLoader(rest, batch_size=500)) == list(range(1700, 6000))
+    mixed = ids(jdl.DataLoader(rest, batch_size=500, shuffle=True, shuffle_buffer=100))
+    assert sorted(mixed) == list(range(1700, 6000)) and np.ptp(mixed[:100]) > 1000
+    on_lanes = first(jdl.DataLoader(rest.repeat(), batch_size=700, num_lanes=7, shuffle=True), 20)
+    assert set(ids(on_lanes)) == set(range(1700, 6000))
+    assert list(files.skip(6000)) == []
+
+
+def test_a_skip_that_would_spoil_the_shuffle_is_refused():
+    data = jdl.as_dataset(np.arange(30_000))
+
+    def odd(dataset):
+        return dataset.filter(lambda batch: batch % 2 == 1, batched=True)
+
+    options = {"batch_size": 5000, "shuffle": True}
+    with pytest.raises(ValueError, match="skip on the data itself.*shuffle_buffer=10_000"):
+        next(jdl.DataLoader(odd(data).skip(5), **options))
+    for loader in (
+        jdl.DataLoader(odd(data.skip(10)), **options),
+        jdl.DataLoader(odd(data).skip(5), shuffle_buffer=10_000, **options),
+    ):
+        assert sorted(flat(loader)) == list(range(11, 30_000, 2))
+
+
+def assert_whole_groups(rows, size=3):
+    firsts = rows[::size]
+    assert rows == [start + i for start in firsts for i in range(size)]
+    assert firsts != sorted(firsts) and all(start % size == 0 for start in firsts)
+
+
+def test_groups_of_8_are_whole_on_8_hosts_with_4_rows_each(backend):
+    prompts = numbers().flat_map(lambda n: range(8 * n, 8 * n + 8), together=True).repeat()
+    eight = hosts(prompts, 8, backend, batch_size=4)
+    assert_whole_groups(global_rows(eight, 3), 8)
+    (one,) = hosts(prompts, 1, batch_size=32)
+    one.load_state_dict(saved(eight[0]))
+    assert global_rows([one], 2) == global_rows(eight, 2)
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [groups(stream()), groups(numbers()).take(60), groups(stream()).skip(30)],
+    ids=["stream", "take", "skip"],
+)
+def test_groups_are_whole_across_buffers(dataset):
+    assert_whole_groups(
+        flat(jdl.DataLoader(dataset, batch_size=7, shuffle=True, shuffle_buffer=20))
+    )
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_would_part_the_groups_is_refused(name):
+    with pytest.raises(ValueError, match="would part the rows that flat_map keeps together"):
+        next(REFUSED[name]())
+
+
+def test_the_advice_for_groups_works():
+    assert_whole_groups(
+        global_rows(hosts(groups(numbers()).repeat(), 2, batch_size=6, num_lanes=4), 9)
+    )
+    mixed = groups(jdl.MixedDataset([numbers(), np.arange(50, 60)], [1, 1]))
+    assert_whole_groups(global_rows(hosts(mixed, 2, batch_size=4), 9))
+
+
+def test_shuffle_buffer_counts_the_rows_of_flat_map_and_few_inputs_are_held():
+    class Episode:
+        def __init__(self, number):
+            self.number = number
+            alive.add(self)
+
+        def __deepcopy__(self, memo):
+            return self
+
+    def steps(episode):
+        counts.append(len(alive))
+        return [episode.number] * 10
+
+    alive = weakref.WeakSet()
+    counts = []
+    dataset = jdl.as_dataset(Items(400, Episode)).flat_map(steps)
+    rows = flat(jdl.DataLoader(dataset, batch_size=500, shuffle=True, shuffle_buffer=1000))
+    assert sorted(rows) == sorted(list(range(400)) * 10)
+    assert len(set(rows[:500])) > 90 and max(counts) < 60
+
+
+@pytest.mark.parametrize("count", [True, False])
+def test_files_of_2_gb_of_episodes_are_shuffled_with_a_few_held(tmp_path, count):
+    frames = np.zeros((5, 2_000_000), np.uint8)
+    # Links to one file of 10 MB stand for 200 of them.
+    table = pa.table({"frames": [frames.tobytes()]})
+    pq.write_table(table, tmp_path / "episode", compression="none", write_statistics=False)
+    (tmp_path / "all").mkdir()
+    for i in range(200):
+        (tmp_path / f"all/{i}.parquet").hardlink_to(tmp_path / "episode")
+    episodes = jdl.FileDataset(tmp_path / "all", count=count)
+    steps = episodes.flat_map(lambda row: [len(row["frames"])] * 10)
+    before = reset_peak_memory()
+    batch = next(jdl.DataLoader(steps, batch_size=10, shuffle=True, shuffle_buffer=300))
+    assert batch.tolist() == [10_000_000] * 10
+    assert peak_memory() - before < 900e6
