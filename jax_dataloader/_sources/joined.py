@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.runs import group_by
-from jax_dataloader._columns.columns import Column, convert
+from jax_dataloader._columns.columns import Column, convert, focus
 from jax_dataloader._columns.gather import Scattered
 from jax_dataloader._columns.joining import distinct_layouts, join_columns, keep_fields, take_rows
 from jax_dataloader._columns.tree import leaves, tree_map
@@ -29,6 +30,17 @@ from jax_dataloader._sources.traits import joint_traits
 from jax_dataloader._sources.views import join_reads
 
 
+def without_types(layouts: list[Any], fields: Iterable[str]) -> list[Any]:
+    "The layouts that still differ if these fields may be of any type."
+    untyped = []
+    for layout in layouts:
+        with suppress(ValueError):  # reading a row tells of a missing field
+            for field in fields:
+                layout = focus(layout, field)[1](Column([]))
+            untyped.append(layout)
+    return distinct_layouts(untyped)
+
+
 class PartsReader:
     "Reads rows that lie in several sources, and puts them back in the order asked for."
 
@@ -37,8 +49,9 @@ class PartsReader:
         self.want = want
         self.each = want.unstacked()
         self.readers: dict[int, Reader] = {}
-        conform = len(layouts) > 1 and want.form != "samples" and not want.exact
-        self.layouts = layouts if conform else []
+        if len(layouts) > 1 and want.exact:
+            layouts = without_types(layouts, want.exact)
+        self.layouts = layouts if len(layouts) > 1 and want.form != "samples" else []
 
     def __call__(self, which: Array, rows: Array, visit: Visit | None) -> Any:
         pieces = []

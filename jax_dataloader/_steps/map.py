@@ -8,7 +8,6 @@ gets, if not the whole row, and `calls.py` has the three ways in which it is cal
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,10 +19,11 @@ from jax_dataloader._base.naming import FileRows, Rows, name_keys
 from jax_dataloader._base.tasks import Shared
 from jax_dataloader._base.transform import Transform
 from jax_dataloader._columns.columns import Column, convert, focus, unstack, with_root
-from jax_dataloader._columns.joining import distinct_layouts, take_rows
+from jax_dataloader._columns.joining import take_rows
 from jax_dataloader._columns.tree import is_array, is_list
 from jax_dataloader._sources.base import Chunks, Piece, Reader, Source, Want
 from jax_dataloader._sources.held import Columns
+from jax_dataloader._sources.joined import without_types
 from jax_dataloader._sources.samples import BatchReader, from_samples
 from jax_dataloader._sources.traits import Code, Traits
 from jax_dataloader._sources.views import Wrapper
@@ -65,17 +65,7 @@ class Step(Shared):
 
     def layouts(self, before: list[Any]) -> list[Any]:
         "From the layouts that a mixture's batches conform to, those of the fields that it passes on."
-        if self.replaces_rows:
-            return []
-        after = []
-        for layout in before:
-            with suppress(ValueError):  # reading a row tells of a missing field
-                after.append(self._layout(layout))
-        distinct = distinct_layouts(after)
-        return distinct if len(distinct) > 1 else []
-
-    def _layout(self, before: Any) -> Any:
-        return focus(before, self.field)[1](Column([]))
+        return [] if self.field is None else without_types(before, [self.field])
 
     def traits(self, before: Traits) -> Traits:
         after = replace(before, pure=False, rereadable=False, stacked=self.stacked(before.stacked))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._columns.columns import Column, convert, find_field, split, unstack, with_root
+from jax_dataloader._columns.joining import distinct_layouts
 from jax_dataloader._columns.tree import Path, dotted, leaves, snapshot, tree_map
 from jax_dataloader._sources.arrays import ArraySource
 from jax_dataloader._sources.arrow import Table
@@ -64,8 +66,12 @@ class Selection(Step):
     def traits(self, before: Traits) -> Traits:
         return before
 
-    def _layout(self, before: Any) -> Any:
-        return self.of_columns(before)
+    def layouts(self, before: list[Any]) -> list[Any]:
+        after = []
+        for layout in before:
+            with suppress(ValueError):  # reading a row tells of a missing field
+                after.append(self.of_columns(layout))
+        return distinct_layouts(after)
 
     def of_row(self, row: object) -> dict[str, Any]:
         "Also of columns, if each field has one path."

@@ -224,7 +224,8 @@ class MappedStream(StreamStep):
     def _applied(self, block: Block) -> Block:
         applied = block.apply(self.step)
         if block.conform:
-            applied.conform = self.step.layouts(block.conform)
+            layouts = self.step.layouts(block.conform)
+            applied.conform = layouts if len(layouts) > 1 else []
         return applied
 
     def after(self, count: int) -> Stream | None:

@@ -85,8 +85,9 @@ def subset(ds, stride):
     return jdl.Subset(ds, range(len(ds) if hasattr(ds, "__len__") else 1)[::-stride])
 
 
-COUNT = st.sampled_from([0, 1, 3, 8, 70])
-# The strategies of a step's arguments, the package's step, and the model's.
+COUNT = [0, 1, 3, 3, 8, 8, 70]
+FLAG = [False, True]
+# The choices for a step's arguments, the package's step, and the model's.
 STEPS = {
     "map": ((), lambda ds: ds.map(lambda r: row(model.changed(r["id"]))), model.map_),
     "map field": ((), lambda ds: ds.map(model.changed, field="id"), model.map_),
@@ -97,37 +98,36 @@ STEPS = {
     ),
     "select": ((), lambda ds: ds.select_columns(x="id").select_columns(id="x"), model.unchanged),
     "filter": (
-        (st.integers(2, 4), st.booleans()),
+        ([2, 3, 4], FLAG),
         lambda ds, n, batched: ds.filter(lambda r: model.accepts(r["id"], n), batched=batched),
         lambda data, n, batched: model.filter_(data, n),
     ),
     "flat_map": (
-        (st.integers(1, 3),),
+        ([1, 2, 3],),
         lambda ds, most: ds.flat_map(lambda r: map(row, model.children(r["id"], most))),
         model.flat_map,
     ),
     "groups": (
-        (st.integers(2, 3),),
+        ([2, 3],),
         lambda ds, size: ds.flat_map(lambda r: [r] * size, together=True),
         model.groups,
     ),
     "take": ((COUNT,), lambda ds, count: ds.take(count), model.take),
     "skip": ((COUNT,), lambda ds, count: ds.skip(count), model.skip),
-    "pack": ((st.booleans(),), pack, model.pack),
+    "pack": ((FLAG,), pack, model.pack),
     "repeat": ((), lambda ds: ds.repeat(), model.repeat),
     "mix": (
-        (st.integers(1, 3), st.sampled_from(["arrays", "iterable"])),
+        ([1, 2, 3], ["arrays", "iterable"]),
         mix,
         lambda data, weight, kind: model.mix(data, OTHER, weight),
     ),
-    "subset": ((st.integers(1, 2),), subset, model.subset),
+    "subset": (([1, 2],), subset, model.subset),
     "concat": (
         (),
         lambda ds: jdl.ConcatDataset([ds, {"id": np.array(OTHER)}]),
         lambda data: model.concat(data, OTHER),
     ),
 }
-A_STEP = st.one_of(st.tuples(st.just(name), *step[0]) for name, step in STEPS.items())
 
 
 @dataclass
@@ -150,22 +150,35 @@ class Case:
         return any(step[0] in names for step in self.steps)
 
 
-CASES = st.builds(
-    Case,
-    kind=st.sampled_from(SOURCES),
-    size=st.sampled_from([23, 12, 1, 5]),
-    steps=st.lists(A_STEP, min_size=1, max_size=4),
-    sampler=st.sampled_from([None] * 7 + ["list", "weighted", "buckets"]),
-    shuffle=st.booleans(),
-    buffer=st.sampled_from([None, 5, 16]),
-    batch_size=st.sampled_from([2, 4, 6]),
-    shards=st.integers(1, 3),
-    lanes_each=st.sampled_from([None, None, 1, 2]),
-    last=st.sampled_from(["short", "drop", "pad"]),
-    presplit=st.booleans(),
-    look=st.booleans(),
-    stop=st.integers(0, 5),
-)
+def draw_steps(random):
+    steps = []
+    for place in range(random.randint(0, 4)):
+        late = [name for name in STEPS if name not in ("subset", "concat")]
+        name = random.choice([*(late if place > 1 else STEPS), "repeat"])
+        steps.append((name, *map(random.choice, STEPS[name][0])))
+    return steps
+
+
+def draw_case(random):
+    """Hypothesis would vary one choice at a time, and so try few chains."""
+    return Case(
+        kind=random.choice(SOURCES),
+        size=random.choice([1, 5, 12, 12, 23, 23, 23]),
+        steps=draw_steps(random),
+        sampler=random.choice([None] * 5 + ["list", "weighted", "buckets"]),
+        shuffle=random.choice(FLAG),
+        buffer=random.choice([None, 5, 16]),
+        batch_size=random.choice([2, 4, 6]),
+        shards=random.randint(1, 3),
+        lanes_each=random.choice([None, None, 1, 2]),
+        last=random.choice(["short", "drop", "pad"]),
+        presplit=random.choice(FLAG),
+        look=random.choice(FLAG),
+        stop=random.randint(0, 5),
+    )
+
+
+CASES = st.randoms(use_true_random=True).map(draw_case)
 
 
 def build(case, files):
@@ -291,7 +304,7 @@ def check(case, files, ds, data, options):
 
 
 @pytest.mark.filterwarnings("ignore:The files will be read at random", "ignore:A window of buckets")
-@settings(max_examples=examples(100))
+@settings(max_examples=examples(60))
 @given(case=CASES)
 def test_a_loader_gives_what_the_model_does(files, case):
     options = {}

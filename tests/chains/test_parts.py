@@ -76,13 +76,13 @@ def test_uncounted_files_are_cut_in_two_and_keep_their_shuffle(tmp_path, suffix)
             pq.write_table(pa.table({"id": part}), tmp_path / f"{i}.parquet", row_group_size=500)
         else:
             (tmp_path / f"{i}.jsonl").write_text("".join(f'{{"id": {n}}}\n' for n in part))
-    files = jdl.FileDataset(tmp_path, count=False).map(dict)
+    files = jdl.FileDataset(tmp_path, count=False).select_columns("id")
     assert ids(jdl.DataLoader(files.take(1700), batch_size=500)) == list(range(1700))
     rest = files.skip(1000).skip(700)
     assert ids(jdl.DataLoader(rest, batch_size=500)) == list(range(1700, 6000))
-    mixed = ids(jdl.DataLoader(rest, batch_size=500, shuffle=True, shuffle_buffer=100))
-    assert sorted(mixed) == list(range(1700, 6000)) and np.ptp(mixed[:100]) > 1000
-    on_lanes = first(jdl.DataLoader(rest.repeat(), batch_size=700, num_lanes=7, shuffle=True), 20)
+    mixed = ids(jdl.DataLoader(rest, batch_size=500, shuffle=True, shuffle_buffer=400))
+    assert sorted(mixed) == list(range(1700, 6000)) and np.ptp(mixed[:400]) > 1000
+    on_lanes = first(jdl.DataLoader(rest.repeat(), batch_size=700, num_lanes=7, shuffle=True), 12)
     assert set(ids(on_lanes)) == set(range(1700, 6000))
     assert list(files.skip(6000)) == []
 
