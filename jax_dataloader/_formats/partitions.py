@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from jax_dataloader._storage.storage import File
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = r"0|-?[1-9][0-9]{0,8}"  # leading zeros would be lost
 
 
 def _of_file(file: File) -> dict[str, str | None]:
@@ -24,7 +25,7 @@ def partitions_of(files: list[File]) -> dict[str, dict[str, Any]]:
     columns = {}
     for name in dict.fromkeys(name for each in found.values() for name in each):
         texts = {file.path: found.get(file.path, {}).get(name) for file in files}
-        whole = all(text is None or re.fullmatch(r"-?\d{1,9}", text) for text in texts.values())
+        whole = all(text is None or re.fullmatch(_INTEGER, text) for text in texts.values())
         columns[name] = {
             path: int(text) if whole and text else text for path, text in texts.items()
         }

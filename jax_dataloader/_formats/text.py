@@ -25,13 +25,24 @@ def count_lines(data: bytes) -> int:
     return data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n")
 
 
-def line_start(file: File, offset: int) -> int:
-    "The first offset from this one on at which a line of a plain file starts."
-    if not 0 < offset < file.size:
-        return min(offset, file.size)
+class LongRow(ValueError):
+    @classmethod
+    def over(cls, limit: int) -> LongRow:
+        return cls(
+            f"a row is longer than max_row_bytes={limit}, or a quote is never closed. Raise that, "
+            "if the file is as it should be."
+        )
+
+
+def _line_start(file: File, offset: int, most: int) -> int:
+    "The first offset from this one on at which a line of a plain file starts; or else `most`."
+    most = min(most, file.size)
+    if not 0 < offset < most:
+        return min(offset, most)
     with file.open(offset - 1, offset + 4096) as stream:
-        while (piece := stream.readline(1 << 20)) and not piece.endswith(b"\n"):
-            pass
+        while piece := stream.readline(min(most - stream.tell(), 1 << 20)):
+            if piece.endswith(b"\n"):
+                break
         return stream.tell()
 
 
@@ -68,10 +79,7 @@ def whole_rows(
         size = len(held[0])
         searched = 0 if end else size
         if size > limit:
-            raise ValueError(
-                f"a row is longer than max_row_bytes={limit}, or a quote is never closed. Raise "
-                "that, if the file is as it should be."
-            )
+            raise LongRow.over(limit)
     if size:
         yield b"".join(held)
 
@@ -155,11 +163,15 @@ class Lines(Format):
         return after_skipping(self._sources(file, *chunk_range(file, entry, chunk)), skip)
 
     def stream(self, file: File, part: range, skip: int, size: int) -> Iterator[Source]:
-        return after_skipping(self._sources(file, *lines_of(file, part), 1), skip)
+        return after_skipping(self._sources(file, *lines_of(file, part, self.limit), 1), skip)
 
 
-def lines_of(file: File, part: range) -> tuple[int, int | None]:
-    "The first byte and the end of the lines that start in a part of a file."
+def lines_of(file: File, part: range, limit: int = ROW_BYTES) -> tuple[int, int | None]:
+    """The first byte and the end of the lines that start in a part of a file. Of a line over the
+    limit, the end is just far enough for its reader to refuse it."""
     if len(part) == file.size:
         return 0, None
-    return line_start(file, part.start), line_start(file, part.stop)
+    start = _line_start(file, part.start, part.stop)
+    if start == part.stop:
+        return start, start
+    return start, _line_start(file, part.stop, part.stop + limit + 3)

@@ -1,1 +1,1 @@
-"""CSV and TSV. pyarrow parses; the code here finds the header and the types, and explains errors."""
+"""CSV and TSV. pyarrow parses and casts; the code here finds the rows, and explains errors."""

@@ -1,88 +1,46 @@
-"""From a column's text to its type and its values."""
+"""From a column's text to its type and its values.
+
+pyarrow's casts say what some cells hold, as a set of *contents*. The union of those sets, over all
+blocks and files, gives the column's type:
+
+    "1", "2"       {int}             int64
+    "3", ""        {int, gap}        float64
+    "02134"        {zeros}           text
+"""
 
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Set
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
-from jax_dataloader._base.checks import Array
+from jax_dataloader._formats.csv.options import CsvOptions
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None"]
-TRUE, FALSE = ["true", "True", "TRUE"], ["false", "False", "FALSE"]
-# Leading zeros and long runs of digits would be lost in a number, so such values count as text.
-_INTEGER = r"[-+]?(0|[1-9]\d{0,17}|[1-8]\d{18}|9[01]\d{17})"
-_FLOAT = r"[-+]?((\d+POINT\d*|POINT\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|[iI]nf(inity)?)"
-_COMMAS = r"[-+]?\d[\d.]*,[\d,.]*\d([eE][-+]?\d+)?"
-# For each kind of value in a column: how many there are, and the line and the text of the first.
-Census: TypeAlias = dict[str, list[Any]]
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None")
+TRUE, FALSE = ("true", "True", "TRUE"), ("false", "False", "FALSE")
+# "big" is a whole number that float64 may round, and "zeros" a number with leading zeros.
+# "marks" is a number with a comma or a point that the options don't explain.
+Content: TypeAlias = Literal["int", "float", "bool", "text", "gap", "big", "zeros", "marks"]
+_EXACT = 2**53
+_TRIED_FIRST = 16  # cells; a cast that fails is slow, and goes through all that it is given
+_AFTER_LEADING_ZERO = np.isin(np.arange(256), list(b"0123456789xX"))
+_NOTATIONS: list[dict[str, str]] = [
+    {"thousands": ","},
+    {"decimal": ","},
+    {"decimal": ",", "thousands": "."},
+    {"decimal": "."},
+]
 
 
 def _compute() -> Any:
     return import_module("pyarrow.compute")
-
-
-def trimmed(column: pa.Array) -> pa.Array:
-    return _compute().utf8_trim_whitespace(column)
-
-
-def kinds_of(column: pa.Array, decimal: str) -> dict[str, Array]:
-    "For each kind of value, the places where the column has one."
-    compute = _compute()
-    column = trimmed(column)
-    places = np.arange(len(column))
-    patterns = {
-        "int64": _INTEGER,
-        "float64": _FLOAT.replace("POINT", re.escape(decimal)),
-        "missing": "|".join(map(re.escape, MISSING)),
-        "bool": "|".join(TRUE + FALSE),
-        "commas": _COMMAS,
-    }
-    found = {}
-    for kind, pattern in patterns.items():
-        if len(places):
-            matches = compute.match_substring_regex(column, f"^({pattern})$").to_numpy(False)
-            found[kind] = places[matches]
-            places = places[~matches]
-            column = column.filter(~matches)
-    found["text"] = places
-    return {kind: places for kind, places in found.items() if len(places)}
-
-
-def type_of(name: str, censuses: Sequence[tuple[str, Census]]) -> str:
-    "From the census of a column in each file, by the file's URL."
-    counts: Counter[str] = Counter()
-    for _, census in censuses:
-        counts.update({kind: found[0] for kind, found in census.items()})
-    numbers = counts["int64"] + counts["float64"]
-
-    def refuse(kinds: Sequence[str], cause: str, fix: str) -> NoReturn:
-        url, (_, line, value) = next(
-            (url, c[kind]) for kind in kinds for url, c in censuses if kind in c
-        )
-        raise ValueError(
-            f"Cannot read {url}: the column {name!r} {cause}: line {line} has {value!r}. {fix} pass "
-            f"csv={{'dtypes': {{{name!r}: 'text'}}}}."
-        )
-
-    others = counts["text"] + counts["bool"]
-    if counts["commas"] and numbers + counts["commas"] > others:
-        refuse(["commas"], "has numbers with commas", "Pass csv={'decimal': ','}, or")
-    if others and numbers > others:
-        refuse(["text", "bool"], "is mostly numbers, but not all", "Mend that, or")
-    if counts["text"] or counts["commas"] or (numbers and counts["bool"]):
-        return "text"
-    if counts["bool"]:
-        return "bool"
-    return "int64" if counts.keys() == {"int64"} else "float64"
 
 
 @cache
@@ -92,17 +50,144 @@ def arrow_type(kind: str) -> pa.DataType:
     return pa.string() if kind == "text" else pa.from_numpy_dtype(np.dtype(kind))
 
 
-def as_values(column: pa.Array, kind: str, decimal: str) -> pa.Array:
-    "Raises a `ValueError` if a value isn't of that type."
+@cache
+def _texts(values: tuple[str, ...]) -> pa.Array:
     import pyarrow as pa
 
+    return pa.array(values, pa.string())
+
+
+def _grouped(thousands: str, decimal: str) -> str:
+    "The pattern of 1,200,000.5, and of India's 12,00,000.5."
+    mark, point = (f"\\x{{{ord(each):x}}}" for each in (thousands, decimal))
+    return rf"[-+]?[1-9]\d{{0,2}}({mark}\d{{2,3}})*{mark}\d{{3}}({point}\d*)?"
+
+
+_ANY_NOTATION = "|".join(
+    [_grouped(",", "."), _grouped(".", ","), r"[-+]?((0|[1-9]\d*)([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?"]
+)
+
+
+def _trimmed(column: pa.Array, options: CsvOptions) -> pa.Array:
+    "Without spaces, and with a null for each gap."
+    compute = _compute()
+    column = compute.utf8_trim_whitespace(column)
+    gaps = compute.is_in(column, _texts(MISSING + options.missing))
+    return compute.if_else(gaps, None, column) if gaps.true_count else column
+
+
+def _as_arrow_writes(column: pa.Array, options: CsvOptions) -> pa.Array:
+    "Trimmed numbers in the notation that pyarrow casts."
+    compute = _compute()
+    if options.thousands:
+        pattern = f"^{_grouped(options.thousands, options.decimal)}$"
+        is_grouped = compute.match_substring_regex(column, pattern)
+        bare = compute.replace_substring(column, options.thousands, "")
+        column = compute.if_else(is_grouped, bare, column)
+    if options.decimal != ".":
+        column = compute.replace_substring(column, ".", "?")
+        column = compute.replace_substring(column, options.decimal, ".")
+    return compute.ascii_ltrim(column, "+")
+
+
+def _cast(column: pa.Array, kind: str) -> pa.Array | None:
+    try:
+        if len(column) > 16 * _TRIED_FIRST:
+            column[:_TRIED_FIRST].cast(arrow_type(kind))
+        return column.cast(arrow_type(kind))
+    except ValueError:
+        return None
+
+
+def _has_leading_zeros(numbers: pa.Array) -> bool:
+    "Such as 007 and -01; and 0x1F, which pyarrow casts too."
+    numbers = numbers.drop_null() if numbers.null_count else numbers
+    _, offsets, data = numbers.buffers()
+    bounds = np.frombuffer(offsets, np.int32, len(numbers) + 1, 4 * numbers.offset).astype(np.intp)
+    text = np.frombuffer(data, np.uint8)
+    starts = bounds[:-1]
+    starts = starts + (text.take(starts) == ord("-"))
+    zeros = starts[(text.take(starts) == ord("0")) & (starts + 1 < bounds[1:])]
+    return bool(_AFTER_LEADING_ZERO.take(text.take(zeros + 1)).any())
+
+
+def _has_big_integers(numbers: pa.Array, values: pa.Array) -> bool:
+    array = values.to_numpy(zero_copy_only=False)
+    large = (array >= _EXACT) | (array <= -_EXACT)
+    if not large.any():
+        return False
+    return bool(_compute().match_substring_regex(numbers.filter(large), r"^-?\d+$").true_count)
+
+
+def _of_numbers(numbers: pa.Array, values: pa.Array) -> set[Content]:
+    contents: set[Content] = {"int" if values.type == arrow_type("int64") else "float"}
+    if _has_leading_zeros(numbers):
+        contents.add("zeros")
+    if _has_big_integers(numbers, values):
+        contents.add("big")
+    return contents
+
+
+def _of_others(trimmed: pa.Array) -> Content:
+    compute = _compute()
+    cells = trimmed.drop_null()
+    if not compute.is_in(cells, _texts(TRUE + FALSE)).false_count:
+        return "bool"
+    for some in (cells[:_TRIED_FIRST], cells):
+        if compute.match_substring_regex(some, f"^({_ANY_NOTATION})$").false_count:
+            return "text"
+    return "marks"
+
+
+def examine(column: pa.Array, options: CsvOptions) -> tuple[set[Content], pa.Array | None]:
+    "What the cells hold; and their values, if they are numbers."
+    if options.has_usual_numbers and (values := _cast(column, "int64")) is not None:
+        return _of_numbers(column, values), values
+    trimmed = _trimmed(column, options)
+    gaps: set[Content] = {"gap"} if trimmed.null_count else set()
+    if trimmed.null_count == len(trimmed):
+        return gaps, None
+    numbers = _as_arrow_writes(trimmed, options)
+    for kind in ("int64", "float64"):
+        if (values := _cast(numbers, kind)) is not None:
+            return gaps | _of_numbers(numbers, values), values
+    return gaps | {_of_others(trimmed)}, None
+
+
+def kind_of(contents: Set[str]) -> str:
+    "A column's type; or `marks`, if its numbers can be read in two ways."
+    if contents & {"text", "zeros"}:
+        return "text"
+    if "bool" in contents:
+        return "bool" if contents <= {"bool", "gap"} else "text"
+    if "marks" in contents:
+        return "marks"
+    if "big" in contents:
+        return "text" if "float" in contents else "int64"
+    return "int64" if contents == {"int"} else "float64"
+
+
+def as_values(column: pa.Array, kind: str, options: CsvOptions) -> pa.Array | None:
+    "`None` if a cell isn't of that type."
     if kind == "text":
         return column
-    compute = _compute()
-    column = compute.utf8_ltrim(trimmed(column), "+")
-    if decimal != ".":
-        if compute.any(compute.match_substring(column, ".")).as_py():
-            raise ValueError("a number has a point")
-        column = compute.replace_substring(column, decimal, ".")
-    column = compute.if_else(compute.is_in(column, pa.array(MISSING)), None, column)
-    return column.cast(arrow_type(kind))
+    return _cast(_as_arrow_writes(_trimmed(column, options), options), kind)
+
+
+def is_value(name: str) -> bool:
+    "Whether a name in a header could as well be a number or a truth value."
+    return name in TRUE + FALSE or bool(re.fullmatch(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?", name))
+
+
+def explain_marks(name: str, line: int, cell: str) -> str:
+    "Each way to read the cell, with its option."
+    readings: dict[float, str] = {}
+    for notation in _NOTATIONS:
+        values = as_values(_texts.__wrapped__((cell,)), "float64", CsvOptions.checked(notation))
+        if values is not None:
+            number = values[0].as_py()
+            readings.setdefault(number, f"csv={notation} to read it as {number:.15g}, ")
+    return (
+        f"the column {name!r} has numbers with commas or points: line {line} has {cell!r}. Pass "
+        f"{''.join(readings.values())}or csv={{'dtypes': {{{name!r}: 'text'}}}}."
+    )

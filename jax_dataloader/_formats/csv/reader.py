@@ -1,150 +1,52 @@
-"""Counting reads a file as text, and takes a census of each column. Scanning converts as it parses."""
+"""The format. Counting examines every cell. Without counting, each block is examined as it is read."""
 
 from __future__ import annotations
 
-import codecs
-import re
-from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib import import_module
-from itertools import islice
-from typing import TYPE_CHECKING
-
-import numpy as np
+from typing import TYPE_CHECKING, NamedTuple
 
 from jax_dataloader._base.failures import Misuse
+from jax_dataloader._formats.csv.blocks import BLOCK, Block, Text, joined
 from jax_dataloader._formats.csv.columns import (
     FALSE,
     MISSING,
     TRUE,
-    Census,
     arrow_type,
     as_values,
-    kinds_of,
-    trimmed,
-    type_of,
+    examine,
+    explain_marks,
+    kind_of,
 )
-from jax_dataloader._formats.csv.dialect import ENCODING_HINT, CsvOptions, Dialect, read_header
+from jax_dataloader._formats.csv.options import CsvOptions
+from jax_dataloader._formats.csv.survey import Survey, checked_strings, first_cell
 from jax_dataloader._formats.format import ROW_BYTES, Entry
 from jax_dataloader._formats.tables import Tables
-from jax_dataloader._formats.text import (
-    after_skipping,
-    as_text,
-    chunk_bytes,
-    chunk_range,
-    count_lines,
-    lines_of,
-    read_bytes,
-    whole_rows,
-)
+from jax_dataloader._formats.text import after_skipping, chunk_bytes, chunk_range, lines_of
 from jax_dataloader._sources.base import Source
 from jax_dataloader._storage.storage import File
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_HEAD = 1 << 20  # bytes in which the header must lie
-_SAMPLE = 256 << 10  # bytes from which the types of data that isn't counted are judged
+_SAMPLE = 16 << 20  # bytes from which the types of data that isn't counted are judged
+_EXAMINED = 2 << 20  # bytes at a time: the cost of a column is then spread over many cells
 
 
-class _Text:
-    "One file's rows, in blocks."
+class _Found(NamedTuple):
+    "What one file has in a column."
 
-    def __init__(
-        self, file: File, options: CsvOptions, limit: int, known: Entry | None = None
-    ) -> None:
-        self.file = file
-        self.options = options
-        self.limit = limit
-        self.seekable = not file.compression and options.encoding == "utf-8"
-        if known:
-            self.dialect = Dialect(*known["dialect"])
-            self.first_byte, self.first_line = known["first"]
-            return
-        head = next(whole_rows(self._bytes(0, None, 64 << 10), _HEAD), b"")
-        text = as_text(head, 1, ENCODING_HINT)
-        self.dialect, before = read_header(
-            text.removeprefix("\ufeff"), options, file.suffix == "tsv"
-        )
-        bom = len(codecs.BOM_UTF8) if text.startswith("\ufeff") else 0
-        self.first_byte = bom + sum(map(len, head[bom:].splitlines(True)[:before]))
-        self.first_line = before + 1
-
-    def _bytes(self, start: int, stop: int | None, size: int) -> Iterator[bytes]:
-        pieces = read_bytes(self.file, start, stop, size)
-        if self.options.encoding == "utf-8":
-            return pieces
-        return map(str.encode, codecs.iterdecode(pieces, self.options.encoding))
-
-    def blocks(
-        self, start: int, stop: int | None, line: int, size: int
-    ) -> Iterator[tuple[bytes, int]]:
-        "Each with the number of its first line. From the `start` 0, the header is passed over."
-        if self.seekable:
-            pieces = self._bytes(
-                max(start, self.first_byte), stop and max(stop, self.first_byte), size
-            )
-        else:
-            pieces = _without_first(self._bytes(0, None, size), self.first_byte)
-        line = line if start else self.first_line
-        for block in whole_rows(pieces, self.limit, self.dialect.last_row_end):
-            self._check_closed(block, line, stop)
-            yield block, line
-            line += block.count(b"\n") or block.count(b"\r")
-
-    def _check_closed(self, block: bytes, line: int, stop: int | None) -> None:
-        end = self.dialect.last_row_end(block + b"\n")
-        if end < len(block):
-            raise ValueError(
-                f"a quote in the row on line {line + count_lines(block[:end])} is never closed. If "
-                "quotes are just text here, pass csv={'quote': None}. With count=False, no value may "
-                "span lines."
-            )
-
-    def as_strings(self, block: bytes, line: int) -> pa.Table:
-        "All its columns, without the blank rows."
-        import pyarrow as pa
-
-        text = as_text(block, line, ENCODING_HINT)
-        width = len(self.dialect.names)
-        try:
-            table = self.dialect.parse(block + b"\n", {str(i): pa.string() for i in range(width)})
-        except pa.ArrowInvalid as error:
-            odd = next((row for row in self.dialect.records(text) if len(row[1]) != width), None)
-            if odd is None:
-                raise
-            raise ValueError(
-                f"line {line + odd[0]} has {len(odd[1])} fields, but the header has {width}: "
-                f"{self.dialect.names[:5]}. Mend it, or pass csv= the right 'delimiter' or 'quote', or "
-                "'skip_rows' for lines above the header."
-            ) from error
-        filled = np.zeros(len(table), bool)
-        for column in table.columns:
-            if not filled.all():
-                filled |= (
-                    import_module("pyarrow.compute").not_equal(trimmed(column), "").to_numpy(False)
-                )
-        return table if filled.all() else table.filter(filled)
-
-    def line_of(self, block: bytes, line: int, row: int) -> int:
-        found = next(islice(self.dialect.records(block.decode()), row, None), None)
-        return line + (found[0] if found else 0)
-
-
-def _without_first(pieces: Iterator[bytes], count: int) -> Iterator[bytes]:
-    for piece in pieces:
-        if count < len(piece):
-            yield piece[count:]
-        count = max(0, count - len(piece))
+    contents: set[str]
+    marks: tuple[int, str] | None  # the line and the text of its first cell with such content
 
 
 def _column_names(header: list[str]) -> list[str]:
+    "pandas gives its index no name."
     return [name or f"column_{place}" for place, name in enumerate(header)]
 
 
 class Csv(Tables):
-    "An entry has the file's `dialect`, where its rows and its chunks start, and each column's `census`."
+    "An entry has the file's `dialect` and `names`, where its chunks start, and each column's `contents`."
 
     suffixes = ("csv", "tsv")
     compressible = reads_to_count = last_resort = True
@@ -156,154 +58,179 @@ class Csv(Tables):
         super().__init__(columns)
         self.csv = CsvOptions.checked({} if csv is None else csv)
         self.limit = max_row_bytes
-        self.identity = f"{self.csv}, rows up to {max_row_bytes} bytes"
-        self.kinds: dict[str, str] = {}  # of the columns
+        self.identity = f"contents of {self.csv}, rows up to {max_row_bytes} bytes"
+        self.contents: dict[str, set[str]] = {}  # of each column, in all files
+        self.kinds: dict[str, str] = {}
 
     def is_text(self, file: File) -> bool:
         return not file.compression and self.csv.encoding == "utf-8"
 
-    def _add_to_census(self, censuses: list[Census], text: _Text, block: bytes, line: int) -> int:
-        table = text.as_strings(block, line)
-        repeats_header = np.full(len(table), len(censuses) > 1)
-        for census, name, column in zip(censuses, text.dialect.names, table.columns):
-            column = column.combine_chunks()
-            kinds = kinds_of(column, self.csv.decimal)
-            for kind, places in kinds.items():
-                if kind not in census:
-                    odd = kind in ("text", "bool", "commas")
-                    where = text.line_of(block, line, int(places[0])) if odd else line
-                    census[kind] = [0, where, column[places[0]].as_py()[:60]]
-                census[kind][0] += len(places)
-            if repeats_header.any():
-                repeats_header &= (
-                    import_module("pyarrow.compute").equal(column, name).to_numpy(False)
-                )
-        if repeats_header.any():
-            raise ValueError(
-                f"line {text.line_of(block, line, int(repeats_header.argmax()))} repeats the names of "
-                "the columns. Remove it, or if it is the header, omit csv's 'names'."
-            )
-        return len(table)
-
-    def _survey(self, file: File, size: int, most_blocks: int | None = None) -> Entry:
-        text = _Text(file, self.csv, self.limit)
-        censuses: list[Census] = [{} for _ in text.dialect.names]
-        counts = []
-        starts = []
-        offset = text.first_byte
-        for block, line in islice(text.blocks(0, None, 1, size), most_blocks):
-            counts.append(self._add_to_census(censuses, text, block, line))
-            starts.append((offset, line))
-            offset += len(block)
-        if not text.seekable:
-            counts, starts = [sum(counts)], [(0, 1)]
-        layout = {"dialect": text.dialect, "first": (text.first_byte, text.first_line)}
-        return {"counts": counts, "starts": starts, "census": censuses, **layout}
+    def can_cut(self, file: File) -> bool:
+        "Whether a line break lies within quotes can be told only from the start of the file."
+        return self.is_text(file) and self.csv.quote is False and not self.csv.escape
 
     def count(self, file: File) -> Entry:
-        return self._survey(file, chunk_bytes(file) if self.is_text(file) else _SAMPLE)
+        text = Text(file, self.csv, self.limit)
+        counts = []
+        starts = []
+
+        def chunks() -> Iterator[Block]:
+            offset = text.first_byte
+            for block in text.blocks(0, None, 1, chunk_bytes(file) if text.seekable else BLOCK):
+                counts.append(block.size)
+                starts.append((offset, block.line))
+                offset += block.nbytes
+                yield block
+
+        survey = Survey(text)
+        for block in joined(chunks(), _EXAMINED):
+            survey.add(block)
+        if not text.seekable:
+            return {"counts": [sum(counts)], "starts": [(0, 1)], **survey.entry()}
+        return {"counts": counts, "starts": starts, **survey.entry()}
 
     def sample(self, file: File) -> Entry:
-        return self._survey(file, _SAMPLE, 1)
+        text = Text(file, self.csv, self.limit)
+        survey = Survey(text)
+        left = _SAMPLE
+        for block in joined(text.blocks(0, None, 1, BLOCK), _EXAMINED):
+            survey.add(block)
+            left -= block.nbytes
+            if left <= 0:
+                break
+        return survey.entry()
 
-    def _censuses(self, file: File, entry: Entry) -> dict[str, Census]:
-        "By name. Spreadsheets add columns that are empty, and pandas gives its index no name."
-        header = entry["dialect"][2]
+    def _found_in(self, file: File, entry: Entry) -> dict[str, _Found]:
+        "By name. Spreadsheets add columns that have no name and are empty."
+        header = entry["names"]
         found = {}
-        for place, (name, census) in enumerate(zip(_column_names(header), entry["census"])):
-            if not header[place] and census.keys() <= {"missing"}:
+        for place, name in enumerate(_column_names(header)):
+            contents = set(entry["contents"][place].split())
+            if not header[place] and contents <= {"gap"} and len(header) > 1:
                 continue
-            if (place and not header[place]) or name in found:
+            is_read = not self.columns or name in self.columns
+            if is_read and ((place and not header[place]) or name in found):
+                fault = f"repeats {name!r}" if header[place] else f"has none for field {place + 1}"
                 raise ValueError(
                     f"Cannot read {file.url}: its header, line {entry['first'][1] - 1}, must name each "
-                    f"column once, but has {header[:8]}. If it is a title, pass csv={{'skip_rows': 1}}; "
-                    "to rename the columns, also pass 'names'."
+                    f"column once, but {fault}. If it is a title, pass csv={{'skip_rows': "
+                    f"{entry['first'][1] - 1}}}. Or pass csv= all {len(header)} 'names' with 'header': "
+                    "True, or choose others with columns=."
                 )
-            found[name] = census
+            found[name] = _Found(contents, entry["marks"].get(str(place)))
         return found
 
+    def _shared_names(self, each: list[tuple[File, dict[str, _Found]]]) -> list[str]:
+        first = each[0][1]
+        names = self.stored_columns(first) or list(first)
+        wanted = [*names, *self.csv.dtypes]
+        if not self.columns:
+            wanted += dict.fromkeys(name for _, found in each for name in found)
+        for file, found in each:
+            if lacking := [name for name in wanted if name not in found]:
+                raise ValueError(
+                    f"{file.url} has no column {lacking[0]!r}. Its columns are {list(found)}. "
+                    "Pass columns= to choose those that all files have."
+                )
+        return names
+
     def agree(self, files: list[File], entries: list[Entry]) -> None:
-        each = [(file.url, self._censuses(file, entry)) for file, entry in zip(files, entries)]
-        names = self.stored_columns(each[0][1]) or list(each[0][1])
-        for url, censuses in each:
-            wanted = names if self.columns else {*names, *censuses}
-            for name in [*wanted, *self.csv.dtypes]:
-                if name not in censuses or name not in each[0][1]:
-                    lacking = each[0] if name in censuses else (url, censuses)
-                    raise ValueError(
-                        f"{lacking[0]} has no column {name!r}. Its columns are {list(lacking[1])}. "
-                        "Pass columns= to choose those that all files have."
-                    )
-        self.kinds = {
-            name: self.csv.dtypes.get(name) or type_of(name, [(url, c[name]) for url, c in each])
-            for name in names
-        }
-        gaps = [name for name in names if any("missing" in c[name] for _, c in each)]
-        self.settle(names, {(name,) for name in gaps if self.kinds[name] == "bool"})
+        each = [(file, self._found_in(file, entry)) for file, entry in zip(files, entries)]
+        names = self._shared_names(each)
+        self.contents = {name: set() for name in names}
+        self.kinds = {}
+        for name, contents in self.contents.items():
+            contents.update(*(found[name].contents for _, found in each))
+            self.kinds[name] = self.csv.dtypes.get(name) or kind_of(contents)
+            if self.kinds[name] == "marks":
+                url, cell = next((f.url, cell) for f, found in each if (cell := found[name].marks))
+                raise ValueError(f"Cannot read {url}: {explain_marks(name, *cell)}")
+        gaps = [name for name in names if "gap" in self.contents[name]]
+        self.settle(names, {(name,) for name in gaps if self.kinds[name] in ("bool", "int64")})
 
-    def _places(self, text: _Text) -> dict[str, str]:
-        header = _column_names(text.dialect.names)
-        if missing := [name for name in self.stored if name not in header]:
-            raise Misuse(f"it has no column {missing[0]!r}. Its columns are {header}.")
-        return {name: str(header.index(name)) for name in self.stored}
+    def _places(self, text: Text) -> dict[str, int]:
+        places = {name: place for place, name in enumerate(_column_names(text.names))}
+        if missing := [name for name in self.stored if name not in places]:
+            raise Misuse(f"it has no column {missing[0]!r}. Its columns are {list(places)}.")
+        return {name: places[name] for name in self.stored}
 
-    def _quickly(self, text: _Text, block: bytes) -> pa.Table | None:
-        "`None` if the block needs more care."
-        blank = rb"[ \t\"%b]*+[\r\n]" % re.escape(text.dialect.delimiter).encode()
-        if re.match(blank, block) or re.search(rb"\n" + blank, block) or not block.endswith(b"\n"):
+    def _as_given(self, column: pa.Array, name: str) -> pa.Array | None:
+        "The values of a column whose type is in `dtypes`; `None` if a cell doesn't fit."
+        values = as_values(column, self.kinds[name], self.csv)
+        if values is not None and values.null_count and "int" in self.kinds[name]:
             return None
-        types = {place: arrow_type(self.kinds[name]) for name, place in self._places(text).items()}
-        spellings = {"null_values": MISSING, "true_values": TRUE, "false_values": FALSE}
-        with suppress(ValueError):
-            table = text.dialect.parse(block, types, decimal_point=self.csv.decimal, **spellings)
-            if not any(column.null_count and "int" in str(column.type) for column in table.columns):
-                return table.rename_columns(self.stored)
-        return None
+        return values
 
-    def _with_care(self, text: _Text, block: bytes, line: int) -> pa.Table:
+    def _as_found(self, column: pa.Array, name: str) -> pa.Array | None:
+        "The values of any other column; `None` if these cells would have given it another type."
+        kind = self.kinds[name]
+        contents, values = examine(column, self.csv)
+        if kind_of(self.contents[name] | contents) != kind:
+            return None
+        return as_values(column, kind, self.csv) if values is None else values.cast(kind)
+
+    def _values(self, block: Block, column: pa.Array, name: str) -> pa.Array:
+        if self.kinds[name] == "text":
+            return column
+        convert = self._as_given if name in self.csv.dtypes else self._as_found
+        if (values := convert(column, name)) is not None:
+            return values
+        line, cell = first_cell(block, column, lambda some: convert(some, name) is None)
+        fitting = kind_of(self.contents[name] | examine(column, self.csv)[0])
+        if fitting == "marks":
+            raise ValueError(explain_marks(name, line, cell))
+        wider = "float64" if fitting == "float64" else "text"
+        raise ValueError(
+            f"the column {name!r} is {self.kinds[name]}, but line {line} has {cell!r}. Mend that, or "
+            f"pass csv={{'dtypes': {{{name!r}: {wider!r}}}}}. If it stands for a gap among floats, "
+            "name it in csv's 'missing'."
+        )
+
+    def _examined(self, block: Block, places: dict[str, int]) -> pa.RecordBatch:
         import pyarrow as pa
 
-        strings = text.as_strings(block, line)
-        columns = {}
-        for name, place in self._places(text).items():
-            column = strings[place].combine_chunks()
-            if (values := self._values(column, name)) is None:
-                row = bisect_left(
-                    range(len(column)), True, key=lambda n: self._fails(column[: n + 1], name)
-                )
-                raise ValueError(
-                    f"the column {name!r} is {self.kinds[name]}, but line {text.line_of(block, line, row)} "
-                    f"has {column[row].as_py()!r:.60}. Mend that, or pass csv={{'dtypes': {{{name!r}: "
-                    "'float64'}}, or 'text'."
-                )
-            columns[name] = values
-        return pa.table(columns)
+        strings = checked_strings(block)
+        columns = [self._values(block, strings[place], name) for name, place in places.items()]
+        return pa.RecordBatch.from_arrays(columns, list(places))
 
-    def _values(self, column: pa.Array, name: str) -> pa.Array | None:
+    def _counted(self, block: Block, places: dict[str, int]) -> pa.RecordBatch:
+        "Counting has examined these cells, so the parser may convert them, which is quicker."
+        if not self.csv.has_usual_numbers:
+            return self._examined(block, places)
+        types = {str(place): arrow_type(self.kinds[name]) for name, place in places.items()}
+        spellings = {"null_values": MISSING, "true_values": TRUE, "false_values": FALSE}
+        given = [name for name in places if "int" in self.csv.dtypes.get(name, "")]
         with suppress(ValueError):
-            values = as_values(column, self.kinds[name], self.csv.decimal)
-            return None if values.null_count and "int" in self.kinds[name] else values
-        return None
-
-    def _fails(self, column: pa.Array, name: str) -> bool:
-        return self._values(column, name) is None
-
-    def _tables(self, text: _Text, start: int, stop: int | None, line: int) -> Iterator[Source]:
-        for block, first in text.blocks(start, stop, line, 1 << 20):
-            table = self._quickly(text, block)
-            table = self._with_care(text, block, first) if table is None else table
-            for batch in table.to_batches():
-                yield self.table(batch, text.file)
+            batch = block.parse(types, decimal_point=self.csv.decimal, **spellings)
+            batch = batch.rename_columns(list(places))
+            if not any(batch[name].null_count for name in given):
+                return batch
+        return self._examined(block, places)
 
     def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
-        text = _Text(file, self.csv, self.limit, entry)
-        return after_skipping(self._tables(text, *chunk_range(file, entry, chunk)), skip)
+        text = Text(file, self.csv, self.limit, entry)
+        places = self._places(text)
+        blocks = text.blocks(*chunk_range(file, entry, chunk), BLOCK)
+        batches = (self._counted(block, places) for block in blocks if block.size)
+        return after_skipping((self.table(batch, file) for batch in batches), skip)
 
     def stream(self, file: File, part: range, skip: int, size: int) -> Iterator[Source]:
-        self.settle_by_first_file()
-        text = _Text(file, self.csv, self.limit)
-        if not self.columns and (extra := set(filter(None, text.dialect.names)) - set(self.kinds)):
+        first = self.settle_by_first_file()
+        text = Text(file, self.csv, self.limit)
+        self._check_names(text, first["names"])
+        places = self._places(text)
+        blocks = text.blocks(*lines_of(file, part, self.limit), 1, BLOCK)
+        batches = (self._examined(block, places) for block in blocks if block.size)
+        return after_skipping((self.table(batch, file) for batch in batches), skip)
+
+    def _check_names(self, text: Text, first: list[str]) -> None:
+        "Of a file that isn't counted, against those of the first file."
+        if text.names == first:
+            return
+        named = [name for name in text.names if name and (not self.columns or name in self.columns)]
+        if len(set(named)) < len(named):
+            raise Misuse(f"its header must name each column once, but has {text.names[:8]}.")
+        if extra := set(named) - set(self.kinds) - set(self.partitions):
             raise Misuse(
                 f"it has the column {min(extra)!r}, which {self.first.url} lacks. Pass columns=."
             )
-        return after_skipping(self._tables(text, *lines_of(file, part), 1), skip)

@@ -1,0 +1,184 @@
+"""One file's rows, in blocks. Every reading of a file goes through here, and so meets the same checks."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain, repeat
+from typing import TYPE_CHECKING, Any
+
+from jax_dataloader._formats.csv.dialect import Dialect, OddRow
+from jax_dataloader._formats.csv.header import LINES_LOOKED_AT, read_header
+from jax_dataloader._formats.csv.options import CsvOptions
+from jax_dataloader._formats.csv.quoting import find_quote
+from jax_dataloader._formats.format import Entry
+from jax_dataloader._formats.text import LongRow, as_text, count_lines, read_bytes, whole_rows
+from jax_dataloader._storage.storage import File
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+BLOCK = 1 << 20  # bytes that are read at a time
+_HEAD = 64 << 10
+_ENCODING_HINT = (
+    "Save the file as UTF-8, or pass its encoding, as in csv={'encoding': 'utf-16'} or 'cp1252'."
+)
+
+
+class Block:
+    "Whole rows. A row is blank, and doesn't count, if it has only spaces and delimiters."
+
+    def __init__(self, text: Text, rows: list[bytes], line: int, nbytes: int) -> None:
+        self.text = text
+        self.rows = rows  # with the blank ones
+        self.line = line  # the number of its first line
+        self.nbytes = nbytes
+        self.blank = f" \t\r\n{text.dialect.delimiter}".encode()
+
+    @cached_property
+    def size(self) -> int:
+        return len(self.rows) - list(map(bytes.strip, self.rows, repeat(self.blank))).count(b"")
+
+    @classmethod
+    def join(cls, blocks: list[Block]) -> Block:
+        rows = list(chain.from_iterable(block.rows for block in blocks))
+        joined = cls(blocks[0].text, rows, blocks[0].line, sum(block.nbytes for block in blocks))
+        joined.size = sum(block.size for block in blocks)
+        return joined
+
+    def _filled(self) -> list[int]:
+        return [i for i, row in enumerate(self.rows) if row.strip(self.blank)]
+
+    def line_of(self, row: int) -> int:
+        return self.line + count_lines(b"".join(self.rows[: self._filled()[row]]))
+
+    def parse(self, types: dict[str, pa.DataType], **conversion: Any) -> pa.RecordBatch:
+        "The columns at some places."
+        rows = self.rows if self.size == len(self.rows) else [self.rows[i] for i in self._filled()]
+        names = self.text.names
+        try:
+            return self.text.dialect.parse(b"".join(rows), len(names), types, **conversion)
+        except OddRow as error:
+            row, width = error.args
+            raise ValueError(
+                f"line {self.line_of(row)} has {width} fields, but there are {len(names)} names: "
+                f"{names[:5]}. Mend it, or pass csv= the right 'delimiter', 'skip_rows' for lines "
+                "above the header, or 'names' for all fields with 'header': True."
+                f"{self.text.dialect.quote_advice(rows[row])}"
+            ) from None
+
+    def strings(self) -> list[pa.Array]:
+        "All its columns, as text."
+        import pyarrow as pa
+
+        as_text(b"".join(self.rows), self.line, _ENCODING_HINT)
+        types = dict.fromkeys(map(str, range(len(self.text.names))), pa.string())
+        columns: list[pa.Array] = self.parse(types, check_utf8=False).columns
+        return columns
+
+
+def joined(blocks: Iterable[Block], nbytes: int) -> Iterator[Block]:
+    "Blocks of about that many bytes. None is without rows."
+    held = []
+    size = 0
+    for block in blocks:
+        held.append(block)
+        size += block.nbytes
+        if size >= nbytes:
+            if any(each.size for each in held):
+                yield Block.join(held)
+            held = []
+            size = 0
+    if any(each.size for each in held):
+        yield Block.join(held)
+
+
+class Text:
+    "A file, with its dialect and its names."
+
+    def __init__(
+        self, file: File, options: CsvOptions, limit: int, known: Entry | None = None
+    ) -> None:
+        self.file = file
+        self.options = options
+        self.limit = limit
+        self.seekable = not file.compression and options.encoding == "utf-8"
+        if known:
+            self.dialect = Dialect(*known["dialect"])
+            self.names: list[str] = known["names"]
+            self.first_byte, self.first_line = known["first"]
+            return
+        head = self._head()
+        self._read_header(head, options)
+        if self.dialect.quote is None and b'"' in head[self.first_byte :]:
+            self._settle_quote()
+            self._read_header(head, replace(options, quote=self.dialect.quote or False))
+
+    def layout(self) -> Entry:
+        "What need not be found again."
+        first = self.first_byte, self.first_line
+        return {"dialect": self.dialect, "names": self.names, "first": first}
+
+    def _head(self) -> bytes:
+        blocks = []
+        lines = 0
+        for block in whole_rows(self._bytes(0, None, _HEAD), self.limit):
+            blocks.append(block)
+            lines += count_lines(block)
+            if lines > self.options.skip_rows + LINES_LOOKED_AT:
+                break
+            if lines > self.options.skip_rows + 2 and len(block) > BLOCK:
+                break
+        return b"".join(blocks)
+
+    def _read_header(self, head: bytes, options: CsvOptions) -> None:
+        bom = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+        text = as_text(head[bom:], 1, _ENCODING_HINT)
+        self.dialect, self.names, lines = read_header(text, options, self.file.suffix == "tsv")
+        self.first_byte = bom + sum(map(len, head[bom:].splitlines(True)[:lines]))
+        self.first_line = lines + 1
+
+    def _bytes(self, start: int, stop: int | None, size: int) -> Iterator[bytes]:
+        pieces = read_bytes(self.file, start, stop, size)
+        if self.options.encoding == "utf-8":
+            return pieces
+        return map(str.encode, codecs.iterdecode(pieces, self.options.encoding))
+
+    def _after_header(self, start: int, stop: int | None, size: int) -> Iterator[bytes]:
+        if not self.seekable:
+            return _without_first(self._bytes(0, None, size), self.first_byte)
+        return self._bytes(max(start, self.first_byte), stop and max(stop, self.first_byte), size)
+
+    def _settle_quote(self) -> None:
+        quote = find_quote(lambda: self._after_header(0, None, BLOCK), self.dialect, self.limit)
+        self.dialect = self.dialect._replace(quote=quote)
+
+    def _last_row_end(self, data: bytes) -> int:
+        return self.dialect.last_row_end(data)
+
+    def _watching_quotes(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
+        "The rows before the first quote are the same in either reading of TSV."
+        for piece in pieces:
+            if self.dialect.quote is None and b'"' in piece:
+                self._settle_quote()
+            yield piece
+
+    def blocks(self, start: int, stop: int | None, line: int, size: int) -> Iterator[Block]:
+        "From the `start` 0, the header is passed over."
+        line = line if start else self.first_line
+        pieces = self._watching_quotes(self._after_header(start, stop, size))
+        for data in whole_rows(pieces, self.limit, self._last_row_end):
+            rows = self.dialect.rows(data, line)
+            if len(data) > self.limit and len(max(rows, key=len).rstrip(b"\r\n")) > self.limit:
+                raise LongRow.over(self.limit)
+            yield Block(self, rows, line, len(data))
+            line += len(rows) if self.dialect.rows_are_lines(data) else count_lines(data)
+
+
+def _without_first(pieces: Iterator[bytes], count: int) -> Iterator[bytes]:
+    for piece in pieces:
+        if count < len(piece):
+            yield piece[count:]
+        count = max(0, count - len(piece))
