@@ -6,6 +6,7 @@ of Python values. Stacking and padding are written once, for that tree.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -68,6 +69,32 @@ class Column:
         return name_rows(rows, self.values[i], f"row {i}")
 
 
+class Texts(Column):
+    "Text in an Arrow array. Python's strings are made only when `values` is asked for."
+
+    __slots__ = ("array", "_values")
+
+    def __init__(self, array: Any, rows: Rows | None = None) -> None:
+        self.array = array
+        self._values: list[Any] | None = None
+        self.rows = rows
+        self.as_list = True
+        self.lists = "structure"
+
+    @property
+    def values(self) -> list[Any]:  # type: ignore[override]
+        if self._values is None:
+            self._values = self.array.to_numpy(zero_copy_only=False).tolist()
+        return self._values
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        "Pickling a slice of an Arrow array would send all of its buffers."
+        return Column, (self.values, self.rows, True)
+
+
 class Ragged:
     "Rows of unequal length, laid end to end. `values` is itself `Ragged` where inner axes vary."
 
@@ -90,8 +117,10 @@ def split(node: Any, path: Path = ()) -> tuple[Any, Mapping[Any, Any] | None]:
     "One level of a tree of columns: a node to `rebuild` from, and its fields (`None` for a leaf)."
     if not isinstance(node, Column):
         return node, children(node)
+    if node.as_list:
+        return node, None
     kinds = set(map(type, node.values))
-    if node.as_list or type(None) in kinds or kinds <= COMMON_LEAVES:
+    if type(None) in kinds or kinds <= COMMON_LEAVES:
         return node, None
     if list in kinds and (node.lists != "structure" or any(map(_is_chat, node.values))):
         return node, None
@@ -245,10 +274,12 @@ def unstack(columns: Any) -> list[Any]:
         return columns.tolist()
     if (fields := children(columns)) is None:
         return list(columns)
-    return [
-        rebuild(columns, dict(zip(fields, row)))
-        for row in zip(*map(unstack, fields.values()), strict=True)
-    ]
+    each = [unstack(field) for field in fields.values()]
+    count = max(map(len, each), default=0)
+    for i, field in enumerate(fields.values()):
+        if count and not each[i] and not list(leaves(field)):  # such as an empty dict
+            each[i] = [copy.deepcopy(field) for _ in range(count)]
+    return [rebuild(columns, dict(zip(fields, row))) for row in zip(*each, strict=True)]
 
 
 def convert(columns: Any, form: Form, path: Path = ()) -> Any:

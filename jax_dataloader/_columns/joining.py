@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._base.checks import Array
-from jax_dataloader._columns.columns import Column, Ragged, split, unstack
+from jax_dataloader._columns.columns import Column, Ragged, Texts, split, unstack
 from jax_dataloader._columns.dtypes import common_dtype
 from jax_dataloader._columns.ragged import as_ragged, select
 from jax_dataloader._columns.tree import Path, children, is_list, leaves, rebuild, snapshot
@@ -25,7 +25,7 @@ def take_rows(columns: Any, rows: Array, copy: bool = False) -> Any:
     if isinstance(columns, np.ndarray | Ragged):
         return select(columns, rows)
     if isinstance(columns, Column):
-        values = [columns.values[i] for i in rows.tolist()]
+        values = list(map(columns.values.__getitem__, rows.tolist()))
         numbers = None if columns.rows is None else columns.rows[rows]
         values = [snapshot(value) for value in values] if copy else values
         return Column(values, numbers, columns.as_list, columns.lists)
@@ -40,6 +40,8 @@ def cut_rows(columns: object, bounds: list[int]) -> list[Any]:
     if isinstance(columns, Ragged):
         values = cut_rows(columns.values, np.append(0, columns.lengths.cumsum())[bounds].tolist())
         return list(map(Ragged, values, cut_rows(columns.lengths, bounds)))
+    if isinstance(columns, Texts):
+        return [Texts(columns.array[a:b]) for a, b in pairwise(bounds)]
     if isinstance(columns, Column):
         return [
             Column(columns.values[a:b], None, columns.as_list, columns.lists)

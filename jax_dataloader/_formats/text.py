@@ -157,7 +157,7 @@ class Lines(Format):
         for block in whole_rows(read_bytes(file, start, stop), self.limit):
             lines = self._lines(block, line)
             line += len(lines)
-            yield Items(lines, lists="values")
+            yield Items([{"text": each} for each in lines], lists="values")
 
     def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
         return after_skipping(self._sources(file, *chunk_range(file, entry, chunk)), skip)

@@ -18,6 +18,7 @@ of it, so a restore reads only the units that were open.
 
 from __future__ import annotations
 
+import copy
 import sys
 import warnings
 from collections.abc import Iterator
@@ -63,19 +64,37 @@ class UncountedFiles(Source):
         for file in files:
             if not file.size and "error" in count_one(reader, skip, file):
                 self.leave_out(file, "it has 0 bytes")
-        sizes = np.array([file.size for file in files])
-        self.can_cut = np.array([reader.can_cut(file) for file in files])
+        self.sizes = np.array([file.size for file in files])
         self.is_text = np.array([reader.is_text(file) for file in files])
-        self.sizes = sizes
         self.size = len(files)
+        self.traits = replace(reader.traits, files=Files(files_digest(files, self.sizes.tolist())))
+        self._cut(np.array([reader.can_cut(file) for file in files]))
 
+    def _cut(self, can_cut: Array) -> None:
+        sizes = self.sizes
+        self.can_cut = can_cut
         piece = min(max(int(sizes.sum()) // 256, _SMALLEST_PIECE), _LARGEST_PIECE)
         counts = np.where(self.can_cut, -(-sizes // piece), sizes > 0)
-        self.unit_files = np.arange(len(files)).repeat(counts)
+        self.unit_files = np.arange(self.size).repeat(counts)
         self.unit_starts = ranges(np.zeros_like(counts), counts) * piece
         left = sizes[self.unit_files] - self.unit_starts
         self.unit_sizes = np.where(self.can_cut[self.unit_files], np.minimum(left, piece), left)
-        self.traits = replace(reader.traits, files=Files(files_digest(files, sizes.tolist())))
+
+    @property
+    def may_have_quotes(self) -> bool:
+        "Whether plain text stays whole, since its values may span lines."
+        return bool((self.is_text & ~self.can_cut).any())
+
+    def with_all_text_cut(self) -> UncountedFiles:
+        "As states of formats 1 to 4 count their bytes."
+        files = copy.copy(self)
+        files._cut(self.can_cut | self.is_text)
+        return files
+
+    def cutting_advice(self) -> str:
+        if not self.may_have_quotes:
+            return ""
+        return " If no value is in quotes, pass csv={'quote': None}: the files can then be cut."
 
     def where(self, row: int) -> tuple[str, str]:
         return self.listed[row].url, ""
@@ -90,13 +109,14 @@ class UncountedFiles(Source):
     def buffer_for_few_files(self) -> int | None:
         "One that holds all the rows, if the files are too few to be mixed in the usual one."
         total = int(self.sizes.sum())
-        if 16 * int(self.sizes[~self.is_text].max(initial=0)) <= total:
+        if 16 * int(self.sizes[~(self.is_text & self.can_cut)].max(initial=0)) <= total:
             return None
         if total * _EXPANSION > _MOST_WHOLE:
             raise ValueError(
                 f"The files are too few to be shuffled in a buffer, and at {total / 1e9:,.1f} GB too "
                 "large to be shuffled whole. Write them once with dataset.save(folder), and read that. "
                 "Or if their rows are stored in random order, pass shuffle_buffer=10_000."
+                + self.cutting_advice()
             )
         return sys.maxsize
 
@@ -211,6 +231,7 @@ class Uncounted(Stream):
             raise ValueError(
                 f"There are {len(order)} files for {lanes} lanes, and they can be read only from their "
                 "start. Write more files, lower num_lanes, or omit count=False."
+                + self.files.cutting_advice()
             )
         if self.buffer:
             order = permutation(len(order), hash_key(run.seed, run.epoch, "files"))(order)

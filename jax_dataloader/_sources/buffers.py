@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from jax_dataloader._base.checks import Array
-from jax_dataloader._base.runs import ranges
-from jax_dataloader._columns.columns import Column, Ragged
+from jax_dataloader._base.runs import group_by, ranges
+from jax_dataloader._columns.columns import Column, Ragged, Texts
 from jax_dataloader._columns.gather import Pieces
 from jax_dataloader._columns.tree import Path
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
+_CELLS_PER_TAKE = 16  # one call of Arrow's `take` costs as much as reading this many cells singly
 _THIS_AND_NEXT = np.array([[0], [1]])
 Masks: TypeAlias = "Sequence[Array | None]"  # for each chunk, the entries in use; None for all
 
@@ -57,6 +58,29 @@ class ColumnReader:
         if isinstance(values, Ragged):
             return Ragged(values, lengths)
         return values.reshape(len(chunk), width, *values.shape[1:])
+
+
+class Strings(ColumnReader):
+    "Text, with or without nulls. Many rows of few chunks are gathered by Arrow, and stay there."
+
+    def take(self, chunk: Array, position: Array) -> Any:
+        import pyarrow as pa
+
+        if len(chunk) < _CELLS_PER_TAKE:
+            return super().take(chunk, position)
+        if len(self.chunks) == 1:
+            return Texts(self._taken(0, position))
+        if len(chunk) < _CELLS_PER_TAKE * np.count_nonzero(np.bincount(chunk)):
+            return super().take(chunk, position)
+        groups = list(group_by(chunk))
+        taken = pa.concat_arrays([self._taken(number, position[picks]) for number, picks in groups])
+        places = np.empty(len(chunk), np.intp)
+        places[np.concatenate([picks for _, picks in groups])] = np.arange(len(chunk))
+        return Texts(taken.take(places))
+
+    def _taken(self, number: int, position: Array) -> pa.Array:
+        taken = self.chunks[number].take(position)
+        return taken.dictionary_decode() if hasattr(taken, "dictionary") else taken
 
 
 class Numbers(ColumnReader):
@@ -163,6 +187,13 @@ def _within(nullable: frozenset[Path], name: str) -> frozenset[Path]:
     return frozenset(path[1:] for path in nullable if path[:1] == (name,))
 
 
+def _is_text(kind: pa.DataType) -> bool:
+    import pyarrow as pa
+
+    values = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return bool(pa.types.is_string(values) or pa.types.is_large_string(values))
+
+
 def _has_nulls(chunks: list[pa.Array], used: Callable[[], Masks]) -> bool:
     if not any(chunk.null_count for chunk in chunks):
         return False
@@ -196,7 +227,7 @@ def _lists(chunks: list[pa.Array], used: Callable[[], Masks], stream: bool) -> C
         return masks
 
     items = build_reader([chunk.values for chunk in chunks], items_used, stream)
-    if type(items) in (ColumnReader, Structs):
+    if type(items) in (ColumnReader, Strings, Structs):
         return ColumnReader(chunks)
     if fixed:
         return FixedLists(chunks, items)
@@ -216,7 +247,7 @@ def _tensors(chunks: list[pa.Array], used: Callable[[], Masks]) -> ColumnReader:
     inner = build_reader(
         [chunk.storage for chunk in chunks], used, stream=not shape or None in shape
     )
-    if not shape or type(inner) in (ColumnReader, Structs):
+    if not shape or type(inner) in (ColumnReader, Strings, Structs):
         return ColumnReader(chunks)
     if None in shape:
         return inner
@@ -238,6 +269,8 @@ def build_reader(
 
     kind = chunks[0].type
     types = pa.types
+    if _is_text(kind):
+        return Strings(chunks)
     if () in nullable or _has_nulls(chunks, used):
         return ColumnReader(chunks)
     if isinstance(kind, pa.BaseExtensionType):

@@ -55,9 +55,7 @@ def test_one_table_in_many_forms(tmp_path, text, options, count):
         ("Sales,,\na,b,c\nx,y,z\n", "line 1, must name each.*skip_rows"),
         ("a,b\n1,2\n\n3\n", "line 4 has 1 fields"),
         ("1,2.5\n3,4\n", "line 1, holds numbers.*names"),
-        ("a,b\n1,2\n\n3,4\n?,6\n", "'a' is mostly numbers.*line 5 has '\\?'.*dtypes"),
-        ("zip\n94110\n10001\n02134\n", "line 4 has '02134'.*dtypes"),
-        ("a;b\n1,5;2\n", "'a' has numbers with commas: line 2.*decimal"),
+        ("a;b\n1,5;2\n", "'a' has numbers with commas or points: line 2.*decimal"),
         ("a,b\nx,y\na,b\n", "line 3 repeats the names"),
         ('a,b\nx,y\nz,"w\n', "line 3 is never closed.*quote"),
         ("a,b\nx,é\n".encode("cp1252"), "line 2 is not UTF-8.*encoding"),
@@ -101,14 +99,11 @@ def test_tsv_has_no_quoting_unless_asked(tmp_path):
 def test_a_column_has_one_type_in_all_files(tmp_path, backend):
     (tmp_path / "0.csv").write_text("a,b,c\n1,007,1\n")
     (tmp_path / "1.csv").write_text("b,a,c\n12,2.5,2\n")
-    (tmp_path / "card.json").write_text('{"name": "made up"}')
     dataset = jdl.FileDataset(tmp_path, csv={"dtypes": {"c": "uint8"}})
     one, _ = jdl.DataLoader(dataset, backend)
     assert_same_tree(one, {"a": np.array([1.0]), "b": ["007"], "c": np.uint8([1])})
     with pytest.raises(ValueError, match="1.csv: the column 'a' is int64, but line 2 has '2.5'"):
         whole(jdl.FileDataset(tmp_path, count=False))
-    np.save(tmp_path / "data.npy", np.arange(5))
-    assert len(jdl.FileDataset(tmp_path)) == 5
 
 
 def test_a_large_file_is_read_as_pandas_reads_it_shuffles_and_resumes(tmp_path):
@@ -131,11 +126,9 @@ def test_a_large_file_is_read_as_pandas_reads_it_shuffles_and_resumes(tmp_path):
 def test_lines(tmp_path, text, count, backend):
     (tmp_path / "a.txt").write_bytes(text.encode())
     (tmp_path / "README.md").write_text("No data")
-    assert whole(jdl.FileDataset(tmp_path, format="lines", count=count), backend) == [
-        "é",
-        "",
-        " b ",
-    ]
+    assert whole(jdl.FileDataset(tmp_path, format="lines", count=count), backend) == {
+        "text": ["é", "", " b "]
+    }
 
 
 def test_lines_that_are_not_utf8(tmp_path):

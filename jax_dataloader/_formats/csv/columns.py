@@ -31,12 +31,7 @@ Content: TypeAlias = Literal["int", "float", "bool", "text", "gap", "big", "zero
 _EXACT = 2**53
 _TRIED_FIRST = 16  # cells; a cast that fails is slow, and goes through all that it is given
 _AFTER_LEADING_ZERO = np.isin(np.arange(256), list(b"0123456789xX"))
-_NOTATIONS: list[dict[str, str]] = [
-    {"thousands": ","},
-    {"decimal": ","},
-    {"decimal": ",", "thousands": "."},
-    {"decimal": "."},
-]
+_NOTATIONS = ((".", None), (".", ","), (",", None), (",", "."))  # decimal and thousands
 
 
 def _compute() -> Any:
@@ -179,14 +174,18 @@ def is_value(name: str) -> bool:
     return name in TRUE + FALSE or bool(re.fullmatch(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?", name))
 
 
-def explain_marks(name: str, line: int, cell: str) -> str:
+def explain_marks(name: str, line: int, cell: str, options: CsvOptions) -> str:
     "Each way to read the cell, with its option."
+    import pyarrow as pa
+
     readings: dict[float, str] = {}
-    for notation in _NOTATIONS:
-        values = as_values(_texts.__wrapped__((cell,)), "float64", CsvOptions.checked(notation))
-        if values is not None:
+    for decimal, thousands in _NOTATIONS:
+        notation = CsvOptions(decimal=decimal, thousands=thousands)
+        if (values := as_values(pa.array([cell]), "float64", notation)) is not None:
             number = values[0].as_py()
-            readings.setdefault(number, f"csv={notation} to read it as {number:.15g}, ")
+            both = {"decimal": decimal, "thousands": thousands}
+            changes = {key: mark for key, mark in both.items() if mark != getattr(options, key)}
+            readings.setdefault(number, f"csv={changes} to read it as {number:.15g}, ")
     return (
         f"the column {name!r} has numbers with commas or points: line {line} has {cell!r}. Pass "
         f"{''.join(readings.values())}or csv={{'dtypes': {{{name!r}: 'text'}}}}."

@@ -144,7 +144,7 @@ class Csv(Tables):
             self.kinds[name] = self.csv.dtypes.get(name) or kind_of(contents)
             if self.kinds[name] == "marks":
                 url, cell = next((f.url, cell) for f, found in each if (cell := found[name].marks))
-                raise ValueError(f"Cannot read {url}: {explain_marks(name, *cell)}")
+                raise ValueError(f"Cannot read {url}: {explain_marks(name, *cell, self.csv)}")
         gaps = [name for name in names if "gap" in self.contents[name]]
         self.settle(names, {(name,) for name in gaps if self.kinds[name] in ("bool", "int64")})
 
@@ -178,7 +178,7 @@ class Csv(Tables):
         line, cell = first_cell(block, column, lambda some: convert(some, name) is None)
         fitting = kind_of(self.contents[name] | examine(column, self.csv)[0])
         if fitting == "marks":
-            raise ValueError(explain_marks(name, line, cell))
+            raise ValueError(explain_marks(name, line, cell, self.csv))
         wider = "float64" if fitting == "float64" else "text"
         raise ValueError(
             f"the column {name!r} is {self.kinds[name]}, but line {line} has {cell!r}. Mend that, or "
