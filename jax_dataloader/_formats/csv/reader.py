@@ -49,7 +49,7 @@ class Csv(Tables):
     "An entry has the file's `dialect` and `names`, where its chunks start, and each column's `contents`."
 
     suffixes = ("csv", "tsv")
-    compressible = reads_to_count = last_resort = True
+    compressible = reads_to_count = True
     options = ("columns", "csv", "max_row_bytes")
 
     def __init__(
