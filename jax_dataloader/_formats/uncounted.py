@@ -23,6 +23,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import TypedDict
 
 import numpy as np
@@ -53,6 +54,8 @@ _EXPANSION = 3  # about how much larger other files than plain text are once the
 
 class UncountedFiles(Source):
     "The files and their units. As a source it only names files in errors: a row is a file's number."
+
+    passed_over = 0  # rows that are left out of the first unit, which then is never cut
 
     def __init__(self, files: list[File], reader: Format, skip: bool) -> None:
         reader.check_files(files)
@@ -106,6 +109,33 @@ class UncountedFiles(Source):
                 f"Skipped the rest of {file.url}: {cause}. See dataset.skipped.", stacklevel=2
             )
 
+    def _in_stored_order(self) -> _Track:
+        line = _Line(self, np.arange(len(self.unit_sizes)))
+        return _Track(line, 0, 0, int(line.bounds[-1]), 1)
+
+    def first_row_bytes(self) -> int:
+        "About how large its first few rows are once they are read."
+        taken = self._in_stored_order().take(4)
+        sizes = [source.held_bytes() // max(source.size, 1) for _, (source, _) in taken]
+        return max(sizes, default=0)
+
+    def after(self, count: int) -> UncountedFiles:
+        "The files without their first rows, which are read to find where they end."
+        track = self._in_stored_order()
+        for first in range(0, count, _UNSHUFFLED):
+            if not track.take(min(count - first, _UNSHUFFLED)):
+                break
+        unit = track.line.unit_at(track.start)
+        rest = copy.copy(self)
+        rest.unit_files = self.unit_files[unit:]
+        rest.unit_starts = self.unit_starts[unit:]
+        rest.unit_sizes = self.unit_sizes[unit:]
+        rest.passed_over = track.taken
+        return rest
+
+    def is_cuttable(self, unit: int) -> bool:
+        return bool(self.can_cut[self.unit_files[unit]]) and not (unit == 0 and self.passed_over)
+
     def buffer_for_few_files(self) -> int | None:
         "One that holds all the rows, if the files are too few to be mixed in the usual one."
         total = int(self.sizes.sum())
@@ -135,7 +165,7 @@ class _Line:
     def _movable(self, byte: int) -> int:
         "The nearest byte at which the line can be cut."
         unit = self.unit_at(byte)
-        if unit == len(self.order) or self.files.can_cut[self.files.unit_files[self.order[unit]]]:
+        if unit == len(self.order) or self.files.is_cuttable(self.order[unit]):
             return byte
         before, after = self.bounds[unit : unit + 2].tolist()
         return int(before if byte - before < after - byte else after)
@@ -157,7 +187,8 @@ class _Line:
 class _Track:
     "Reads the bytes of a line from `start` to `stop`, after `taken` rows of the first part."
 
-    def __init__(self, line: _Line, start: int, taken: int, stop: int) -> None:
+    def __init__(self, line: _Line, start: int, taken: int, stop: int, fewest: int) -> None:
+        self.fewest = fewest  # rows that are read at a time
         self.line = line
         self.start = start
         self.taken = taken
@@ -168,9 +199,11 @@ class _Track:
     def _read(self, number: int, part: range, size: int) -> Iterator[Source]:
         files = self.line.files
         file = files.listed[number]
+        is_first = self.line.order[self.line.unit_at(self.start)] == 0
+        skip = self.taken + (files.passed_over if is_first else 0)
         try:
             file.check_unchanged()
-            yield from files.format.stream(file, part, self.taken, size)
+            yield from files.format.stream(file, part, skip, size)
             file.check_unchanged()
         except Exception as error:
             explained = files.format.explain(file, error)
@@ -190,7 +223,8 @@ class _Track:
         found = []
         while count and self.start < self.stop:
             number, part = self.line.part(self.start, self.stop)
-            self.sources = self.sources or self._read(number, part, min(max(count, 64), 4096))
+            size = min(max(count, self.fewest), 4096)
+            self.sources = self.sources or self._read(number, part, size)
             if not self.rest and (source := next(self.sources, None)):
                 self.rest = whole(source)
             ended = self.rest is None
@@ -214,7 +248,12 @@ class FilesCheckpoint(TypedDict):
 
 
 class Uncounted(Stream):
-    def __init__(self, files: UncountedFiles, buffer: int | None, address: int) -> None:
+    first = 0  # rows of the stored order that are left out
+
+    def __init__(
+        self, files: UncountedFiles, buffer: int | None, address: int, large_rows: bool = False
+    ) -> None:
+        self.large_rows = large_rows
         self.files = files
         self.buffer = buffer
         self.address = address
@@ -222,10 +261,20 @@ class Uncounted(Stream):
 
     def describe(self) -> str:
         buffer = "all" if self.buffer == sys.maxsize else self.buffer
-        return f"files #{self.files.traits.files.digest} by name and size, shuffle_buffer={buffer}"
+        text = f"files #{self.files.traits.files.digest} by name and size, shuffle_buffer={buffer}"
+        return f"after {self.first} rows, {text}" if self.first else text
+
+    def after(self, count: int) -> Uncounted:
+        rest = Uncounted(self.files, self.buffer, self.address, self.large_rows)
+        rest.first = self.first + count
+        return rest
+
+    @cached_property
+    def _rest(self) -> UncountedFiles:
+        return self.files.after(self.first) if self.first else self.files
 
     def _tracks(self, run: Run, state: FilesCheckpoint | None) -> list[_Track]:
-        order = np.arange(len(self.files.unit_sizes))
+        order = np.arange(len(self._rest.unit_sizes))
         lanes = run.lane.total
         if len(order) < lanes and not self.files.can_cut.any() and lanes > 1:
             raise ValueError(
@@ -235,12 +284,16 @@ class Uncounted(Stream):
             )
         if self.buffer:
             order = permutation(len(order), hash_key(run.seed, run.epoch, "files"))(order)
-        line = _Line(self.files, order)
+        line = _Line(self._rest, order)
         place = (run.lane.number + run.lane.passes) % lanes
         start, stop = line.cuts(0, int(line.bounds[-1]), lanes)[place : place + 2]
-        cuts = line.cuts(start, stop, max(_FEWEST_TRACKS, _TRACKS // lanes) if self.buffer else 1)
+        wanted = max(_FEWEST_TRACKS, _TRACKS // lanes) if self.buffer else 1
+        if self.buffer and self.large_rows:  # a buffer holds a row of every track
+            wanted = min(wanted, self.buffer)
+        cuts = line.cuts(start, stop, wanted)
         starts = state["tracks"] if state else [[cut, 0] for cut in cuts[:-1]]
-        return [_Track(line, first, taken, end) for (first, taken), end in zip(starts, cuts[1:])]
+        fewest = 1 if self.large_rows else 64
+        return [_Track(line, at, taken, end, fewest) for (at, taken), end in zip(starts, cuts[1:])]
 
     def _block(self, run: Run, count: int, taken: list[tuple[int, Piece]]) -> Block:
         block = Block.join([Block.of(*piece) for _, piece in taken])

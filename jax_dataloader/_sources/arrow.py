@@ -12,6 +12,7 @@ import numpy as np
 from jax_dataloader._base.checks import Array, is_a
 from jax_dataloader._columns.columns import Column, find_field
 from jax_dataloader._columns.tree import Path, dotted, snapshot
+from jax_dataloader._columns.typed import with_types
 from jax_dataloader._sources.base import (
     Chunks,
     ColumnSource,
@@ -150,7 +151,9 @@ class ArrowSource(ColumnSource):
 
         def values(name: str) -> list[Any]:
             column = self.table.column(name)
-            return self.decoders.get(name, list)([column[i].as_py() for i in numbers])
+            found = [column[i].as_py() for i in numbers]
+            decode = self.decoders.get(name)
+            return decode(found) if decode else with_types(found, column.type)
 
         return values
 
