@@ -23,7 +23,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypedDict
 
 import numpy as np
@@ -44,12 +44,12 @@ from jax_dataloader._storage.storage import File, threads_for
 from jax_dataloader._streams.base import Blocks, Run, Stream, StreamTraits
 from jax_dataloader._streams.block import ADDRESS, CHECK, POSITION, Block
 from jax_dataloader._streams.chunked import cut_at_borders, gathering_ahead
+from jax_dataloader._streams.memory import MOST_WHOLE, BufferMeter, WholeMeter
 
 _TRACKS, _FEWEST_TRACKS = 64, 8  # of all lanes together, and of one lane
 _UNSHUFFLED = 256  # rows that are read ahead without shuffling
 _SMALLEST_PIECE, _LARGEST_PIECE = 16 << 10, 16 << 20
-_MOST_WHOLE = 2**30  # decoded bytes that are shuffled whole
-_EXPANSION = 3  # about how much larger other files than plain text are once they are decoded
+_MOST_AT_ONCE = 1024  # rows that are decoded before their memory is measured
 
 
 class UncountedFiles(Source):
@@ -141,7 +141,7 @@ class UncountedFiles(Source):
         total = int(self.sizes.sum())
         if 16 * int(self.sizes[~(self.is_text & self.can_cut)].max(initial=0)) <= total:
             return None
-        if total * _EXPANSION > _MOST_WHOLE:
+        if total > MOST_WHOLE:
             raise ValueError(
                 f"The files are too few to be shuffled in a buffer, and at {total / 1e9:,.1f} GB too "
                 "large to be shuffled whole. Write them once with dataset.save(folder), and read that. "
@@ -218,12 +218,12 @@ class _Track:
             else:  # one row stands for the rest, so that the loader may skip it
                 yield Unreadable(explained, 1, files.traits)
 
-    def take(self, count: int) -> list[tuple[int, Piece]]:
+    def take(self, count: int, meter: BufferMeter | None = None) -> list[tuple[int, Piece]]:
         "Up to `count` rows, each piece with its file's number."
         found = []
         while count and self.start < self.stop:
             number, part = self.line.part(self.start, self.stop)
-            size = min(max(count, self.fewest), 4096)
+            size = min(max(count, self.fewest), _MOST_AT_ONCE)
             self.sources = self.sources or self._read(number, part, size)
             if not self.rest and (source := next(self.sources, None)):
                 self.rest = whole(source)
@@ -231,6 +231,8 @@ class _Track:
             if self.rest:
                 source, rows = self.rest
                 found.append((number, (source, rows[:count])))
+                if meter:
+                    meter.add((source, rows[:count]))
                 self.rest = (source, rows[count:]) if len(rows) > count else None
                 self.taken += len(rows[:count])
                 count -= len(rows[:count])
@@ -251,8 +253,14 @@ class Uncounted(Stream):
     first = 0  # rows of the stored order that are left out
 
     def __init__(
-        self, files: UncountedFiles, buffer: int | None, address: int, large_rows: bool = False
+        self,
+        files: UncountedFiles,
+        buffer: int | None,
+        address: int,
+        large_rows: bool = False,
+        limited: bool = False,  # The user hasn't chosen the buffer, so its memory has a limit
     ) -> None:
+        self.limited = limited
         self.large_rows = large_rows
         self.files = files
         self.buffer = buffer
@@ -265,7 +273,7 @@ class Uncounted(Stream):
         return f"after {self.first} rows, {text}" if self.first else text
 
     def after(self, count: int) -> Uncounted:
-        rest = Uncounted(self.files, self.buffer, self.address, self.large_rows)
+        rest = Uncounted(self.files, self.buffer, self.address, self.large_rows, self.limited)
         rest.first = self.first + count
         return rest
 
@@ -307,6 +315,11 @@ class Uncounted(Stream):
         block.table[:, POSITION] = run.positions(count, block.size)
         return gathering_ahead(block)
 
+    def _meter(self) -> BufferMeter | None:
+        if self.buffer == sys.maxsize:
+            return WholeMeter(self.buffer)
+        return BufferMeter(self.buffer) if self.buffer and self.limited else None
+
     def open(self, run: Run, size: int, state: FilesCheckpoint | None) -> Blocks:
         tracks = self._tracks(run, state)
         threads = run.context.resources.threads(threads_for(self.files.listed[:1]))
@@ -315,7 +328,10 @@ class Uncounted(Stream):
             checkpoint = FilesCheckpoint(tracks=[[t.start, t.taken] for t in tracks], count=count)
             live = [track for track in tracks if track.start < track.stop]
             share = max((self.buffer or _UNSHUFFLED) // max(len(live), 1), 1)
-            return checkpoint, [threads.submit(track.take, share) for track in live]
+            meter = self._meter()
+            return checkpoint, [
+                threads.submit(partial(track.take, meter=meter), share) for track in live
+            ]
 
         def blocks(checkpoint: FilesCheckpoint, outcomes: list[Outcome]) -> Blocks:
             while outcomes:

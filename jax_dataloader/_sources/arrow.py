@@ -223,8 +223,12 @@ class Table(ArrowSource, Held):
         chunks = (chunk for column in self.table.columns for chunk in column.chunks)
         return self.known is None and any(map(null_paths, chunks))
 
-    def held_bytes(self) -> int:
+    @cached_property
+    def _nbytes(self) -> int:
         return int(self.table.nbytes)
+
+    def held_bytes(self) -> int:
+        return self._nbytes
 
     def view(self, rows: Array) -> Piece:
         "The source that decides the types of a batch of these rows, and their numbers in it."

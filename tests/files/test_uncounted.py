@@ -105,7 +105,7 @@ def test_too_few_files_for_the_lanes_or_for_a_buffer(tmp_path):
     with pytest.raises(ValueError, match="2 files for 4 lanes"):
         next(hosts(dataset.repeat(), 4, 8)[0])
     assert len(set(next(jdl.DataLoader(dataset, batch_size=200, shuffle=True))["n"] // 3000)) == 10
-    os.truncate(tmp_path / "00000.jsonl.gz", 10**9)
+    os.truncate(tmp_path / "00000.jsonl.gz", 2 * 10**9)
     with pytest.raises(ValueError, match="too few.*save"):
         jdl.DataLoader(jdl.FileDataset(tmp_path, count=False), shuffle=True)
 

@@ -59,7 +59,11 @@ def _grouped(thousands: str, decimal: str) -> str:
 
 
 _ANY_NOTATION = "|".join(
-    [_grouped(",", "."), _grouped(".", ","), r"[-+]?((0|[1-9]\d*)([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?"]
+    [
+        _grouped(",", "."),
+        _grouped(".", ","),
+        r"[-+]?((0|[1-9]\d*)([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?",
+    ]
 )
 
 

@@ -56,7 +56,9 @@ def _find_delimiter(text: str, line: int, options: CsvOptions, is_tsv: bool) -> 
     fitting = [each for each in splitting if len(set(widths[each])) == 1]
     if len(fitting) > 1:
         readings = " or ".join(f"csv={{'delimiter': {each!r}}}" for each in fitting)
-        raise ValueError(f"line {line} and the rows under it split in several ways. Pass {readings}.")
+        raise ValueError(
+            f"line {line} and the rows under it split in several ways. Pass {readings}."
+        )
     if fitting or (splitting and not is_tsv):
         return max(fitting or splitting, key=lambda each: widths[each][0])
     usual = "\t" if is_tsv else ","

@@ -33,7 +33,9 @@ def checked_strings(block: Block) -> list[pa.Array]:
     )
 
 
-def first_cell(block: Block, column: pa.Array, fails: Callable[[pa.Array], bool]) -> tuple[int, str]:
+def first_cell(
+    block: Block, column: pa.Array, fails: Callable[[pa.Array], bool]
+) -> tuple[int, str]:
     "The line and the text of the cell with which a column starts to fail."
     row = bisect_left(range(len(column) - 1), True, key=lambda last: fails(column[: last + 1]))
     return block.line_of(row), column[row].as_py()[:60]
