@@ -104,7 +104,8 @@ class Pipeline:
         self.place = None
         if self.target:
             row_axis = 1 if options.microbatches else 0
-            self.place = Place(self.target, row_axis, copy=not self.builtin, tables=on_device)
+            described = options.with_info or options.pad_batches
+            self.place = Place(self.target, row_axis, not self.builtin, on_device, described)
         self.local = self._local_stages()
 
         # Where no code of the user's could tell, several batches are made at once.

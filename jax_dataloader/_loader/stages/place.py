@@ -24,7 +24,7 @@ from jax_dataloader._columns.dtypes import checked_cast
 from jax_dataloader._columns.tree import Path, field_name, to_numpy, tree_map
 from jax_dataloader._loader.stages.base import Stage, Work
 from jax_dataloader._loader.stages.flatten import Build, flatten
-from jax_dataloader._loader.stages.sharding import Target, for_rank
+from jax_dataloader._loader.stages.sharding import Target, devices_in_order, for_rank
 from jax_dataloader._runners.torch import pinned
 from jax_dataloader._sources.arrays import ArraySource
 from jax_dataloader._sources.base import Reader, Source, Want
@@ -53,8 +53,8 @@ def _as_a_transfer() -> Iterator[None]:
 
 
 @cache
-def _parting(sharding: object, count: int, ranks: tuple[int, ...], row_axis: int) -> Any:
-    "From blocks of `count` batches to each batch's arrays. `ranks` are those of the results."
+def _parting(shardings: tuple[object, ...], count: int) -> Any:
+    "From blocks of `count` batches to each batch's arrays, which get these `shardings`."
     import jax
     import jax.numpy as jnp
 
@@ -65,9 +65,7 @@ def _parting(sharding: object, count: int, ranks: tuple[int, ...], row_axis: int
             blocks[i] = jax.lax.optimization_barrier(gathered)  # or it is gathered batch by batch
         return [list(arrays) for arrays in zip(*map(jnp.unstack, blocks))]
 
-    return jax.jit(
-        part, out_shardings=[[for_rank(sharding, rank, row_axis) for rank in ranks]] * count
-    )
+    return jax.jit(part, out_shardings=[list(shardings)] * count)
 
 
 class RowNumbers(Source):
@@ -100,19 +98,15 @@ def resident_arrays(source: Source | None, target: Target) -> list[Any]:
         source = source.inner
     if not isinstance(source, ArraySource) or target.is_global or not 0 < source.size < 2**31 - 1:
         return []
-    devices = _in_order(target.sharding)
-    there = all(is_a(x, "jax", "Array") and _in_order(x.sharding) == devices for x in source.leaves)
+    devices = devices_in_order(target.sharding)
+    there = all(
+        is_a(x, "jax", "Array") and devices_in_order(x.sharding) == devices for x in source.leaves
+    )
     if not there or any(map(_is_explicit, [target.sharding, *(x.sharding for x in source.leaves)])):
         return []
     found: list[tuple[Any, Path]] = []
     flatten(source.given, (), found)  # in the order in which a batch's arrays are found
     return [leaf for leaf, _ in found]
-
-
-def _in_order(sharding: Any) -> list[object]:
-    "One jitted call takes only arrays whose devices are in one order."
-    mesh = getattr(sharding, "mesh", None)
-    return list(sharding.device_set if mesh is None else mesh.devices.flat)
 
 
 def _is_explicit(sharding: object) -> bool:
@@ -129,7 +123,9 @@ class Place(Stage):
         row_axis: int,
         copy: bool,  # The user's code may write to the arrays again, and a CPU device would see it
         tables: list[Any],  # The dataset's columns, if they are on the device
+        described: bool = False,  # The data lies in a `Batch`
     ) -> None:
+        self.described = described
         self.target = target
         self.row_axis = row_axis
         self.copy = copy
@@ -153,10 +149,13 @@ class Place(Stage):
             return array
         return checked_cast(array, dtype, path, 'Set jax.config.update("jax_enable_x64", True).')
 
-    def _put(self, leaf: Any, path: Path) -> Any:
+    def _shardings(self, found: list[tuple[Any, Path]]) -> list[Any]:
+        return self.target.shardings([path for _, path in found], self.described)
+
+    def _put(self, leaf: Any, path: Path, sharding: object) -> Any:
         import jax
 
-        sharding = for_rank(self.target.sharding, leaf.ndim, self.row_axis)
+        sharding = for_rank(sharding, leaf.ndim, self.row_axis)
         if isinstance(leaf, jax.Array) and not self.target.is_global:
             return jax.device_put(leaf, sharding)
         given = to_numpy(leaf)
@@ -179,7 +178,8 @@ class Place(Stage):
             ranks[i] += table.ndim - 1
         for block, path in blocks:
             self._check(block[0, ...], path)
-        part = _parting(self.target.sharding, len(blocks[0][0]), tuple(ranks), self.row_axis)
+        shardings = map(partial(for_rank, row_axis=self.row_axis), self._shardings(blocks), ranks)
+        part = _parting(tuple(shardings), len(blocks[0][0]))
         with _as_a_transfer():
             return cast(
                 "list[list[Any]]", part([self._in_jax_dtype(*each) for each in blocks], self.tables)
@@ -210,9 +210,10 @@ class Place(Stage):
         return shapes in self.compiled
 
     def _one(self, found: list[tuple[Any, Path]], build: Build, jitted: bool) -> Any:
-        return build(
-            iter(self._send([found], 1)[0] if jitted else [self._put(*each) for each in found])
-        )
+        if jitted:
+            return build(iter(self._send([found], 1)[0]))
+        pairs = zip(found, self._shardings(found))
+        return build(iter([self._put(leaf, path, sharding) for (leaf, path), sharding in pairs]))
 
     def __call__(self, work: Work) -> Work:
         found: list[tuple[Any, Path]] = []
