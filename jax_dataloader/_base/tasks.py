@@ -131,3 +131,7 @@ class Task(NamedTuple):
 class Shared:
     """An object that worker processes get once, with the dataset. Tasks and results then refer to
     it by number."""
+
+    def for_task(self) -> Any:
+        "If it comes with a task instead, and in a way of its own: what `__reduce__` would give."
+        return None

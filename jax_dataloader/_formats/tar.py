@@ -1,18 +1,20 @@
 """Samples that are stored as neighbouring members of a tar file, as in WebDataset.
 
-Members are read into memory, and nothing is ever written to disk.
+Members are read into memory, and nothing is ever written to disk. The large ones of a plain local
+file are read only when their row is, which is on a worker.
 """
 
 from __future__ import annotations
 
 import itertools
 import operator
-import posixpath
+import os
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, BinaryIO, cast
 
 from jax_dataloader._base.checks import Array
+from jax_dataloader._columns.tree import snapshot
 from jax_dataloader._formats.format import (
     AS_ONE_RUN,
     ROW_BYTES,
@@ -22,7 +24,9 @@ from jax_dataloader._formats.format import (
     rows_of_run,
     runs_of,
 )
+from jax_dataloader._formats.tar_headers import plain_members
 from jax_dataloader._sources.base import Source, Want
+from jax_dataloader._sources.borrowed import Span
 from jax_dataloader._sources.held import Items
 from jax_dataloader._storage.storage import File
 
@@ -45,6 +49,15 @@ class _Watched:
         return self.last
 
 
+def _key_and_suffix(path: str) -> tuple[str, str] | None:
+    "`None` for a file that belongs to no sample."
+    folder, slash, name = path.removeprefix("./").rpartition("/")
+    stem, _, suffix = name.partition(".")
+    if not (stem and suffix) or folder.startswith("__MACOSX"):
+        return None
+    return (folder.rstrip("/") or folder) + slash + stem, suffix.lower()
+
+
 def _samples(members: Iterator[tuple[str, str, Any, Any]]) -> Iterator[dict[str, Any]]:
     seen: set[str] = set()
     for key, group in itertools.groupby(members, operator.itemgetter(0)):
@@ -60,6 +73,20 @@ def _check_neighbours(key: str, suffixes: Sequence[str], seen: set[str]) -> None
             "the archive with tar --sort=name."
         )
     seen.add(key)
+
+
+class _Members(Items):
+    "Samples, whose large members may still lie in their file."
+
+    def samples(self, rows: Array, want: Want) -> list[Any]:
+        return [_read(self.items[i], want) for i in rows.tolist()]
+
+
+def _read(sample: dict[str, Any], want: Want) -> dict[str, Any]:
+    return {
+        name: value.read() if type(value) is Span else snapshot(value, deep=want.private)
+        for name, value in sample.items()
+    }
 
 
 class _Picked(Items):
@@ -79,21 +106,28 @@ class _Picked(Items):
         if missing := [name for name in self.names if name not in sample]:
             raise ValueError(
                 f"The sample {sample['__key__']!r} has no member {missing[0]!r}. Its members are "
-                f"{list(sample)[1:]}. Name only those that all have, or pass on_error='skip'."
+                f"{list(sample)[1:]}. Name only those that all have, pass "
+                f"defaults={{{missing[0]!r}: None}}, or pass on_error='skip'."
             )
         return {name: sample[name] for name in self.names}
 
     def samples(self, rows: Array, want: Want) -> list[Any]:
-        return [self._pick(self.items[i]) for i in rows.tolist()]
+        return [_read(self._pick(self.items[i]), want) for i in rows.tolist()]
 
 
 class Tar(Format):
     suffixes = ("tar",)
     compressible = reads_to_count = True
-    options = ("columns", "max_row_bytes")
+    options = ("columns", "defaults", "max_row_bytes")
 
-    def __init__(self, columns: list[str] | None = None, max_row_bytes: int = ROW_BYTES) -> None:
+    def __init__(
+        self,
+        columns: list[str] | None = None,
+        max_row_bytes: int = ROW_BYTES,
+        defaults: dict[str, Any] | None = None,
+    ) -> None:
         self.columns = columns
+        self.defaults = defaults
         self.limit = max_row_bytes
         self.identity = f"tar, rows up to {max_row_bytes} bytes"
 
@@ -111,9 +145,7 @@ class Tar(Format):
                 if member.size > self.limit:
                     raise ValueError(f"{member.name} is larger than max_row_bytes={self.limit}.")
                 vars(archive)["members"].clear()  # it would keep every header
-                folder, name = posixpath.split(member.name.removeprefix("./"))
-                stem, _, suffix = name.partition(".")
-                if not (stem and suffix) or member.isdir() or folder.startswith("__MACOSX"):
+                if not (named := _key_and_suffix(member.name)) or member.isdir():
                     continue
                 if not member.isfile():
                     raise ValueError(
@@ -121,11 +153,27 @@ class Tar(Format):
                         "tar --dereference --hard-dereference."
                     )
                 data = cast(Any, archive.extractfile(member)).read() if read else None
-                yield posixpath.join(folder, stem), suffix.lower(), member, data
+                yield *named, member, data
             if watched.last != bytes(512):
                 raise ValueError("the archive is damaged or cut short.")
             while file.compression and stream.read(1 << 20):  # the checksum comes last
                 pass
+
+    def _in_place(
+        self, file: File, offset: int, stop: int | None
+    ) -> Iterator[tuple[str, str, Any, Any]]:
+        "As `_members`, for a plain local file. Large members are left where they lie."
+        members = plain_members(file, offset, stop or file.size, self.limit)
+        while True:
+            try:
+                name, content = next(members)
+            except StopIteration as end:
+                offset = end.value
+                break
+            if named := _key_and_suffix(name):
+                yield *named, None, content
+        if offset != stop:
+            yield from self._members(file, offset, stop, True)
 
     def _starts(self, file: File) -> Iterator[int]:
         keys: set[str] = set()
@@ -146,11 +194,14 @@ class Tar(Format):
 
     def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
         start, *following = entry["starts"][chunk : chunk + 2]
-        members = self._members(
-            file, 0 if file.compression else start, following[0] if following else None, True
-        )
-        samples = _samples(members)
+        stop = following[0] if following else None
+        if file.local and not file.compression and hasattr(os, "pread"):
+            samples = _samples(self._in_place(file, start, stop))
+        else:
+            samples = _samples(self._members(file, 0 if file.compression else start, stop, True))
+        if defaults := self.defaults:
+            samples = (s | {k: v for k, v in defaults.items() if k not in s} for s in samples)
         lists = in_lists(rows_of_run(samples, entry, chunk, skip), size)
         if self.columns:
             return (_Picked(some, self.columns) for some in lists)
-        return (Items(some, lists="values") for some in lists)
+        return (_Members(some, lists="values") for some in lists)

@@ -7,7 +7,7 @@ them.
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -17,8 +17,9 @@ import numpy as np
 from jax_dataloader._base.checks import Array
 from jax_dataloader._columns.columns import Column, ListRule, Ragged
 from jax_dataloader._columns.joining import join_columns, take_rows
-from jax_dataloader._columns.tree import leaves, snapshot
+from jax_dataloader._columns.tree import leaves, snapshot, tree_map
 from jax_dataloader._sources.base import ColumnSource, Piece, Source, Want
+from jax_dataloader._sources.borrowed import borrowing
 from jax_dataloader._sources.traits import PURE, Traits
 
 
@@ -68,6 +69,12 @@ class Items(Held):
         other.size = len(items)
         return other
 
+    def converted(self, fn: Callable[[Any], Any]) -> Items:
+        return self.holding(list(map(fn, self.items)))
+
+    def for_task(self) -> Any:
+        return borrowing(self)
+
     def samples(self, rows: Array, want: Want) -> list[Any]:
         return [snapshot(self.items[i], deep=want.private) for i in rows.tolist()]
 
@@ -103,6 +110,18 @@ class Columns(Held):
 
     def held_bytes(self) -> int:
         return _bytes_of(self.tree)
+
+    def converted(self, fn: Callable[[Any], Any]) -> Columns:
+        "The same rows, with `fn` of each Python value."
+
+        def convert(leaf: Any, _: object) -> Any:
+            return leaf.holding(list(map(fn, leaf.values))) if isinstance(leaf, Column) else leaf
+
+        return self._changed(tree=tree_map(convert, self.tree))
+
+    def for_task(self) -> Any:
+        has_values = any(isinstance(leaf, Column) for leaf, _ in leaves(self.tree))
+        return borrowing(self) if has_values else None
 
     def columns(self, rows: Array, want: Want) -> Any:
         return take_rows(self.tree, rows, copy=not want.only)
