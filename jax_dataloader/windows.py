@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ._base.checks import check_flag, check_int
+from ._base.checks import check_int
 from ._base.describing import describe_call
 from ._loader.opener import Opener
 from ._sources.base import Source, Want
@@ -73,8 +73,6 @@ class WindowDataset(DatasetView):
         self.stride = check_int("stride", stride)
         self._pad = None if pad is None else _check_pad(pad, self.length)
         source = Opener().source(data, "WindowDataset")
-        if gather is not None:
-            check_flag("gather", gather)
         needed = self.length - sum(self._pad or ())
         self._bounds, self._order = divide(source, by, gather, needed)
         if self._bounds is not None:

@@ -117,8 +117,9 @@ def _may_pass_over(others: list[File], data: list[File]) -> bool:
     return not continues and _bytes_in(others) < _bytes_in(data)
 
 
-def _check_txt_is_the_text(named: list[File], unknown: list[File]) -> None:
+def _check_txt_is_the_text(named: list[File], files: list[File]) -> None:
     "Text may have any suffix, so a `.txt` file among many others needn't be what is meant."
+    unknown = [file for file in files if file.suffix and not _kind_of(file)]
     if not _may_pass_over(unknown, named):
         raise ValueError(
             f"{named[0].url} lies beside other files that may be the text, such as {unknown[0].name}. "
@@ -130,11 +131,10 @@ def _of_format(listing: Listing, name: str) -> list[File]:
     "Where some files are named as of that format, those with other suffixes are left out."
     wanted = _kind_named(name)
     files = _without_metadata(listing.files) or listing.files
-    kinds = {file: _kind_of(file) for file in files}
-    named = [file for file in files if kinds[file] == wanted or not file.suffix]
-    if wanted in kinds.values():
+    named = [file for file in files if _kind_of(file) == wanted or not file.suffix]
+    if any(file.suffix for file in named):
         if wanted == "lines":
-            _check_txt_is_the_text(named, [f for f in files if f.suffix and not kinds[f]])
+            _check_txt_is_the_text(named, files)
         return named
     if listing.of != "folder" or wanted == "lines":
         return files
@@ -241,6 +241,12 @@ def choose_format(files: list[File], given: type[Format] | None, options: dict[s
     return kind(**options)
 
 
+def _may_be_a_shard(file: File) -> bool:
+    "Of a format that we don't know."
+    is_numbered = bool(re.search(r"\d\d$", file.name))
+    return not format_of(file) and (file.suffix not in DOCUMENTS or is_numbered)
+
+
 def _described(found: list[File], rows: Mapping[File, int]) -> File | None:
     """A shard of another format, if the only data is a few JSON objects beside such shards. Files of
     the same names are no shards: images lie so beside their captions."""
@@ -248,14 +254,8 @@ def _described(found: list[File], rows: Mapping[File, int]) -> File | None:
     if not data or any(file.suffix != "json" or rows[file] > 1 for file in data):
         return None
     stems = {file.path.rpartition(".")[0] for file in data}
-    shards = [
-        file
-        for file in found
-        if not format_of(file)
-        and file not in rows
-        and (file.suffix not in DOCUMENTS or re.search(r"\d\d$", file.name))
-        and file.path.rpartition(".")[0] not in stems
-    ]
+    unknown = [file for file in found if file not in rows and _may_be_a_shard(file)]
+    shards = [file for file in unknown if file.path.rpartition(".")[0] not in stems]
     return shards[0] if len(data) <= 4 * len(shards) else None
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_dataloader._base.checks import Array
+from jax_dataloader._base.checks import Array, check_flag
 from jax_dataloader._base.runs import ranges
 from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.keys import runs_of_keys
@@ -105,8 +105,12 @@ def _by_values(origins: Origins, by: object, gather: bool | None, length: int) -
 def divide(source: Source, by: object, gather: bool | None, length: int) -> Division:
     "The episodes of a source, for windows that need `length` rows."
     one_series = by is None or by is False
-    if one_series and gather is not None:
-        raise ValueError("gather has no effect unless by names the episodes. Pass by, or omit it.")
+    if gather is not None:
+        gather = check_flag("gather", gather)
+        if one_series:
+            raise ValueError(
+                "gather has no effect unless by names the episodes. Pass by, or omit it."
+            )
     if not source.size:
         return Division()
     origins = Origins(source)

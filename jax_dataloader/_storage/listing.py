@@ -147,19 +147,20 @@ _HIDDEN = (".", "_")
 DOCUMENTS = ("", "md", "txt", "rst", "py", "ipynb", "log", "yaml", "yml")  # suffixes
 
 
+def _fixed_start(store: Store, pattern: str, wild: re.Pattern[str]) -> tuple[str, list[str]]:
+    "The folder in which a pattern starts, and its parts from there on."
+    parts = pattern.rstrip("/").split("/")
+    for count, part in enumerate(parts[:-1]):
+        # A folder that exists is taken literally, as a working directory with a `[` must be.
+        if wild.search(part) and ("*" in part or not store.is_folder("/".join(parts[: count + 1]))):
+            return "/".join(parts[:count]), parts[count:]
+    return "/".join(parts[:-1]), parts[-1:]
+
+
 def _glob(store: Store, pattern: str, lakes: Lakes) -> Iterator[tuple[str, Info]]:
     "What a pattern matches, with the files of the folders among that."
-    parts = pattern.rstrip("/").split("/")
     wild = re.compile(r"[*\[]" if store.web else r"[*?\[]")
-    # A folder that exists is taken literally, as a working directory with a `[` must be.
-    first = next(
-        i
-        for i, part in enumerate(parts)
-        if i == len(parts) - 1
-        or (wild.search(part) and ("*" in part or not store.is_folder("/".join(parts[: i + 1]))))
-    )
-    root = "/".join(parts[:first])
-    rest = parts[first:]
+    root, rest = _fixed_start(store, pattern, wild)
     if not any(map(wild.search, rest)) or not store.is_folder(root or "/"):
         return
     # A glob that spells out a hidden name asks for it.
@@ -227,34 +228,37 @@ def list_files(store: Store) -> Listing:
     return Listing(files if asks_for_markers else _without_markers(files), "pattern")
 
 
-def list_paths(paths: object, storage: Storage, index: Store | None = None) -> list[Listing]:
-    "The files that each of `paths` names, without the index."
-    one = isinstance(paths, str | os.PathLike) or not np.iterable(paths)
-    if not (each := [paths] if one else list(cast("Iterable[Any]", paths))):
-        raise ValueError("paths is empty. Pass at least one file, folder or glob.")
-    listings = []
-    stores = [Store(path, storage) for path in cast("list[str]", each)]
-    threads = 1 if stores[0].local or isinstance(stores[0].client, Hub) else REQUESTS
-    for path, (found, of) in zip(
-        cast("list[str]", each), in_threads(list_files, stores, threads, "jdl-list")
-    ):
-        if index and (
-            not index.root.endswith(".json") or (of == "file" and found[0].path == index.root)
-        ):
-            raise ValueError(
-                f"index must name a .json file that is not part of the data, but got {index.root!r}."
-            )
-        listings.append(
-            Listing([file for file in found if not index or file.path != index.root], of)
+def _without_index(listing: Listing, index: Store) -> Listing:
+    is_the_data = listing.of == "file" and listing.files[0].path == index.root
+    if is_the_data or not index.root.endswith(".json"):
+        raise ValueError(
+            f"index must name a .json file that is not part of the data, but got {index.root!r}."
         )
-        if not listings[-1].files:
-            raise FileNotFoundError(f"{without_secrets(os.fspath(path))!r} matches no file.")
-    files = [file for listing in listings for file in listing.files]
+    return Listing([file for file in listing.files if file.path != index.root], listing.of)
+
+
+def _check_storage(files: list[File], storage: Storage, index: Store | None) -> None:
     storage.check_needed(not all(file.local for file in files) or bool(index and not index.local))
     if file := next((file for file in files if file.store.cache and not file.cache), None):
         warnings.warn(
             f"{file.url} will not be cached, as its store gives no time or tag that shows when it "
             "is replaced.",
-            stacklevel=3,
+            stacklevel=4,
         )
+
+
+def list_paths(paths: object, storage: Storage, index: Store | None = None) -> list[Listing]:
+    "The files that each of `paths` names, without the index."
+    one = isinstance(paths, str | os.PathLike) or not np.iterable(paths)
+    each: list[Any] = [paths] if one else list(cast("Iterable[Any]", paths))
+    if not each:
+        raise ValueError("paths is empty. Pass at least one file, folder or glob.")
+    listings = []
+    stores = [Store(path, storage) for path in each]
+    threads = 1 if stores[0].local or isinstance(stores[0].client, Hub) else REQUESTS
+    for path, listing in zip(each, in_threads(list_files, stores, threads, "jdl-list")):
+        listings.append(_without_index(listing, index) if index else listing)
+        if not listings[-1].files:
+            raise FileNotFoundError(f"{without_secrets(os.fspath(path))!r} matches no file.")
+    _check_storage([file for listing in listings for file in listing.files], storage, index)
     return listings

@@ -59,14 +59,18 @@ def _refuse_two_splits(files: list[_Named]) -> None:
         )
 
 
+def _go_together(files: list[_Named]) -> bool:
+    "Whether none is held out from training, or all name the same."
+    splits = {each.splits for each in files}
+    if frozenset[str]().union(*splits) <= {"train"}:
+        return True
+    return len(splits) == 1 and bool(frozenset.intersection(*(each.words for each in files)))
+
+
 def _refuse_a_mix(files: list[_Named]) -> None:
-    "Files go together if they all name the same, or if none is held out from training."
+    if _go_together(files):
+        return
     words = _words(files)
-    if {SPLITS[word] for word in words} <= {"train"}:
-        return
-    shared_words = frozenset.intersection(*(each.words for each in files))
-    if shared_words and len({each.splits for each in files}) == 1:
-        return
     _refuse_two_splits(files)
     folder = common_folder([each.file.url for each in files])
     if len(words) > 1:
@@ -140,25 +144,28 @@ def _refuse_a_lost_synonym(group: list[_Named], chosen: set[File], names: list[s
         )
 
 
-def choose_split(groups: list[list[File]], split: str | Sequence[str] | None) -> list[File]:
-    "The files of `split`, from those of each path that the user gave."
-    named = list(map(_named, groups))
-    files = list(chain.from_iterable(named))
-    names = [name.lower() for name in check_names("split", split) or ()]
-    if not names:
-        for group in named:
-            _refuse_a_mix(group)
-        return [each.file for each in files]
-    if "all" in names:
-        for group in named:
-            _refuse_a_split_named_all(group)
-        return [each.file for each in files]
+def _of_names(names: list[str], groups: list[list[_Named]]) -> set[File]:
+    files = list(chain.from_iterable(groups))
     chosen = set[File]()
     for name in names:
         found = _of_word(name, files) if name in SPLITS else _of_own_name(name, files)
         if not found:
             raise _no_such_split(name, files)
         chosen.update(each.file for each in found)
-    for group in named:
+    for group in groups:
         _refuse_a_lost_synonym(group, chosen, names)
-    return [each.file for each in files if each.file in chosen]
+    return chosen
+
+
+def choose_split(groups: list[list[File]], split: str | Sequence[str] | None) -> list[File]:
+    "The files of `split`, from those of each path that the user gave."
+    files = list(chain.from_iterable(groups))
+    named = list(map(_named, groups))
+    names = [name.lower() for name in check_names("split", split) or ()]
+    if names and "all" not in names:
+        chosen = _of_names(names, named)
+        return [file for file in files if file in chosen]
+    check = _refuse_a_split_named_all if names else _refuse_a_mix
+    for group in named:
+        check(group)
+    return files

@@ -91,10 +91,30 @@ def _nested(ragged: Ragged, typed: bool) -> tuple[list[pa.Array], Field]:
     )
 
 
-def _leaf(leaf: object, path: Path) -> tuple[list[pa.Array], Field]:
-    "A leaf's column, with that of its shapes if it has one."
+def _with_nulls(leaf: Column, path: Path) -> tuple[list[pa.Array], Field]:
     import pyarrow as pa
 
+    values = [value for value in leaf.values if value is not None]
+    arrays, field = _leaf(Column(values), path) if values else ([pa.nulls(0)], Field())
+    absent = np.array([value is None for value in leaf.values])
+    picks = pa.array((~absent).cumsum() - 1, mask=absent)
+    field = replace(field, nulls=True, arrays=any(map(is_array_like, values)))
+    return [array.take(picks) for array in arrays], field
+
+
+def _numeric(values: list[Any], path: Path) -> tuple[list[pa.Array], Field]:
+    if all(is_number_type(type(value)) for value in values):
+        return _leaf(exact_array(values, path), path)
+    rows = [exact_array(value, path) if is_list(value) else to_numpy(value) for value in values]
+    if len({row.ndim for row in rows}) > 1:
+        raise ValueError("its rows have different numbers of axes")
+    filled = [row for row in rows if row.size] or rows
+    joined = np.concatenate([row.ravel() for row in filled], dtype=common_dtype(filled, path))
+    return _flat(joined, np.array([row.shape for row in rows], np.int64))
+
+
+def _leaf(leaf: object, path: Path) -> tuple[list[pa.Array], Field]:
+    "A leaf's column, with that of its shapes if it has one."
     if isinstance(leaf, Ragged):
         if isinstance(leaf.values, Ragged):
             return _nested(leaf, True)
@@ -103,27 +123,27 @@ def _leaf(leaf: object, path: Path) -> tuple[list[pa.Array], Field]:
     if not isinstance(leaf, Column):
         stacked = to_numpy(leaf)
         return _flat(stacked, np.tile(np.array(stacked.shape[1:], np.int64), (len(stacked), 1)))
-    values = [value for value in leaf.values if value is not None]
-    typed = any(map(is_array_like, values))
-    if len(values) < len(leaf):
-        arrays, field = _leaf(Column(values), path) if values else ([pa.nulls(0)], Field())
-        absent = np.array([value is None for value in leaf.values])
-        picks = pa.array((~absent).cumsum() - 1, mask=absent)
-        return [array.take(picks) for array in arrays], replace(field, nulls=True, arrays=typed)
+    values = list(leaf.values)
+    if any(value is None for value in values):
+        return _with_nulls(leaf, path)
     if all(map(is_list, values)) and (ragged := as_ragged(Column(values), path)) is not None:
         return _nested(ragged, False)
     if not is_numeric(values):
         return [python_column(values)], Field(python=True)
-    if all(is_number_type(type(value)) for value in values):
-        arrays, field = _leaf(exact_array(values, path), path)
-    else:
-        rows = [exact_array(value, path) if is_list(value) else to_numpy(value) for value in values]
-        if len({row.ndim for row in rows}) > 1:
-            raise ValueError("its rows have different numbers of axes")
-        filled = [row for row in rows if row.size] or rows
-        joined = np.concatenate([row.ravel() for row in filled], dtype=common_dtype(filled, path))
-        arrays, field = _flat(joined, np.array([row.shape for row in rows], np.int64))
-    return arrays, replace(field, arrays=typed)
+    arrays, field = _numeric(values, path)
+    return arrays, replace(field, arrays=any(map(is_array_like, values)))
+
+
+def _check_structure(template: object, parts: Mapping[Any, Any], path: Path) -> None:
+    if not (isinstance(template, Mapping) or type(template) in (tuple, list)):
+        raise TypeError(
+            f"Cannot save {field_name(path)}: a {type(template).__name__} couldn't be "
+            "rebuilt from a file. Map it to a dict or a tuple first."
+        )
+    if not parts or not all(isinstance(key, str | int) for key in parts):
+        raise TypeError(
+            f"Cannot save {field_name(path)}: it must have keys, all strings or integers."
+        )
 
 
 def _encode(
@@ -135,15 +155,7 @@ def _encode(
     if type(template) is list and all(isinstance(item, str | bytes) for item in template):
         parts = None
     if parts is not None:
-        if not (isinstance(template, Mapping) or type(template) in (tuple, list)):
-            raise TypeError(
-                f"Cannot save {field_name(path)}: a {type(template).__name__} couldn't be "
-                "rebuilt from a file. Map it to a dict or a tuple first."
-            )
-        if not parts or not all(isinstance(key, str | int) for key in parts):
-            raise TypeError(
-                f"Cannot save {field_name(path)}: it must have keys, all strings or integers."
-            )
+        _check_structure(template, parts, path)
         names = {key: _encode(part, (*path, key), columns, fields) for key, part in parts.items()}
         return names if isinstance(template, Mapping) else rebuild(template, names)
     name = dotted(path) or "value"

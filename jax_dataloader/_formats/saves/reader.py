@@ -102,13 +102,16 @@ class _SavedColumn:
         has_json = any(is_json(chunk.type) for chunk in self.chunks)
         self.values = PythonReader(self.chunks) if has_json else ColumnReader(self.chunks)
         self.width = math.prod(field.shape or ())
-        if field.arrow_type() is None:
-            return
+        if field.arrow_type() is not None:
+            self._read_as_numbers(shapes)
+
+    def _read_as_numbers(self, shapes: list[pa.Array]) -> None:
+        field = self.field
         valid = [
             c.is_valid().to_numpy(False) if c.null_count else np.ones(len(c) * field.nulls, bool)
             for c in self.chunks
         ]
-        masks = valid if field.nulls else [None] * len(batches)
+        masks = valid if field.nulls else [None] * len(self.chunks)
         self.valid = Pieces(valid) if field.nulls else None
         self.values = build_reader(self.chunks, lambda: masks, True)
         self.dtype = named_dtype(field.dtype or "")

@@ -24,13 +24,17 @@ if TYPE_CHECKING:
 _UNFIT = (ValueError, TypeError, OverflowError, NotImplementedError)
 
 
+def _same_keys(given: dict[Any, Any], kept: object, in_order: bool) -> bool:
+    if not isinstance(kept, dict):
+        return False
+    return list(given) == list(kept) if in_order else given.keys() == kept.keys()
+
+
 def _same(given: object, kept: Any, exactly: bool) -> bool:
     "With `exactly`, keys must keep their order too, and whole numbers their type."
     if isinstance(given, dict):
-        if not isinstance(kept, dict) or given.keys() != kept.keys():
-            return False
-        in_order = not exactly or list(given) == list(kept)
-        return in_order and all(_same(value, kept[key], exactly) for key, value in given.items())
+        alike = _same_keys(given, kept, exactly)
+        return alike and all(_same(value, kept[key], exactly) for key, value in given.items())
     if isinstance(given, list | np.ndarray):
         alike = is_list(kept) and len(given) == len(kept)
         return alike and all(_same(a, b, exactly) for a, b in zip(given, kept))
