@@ -13,6 +13,7 @@ from jax_dataloader._base.checks import require
 from jax_dataloader._formats.saves.encode import Encode, Encoded
 from jax_dataloader._formats.saves.folder import Folder
 from jax_dataloader._formats.saves.layout import Layout, part_name
+from jax_dataloader._formats.saves.origin import check_versions, file_versions, say_nothing_to_do
 from jax_dataloader._formats.saves.part import check_widening, large_integers, merged, write_part
 from jax_dataloader._loader.base import BaseDataLoader
 from jax_dataloader._loader.datasets import Chain
@@ -149,6 +150,35 @@ def _check_inputs(folder: Folder, made_from: list[list[Any]]) -> None:
         raise _changed(folder, "it was made from other files.")
 
 
+def _check_rows(folder: Folder, found: int | None) -> None:
+    "Of a finished save."
+    if found not in (None, saved := folder.rows()):
+        raise _changed(folder, f"it has {saved:,} rows, but the dataset has {found:,}.")
+
+
+def _write(
+    folder: Folder, writer: _Writer, batches: Iterator[_Rows], skip: int, total: int | None
+) -> None:
+    progress = require("tqdm", "files").tqdm
+    with progress(None, "Saving", total, initial=folder.rows(), unit="row") as bar:
+        for state, rows in batches:
+            writer.add(state, rows, skip)
+            bar.update(len(rows.batch) - skip)
+            skip = 0
+        writer.flush(None)
+
+
+def _end_finished(folder: Folder, batches: Iterator[_Rows], made_from: list[list[Any]]) -> None:
+    "A save that has its last file may have been stopped before it removed its marker."
+    if any(rows is None for rows, _ in made_from):
+        _check_rows(folder, sum(len(rows.batch) for _, rows in batches))
+    if folder.marked:
+        with folder.claimed():
+            folder.finish()
+    else:
+        say_nothing_to_do(folder)
+
+
 def save(
     dataset: object,
     path: str | os.PathLike[str],
@@ -169,38 +199,31 @@ def save(
             "An endless dataset can't be saved. Save it before repeat, or each source of a mixture."
         )
     size = _batch_size(dataset, stream, folder, reading["on_error"])
-    done = bool(folder.parts) and folder.header(folder.parts - 1)["last"]
     total = stream.size if reading["on_error"] == "raise" and stream.traits.counted else None
-    saved = sum(sum(folder.header(number)["counts"]) for number in range(folder.parts))
-    if done and total not in (None, saved):
-        raise _changed(folder, f"it has {saved:,} rows, but the dataset has {total:,}.")
     made_from = _made_from(opener)
-    if folder.parts:
-        _check_inputs(folder, made_from)
+    versions = file_versions(opener.registry.inputs)
     if size == _FEW_ROWS and not stream.traits.counted:
         dataset = _InSmallBlocks(dataset)
     build = partial(BaseDataLoader, dataset, size, collate_fn=Encode())
-    if (
-        folder.parts and not done and not opener.registry.streams
-    ):  # the first rows must be the same too
-        _begin(build(on_error=reading["on_error"]), folder, True)
+    if done := folder.has_last_file():
+        _check_rows(folder, total)
+    if folder.parts:
+        _check_inputs(folder, made_from)
+        check_versions(folder, versions)
+        if not (done or opener.registry.streams):  # the first rows must be the same too
+            _begin(build(on_error=reading["on_error"]), folder, True)
     with build(**reading) as loader:
         batches, first_rows, start = _begin(loader, folder, done)
-        if done and any(rows is None for rows, _ in made_from):
-            found = sum(len(rows.batch) for _, rows in batches)
-            if found != saved:
-                raise _changed(folder, f"it has {saved:,} rows, but the dataset has {found:,}.")
-        if done and not folder.marked:
+        if done:
+            _end_finished(folder, batches, made_from)
             return
-        progress = require("tqdm", "files").tqdm(None, "Saving", total, initial=saved, unit="row")
-        with progress, folder.claimed():
-            facts = {"first_rows": first_rows, "made_from": made_from, "batch_size": size}
+        facts = {
+            "first_rows": first_rows,
+            "made_from": made_from,
+            "versions": versions,
+            "batch_size": size,
+        }
+        with folder.claimed():
             writer = _Writer(folder, limit, facts, start)
-            if not done:
-                skip = start["skip"] if start else 0
-                for state, rows in batches:
-                    writer.add(state, rows, skip)
-                    progress.update(len(rows.batch) - skip)
-                    skip = 0
-                writer.flush(None)
+            _write(folder, writer, batches, start["skip"] if start else 0, total)
             folder.finish()
