@@ -59,10 +59,16 @@ class FileStream(DatasetStream):
         return f"{describe_files('FileDataset', self.files)[:-1]}, count=False)"
 
     def _open(self, opener: Opener) -> Stream:
-        buffer = opener.scope.buffer_rows
-        if buffer and not opener.scope.buffer:
-            buffer = self._files.buffer_for_few_files() or buffer
-        return Uncounted(self._files, buffer, opener.registry.add_input(self._files))
+        files, scope = self._files, opener.scope
+        if files.may_have_quotes and not opener.takes_order_of(5):
+            files = files.with_all_text_cut()
+        address = opener.registry.add_input(files)
+        limited = not scope.buffer
+        if scope.shuffle and limited and (whole := files.buffer_for_few_files()):
+            return Uncounted(files, whole, address, limited=True)
+        buffer = scope.buffer_for(files.first_row_bytes() if scope.expanded else 0)
+        large_rows = buffer != scope.buffer_rows
+        return Uncounted(files, buffer, address, large_rows=large_rows, limited=limited)
 
 
 def _check_defaults(defaults: object, columns: Sequence[str] | None) -> dict[str, Any]:

@@ -239,7 +239,7 @@ class Json(Format):
         "Only a file that is named .json may hold one array or object."
         if file.suffix == "json" and (entry := self._layout(file)[0]):
             return self.scan(file, entry, 0, skip, size)
-        start, stop = lines_of(file, part)
+        start, stop = lines_of(file, part, self.limit)
         url = f"{file.url} after its byte {start:,}" if start else file.url
         lines = self._lines(file, start, 1, stop)
         own = itertools.takewhile(lambda line: stop is None or line[1] < stop, lines)

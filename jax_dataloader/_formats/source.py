@@ -93,7 +93,7 @@ class FileSource(Source):
             raise ValueError(f"None of the files can be read. The first: {entries[0]['error']}")
         for url, cause in self.skipped.items():
             warnings.warn(f"Skipped {url}: {cause}. See dataset.skipped.", stacklevel=3)
-        self.listed = files
+        self.listed: list[File] = files
         self.format = reader
         self.index = index
         self.entries = [entry for entry in entries if "error" not in entry]

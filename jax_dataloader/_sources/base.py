@@ -7,7 +7,7 @@ and chunk order, and have defaults.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -77,6 +77,7 @@ class Source(Shared):
 
     size: int
     traits = Traits()
+    listed: Sequence[Any] = ()  # the files that it reads itself, whose versions a save records
     reopen: Any = None  # how a worker process gets it: a function and its arguments
 
     def reader(self, want: Want) -> Reader:

@@ -41,7 +41,8 @@ class Lakes:
         folder = re.sub(r"(/[^/=]+=[^/]*)+$", "", start)
         if folder != start and store.info(f"{folder}/_delta_log"):
             self.notice(folder, "_delta_log")
-        if folder.endswith("/data") and _ICEBERG_DATA.match(file.name):
+        worth_a_look = store.local or _ICEBERG_DATA.match(file.name)  # a request takes time
+        if folder.endswith("/data") and worth_a_look:
             metadata = f"{posixpath.dirname(folder)}/metadata"
             for path in store.ask(partial(store.fs.ls, metadata, detail=False), metadata):
                 self.notice(metadata, posixpath.basename(path))

@@ -144,7 +144,7 @@ def describe_all(store: Store, found: Iterable[tuple[str, Info]]) -> list[File]:
 
 
 _HIDDEN = (".", "_")
-DOCUMENTS = ("", "md", "txt", "rst", "py", "ipynb", "log", "yaml", "yml")  # suffixes
+DOCUMENTS = ("", "md", "txt", "rst", "py", "r", "sh", "ipynb", "log", "yaml", "yml")  # suffixes
 
 
 def _fixed_start(store: Store, pattern: str, wild: re.Pattern[str]) -> tuple[str, list[str]]:

@@ -1,7 +1,9 @@
 """Rows that lack a field, and chats whose turns have different keys."""
 
+import io
 import json
 import shutil
+import tarfile
 
 import numpy as np
 import pyarrow as pa
@@ -41,6 +43,18 @@ def test_each_row_has_its_own_default(tmp_path):
     dataset = chats(tmp_path / "a.jsonl", [{}, {}, {"a": None}], defaults={"a": []})
     dataset[0]["a"].append(1)
     assert list(dataset) == [{"a": []}, {"a": []}, {"a": None}]
+
+
+@pytest.mark.parametrize("count", [True, False])
+@pytest.mark.parametrize("columns", [None, ["txt"]])
+def test_defaults_of_tar(tmp_path, count, columns, backend):
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        for name in ("0.jpg", "1.jpg", "1.txt"):
+            member = tarfile.TarInfo(name)
+            member.size = len(name)
+            archive.addfile(member, io.BytesIO(name.encode()))
+    dataset = jdl.FileDataset(tmp_path, columns=columns, defaults={"txt": b""}, count=count)
+    assert whole(dataset, backend)["txt"] == [b"", b"1.txt"]
 
 
 def test_defaults_that_would_have_no_effect(tmp_path):

@@ -1,5 +1,6 @@
 """A folder's files are taken for the data only where their kinds and sizes leave no doubt."""
 
+import gzip
 
 import fsspec
 import pytest
@@ -86,6 +87,18 @@ def test_a_table_with_a_log_is_refused(tmp_path, kind, data, log, inner, remote)
             with pytest.raises(ValueError, match=f"table of {kind}.*deleted"):
                 jdl.FileDataset(root + paths, **options)
     assert list(jdl.FileDataset([f"{root}/t/{data}"])) == [{"n": 1}]
+
+
+@pytest.mark.parametrize("count", [True, False])
+def test_text_is_read_by_lines_or_by_files(tmp_path, count, backend):
+    (tmp_path / "a.txt").write_bytes("\ufeffé\r\nb\n".encode())
+    (tmp_path / "b.txt.gz").write_bytes(gzip.compress(b"c"))
+    (tmp_path / "README.txt").write_text("No data")
+    for paths in (tmp_path, tmp_path / "a.txt"):
+        assert offered(lambda: jdl.FileDataset(paths), "format") == ["lines", "text"]  # noqa: B023
+    for name, texts in [("lines", ["é", "b", "c"]), ("text", ["é\r\nb\n", "c"])]:
+        dataset = jdl.FileDataset(tmp_path, format=name, count=count)
+        assert whole(dataset, backend) == {"text": texts}
 
 
 def test_one_txt_file_among_documents_is_not_taken_for_them(tmp_path):

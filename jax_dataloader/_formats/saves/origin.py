@@ -7,7 +7,9 @@ import json
 import os
 import warnings
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
+from jax_dataloader._formats.media import MediaFiles
 from jax_dataloader._formats.saves.folder import Folder
 from jax_dataloader._sources.base import Source
 from jax_dataloader._storage.storage import File
@@ -16,7 +18,9 @@ from jax_dataloader._storage.versions import bare
 
 def _files_under(source: Source) -> Iterator[File | str]:
     "A folder of local media keeps only its files' paths."
-    yield from getattr(source, "listed", ()) or getattr(source, "media", ())
+    yield from source.listed
+    if isinstance(source, MediaFiles):
+        yield from chain.from_iterable(source.by_field.values())
     for below in (getattr(source, "inner", None), *getattr(source, "parts", ())):
         if isinstance(below, Source):
             yield from _files_under(below)
