@@ -109,10 +109,15 @@ def _as_clips(value: Any, first: Array) -> Any:
     return axis and [np.moveaxis(row, axis, -1) for row in value]
 
 
+def _may_be_ids(first: Array, named: bool) -> bool:
+    "Floats are ids only in a field that is named like a mask."
+    return first.dtype.kind in "iub" or (named and bool((first == first.round()).all()))
+
+
 def _as_masks(name: str, value: Any, first: Array, sizes: list[tuple[int, ...]]) -> Any:
     "`sizes` are those of the images that were found so far."
     named = bool(_MASK.search(name))
-    if first.dtype.kind not in "iub" and not (named and (first % 1 == 0).all()):
+    if not _may_be_ids(first, named):
         return None
     if first.shape in sizes:
         return value

@@ -109,7 +109,7 @@ class Overlays:
         for name, values in self.fields.others.items():
             if name.rpartition(".")[0] != beside.rpartition(".")[0] or not _LABELS.search(name):
                 continue
-            own = values[row] if is_list(values) or np.ndim(values) else None
+            own: Any = values[row] if is_list(values) or np.ndim(values) else None
             if (is_list(own) or np.ndim(own) == 1) and np.shape(own) == (count,):
                 return [class_name(label, self.classes) for label in np.asarray(own).tolist()]
         return None
@@ -171,8 +171,8 @@ class Overlays:
         for name, masks in self.fields.masks.items():
             if masks[row].shape[-2:] == size:
                 pixels = np.zeros((*size, 4))
-                for label, region in self._regions(name, row):
-                    pixels[region] = *self._colour(label), 0.55
+                for title, region in self._regions(name, row):
+                    pixels[region] = *self._colour(title), 0.55
                 axes.imshow(pixels, interpolation="nearest")
         shapes = self._shapes(row)
         for left, top, right, bottom, label in shapes:

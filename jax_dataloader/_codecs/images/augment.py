@@ -84,7 +84,7 @@ class Augmentation(WholeFrame):
 
     def batch(self, images: Array, draws: Array) -> Array:
         self._check(images.dtype, images.shape[3])
-        result = np.empty(images.shape, np.uint8)
+        result: Array = np.empty(images.shape, np.uint8)
         for out, image, numbers in zip(result, images, draws.tolist()):
             self._change_into(out, image, numbers)
         return result
