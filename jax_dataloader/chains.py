@@ -8,7 +8,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
@@ -18,17 +17,17 @@ from jax_dataloader._base.checks import (
     check_callable,
     check_flag,
     check_int,
-    check_names,
     check_optional_int,
 )
 from ._base.dataset import Indexable
 from ._base.describing import Described, describe_call
 from ._base.transform import Transform
-from ._codecs.text.shifting import LossMask, Shift, required_token
+from ._codecs.text.shifting import LossMask, Shift
 from ._columns.tree import dotted
 from ._loader.datasets import Chain, View
 from ._loader.mixtures import mix
 from ._loader.opener import Opener
+from ._loader.packing import Pack, PackFields
 from jax_dataloader._loader.parts import (
     open_first,
     open_rest,
@@ -39,7 +38,7 @@ from ._sources.base import Source
 from ._steps.filter import Keep
 from ._steps.flat_map import Expand, FlatMapped
 from ._steps.mix.dealing import Schedule
-from ._steps.pack import Packed, ShiftDocuments
+from ._steps.repeat import some_passes
 from ._steps.select import Choices, Selection
 from ._streams.base import Stream
 
@@ -157,33 +156,40 @@ class Composable(Described):
         eos_token_id: int | None = None,  # Each document's last target; by default `pad_token_id`
         append_eos: bool = True,  # With `False`, a document's last token is only a target
         keep: Sequence[str] | None = None,  # Fields with a number for each document or token
+        max_segments: int | None = None,  # The most documents in a row
     ) -> Composable:
         "Rows like those of `PackedDataset`, made without measuring the data first."
-        if check_flag("split", split) & check_flag("truncate", truncate):
-            raise ValueError(
-                "With split=True no document is too long, so truncate has no effect. Omit one."
-            )
-        shift = Shift(
-            required_token(pad_token_id),
-            ignore_index,
-            mask_prompt,
-            loss_mask,
-            eos_token_id,
-            append_eos,
+        shift = Shift(pad_token_id, ignore_index, mask_prompt, loss_mask, eos_token_id, append_eos)
+        step = Pack(shift, length, split, truncate, keep, max_segments)
+        return self._then(
+            step, describe_call("pack", length, split=split, max_segments=max_segments)
         )
-        names = list(dict.fromkeys(check_names("keep", keep or None) or ()))
-        if taken := {"inputs", "targets", "segment_ids", "positions"}.intersection(names):
-            raise ValueError(
-                f"keep has {taken.pop()!r}, which is a field of packed rows. Rename it."
-            )
-        step = partial(_pack, shift, check_int("length", length), split, truncate, names)
-        return self._then(step, describe_call("pack", length, split=split))
 
-    def repeat(self) -> Composable:
-        "Endless passes over the rows."
-        repeated = self._then(_repeat, "repeat()")
-        Opener().open(repeated)  # refuses now what can't be repeated
-        return repeated
+    def pack_fields(
+        self,
+        lengths: Mapping[str, int],  # Each field, with its room in a row
+        *,
+        pad_value: Any = 0,  # A number, or a dict of them by field, with 0 for the others
+        max_segments: int | None = None,  # The most documents in a row
+        truncate: bool = False,  # Cut off the end of a field that is longer than its room, rather than raise
+    ) -> Composable:
+        "Rows of several documents, in which each field is joined along its first axis. Nothing is shifted."
+        step = PackFields(lengths, pad_value, max_segments, truncate)
+        return self._then(step, f"pack_fields({step.lengths})")
+
+    def repeat(
+        self,
+        count: int | None = None,  # The number of passes; by default they never end
+    ) -> Composable:
+        "Passes over the rows. With `shuffle=True`, each is shuffled on its own."
+        count = check_optional_int("count", count)
+        step = _repeat if count is None else partial(_repeat_finitely, count)
+        calls = f"{self._describe()}.repeat({count or ''})"
+        stream = Opener().stream(
+            StreamedDataset(self, step, calls)
+        )  # refuses what can't be repeated
+        has_length = stream.traits.counted and not stream.traits.endless
+        return (CountedDataset if has_length else StreamedDataset)(self, step, calls)
 
     def save(
         self,
@@ -280,19 +286,8 @@ def _filter(fn: Any, batched: bool, opener: Opener, dataset: object) -> Stream:
     return opener.processed(stream, Keep(opener.step(fn, batched, "filter")), "filter", not batched)
 
 
-def _pack(
-    shift: Shift,
-    length: int,
-    split: bool,
-    truncate: bool,
-    keep: list[str],
-    opener: Opener,
-    dataset: object,
-) -> Stream:
-    work = ShiftDocuments(shift, None if split else length, truncate, keep)
-    documents = opener.processed(opener.stream(dataset), work, "pack", False)
-    documents.traits = replace(documents.traits, together=False)
-    return Packed(documents, shift, length, split, opener.scope.shuffle, keep)
+def _repeat_finitely(count: int, opener: Opener, dataset: object) -> Stream:
+    return some_passes(repeatable(opener, dataset, "the dataset"), count)
 
 
 def _repeat(opener: Opener, dataset: object) -> Stream:
@@ -348,6 +343,11 @@ class IndexedDataset(_Link, DatasetView):
 
 class StreamedDataset(_Link, DatasetStream):
     pass
+
+
+class CountedDataset(StreamedDataset):
+    def __len__(self) -> int:
+        return cast(int, Opener().stream(self).size)
 
 
 # %% ../nbs/chains.ipynb #d9c3a5ad

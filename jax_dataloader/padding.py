@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from jax_dataloader._base.checks import (
 )
 from ._codecs.text.beside import values_beside_tokens, widened
 from ._columns.columns import Ragged, as_columns, find_field, stack, transpose
+from ._columns.dtypes import check_fits
 from ._columns.ragged import as_ragged, lists_of_arrays, truncate
 from jax_dataloader._columns.shapes import (
     axis_lengths,
@@ -80,26 +80,6 @@ def _ones(ragged: Array | Ragged) -> Any:
 
 def _is_even(ragged: Ragged) -> bool:
     return all((lengths == lengths[:1]).all() for lengths in axis_lengths(ragged))
-
-
-@lru_cache(256)
-def _check_fits(value: Any, dtype: Any, path: Path) -> None:
-    if dtype.kind in "biu":
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        fits = low <= value <= high and value == int(value)
-    else:
-        with np.errstate(over="ignore"):
-            fits = (
-                dtype.kind in "Mm"
-                or not np.isfinite(value)
-                or np.isfinite(np.array(value).astype(dtype))
-            )
-    if not fits:
-        raise ValueError(
-            f"Cannot pad {field_name(path)} with pad_value={value}: "
-            f"its dtype {dtype} can't hold that. "
-            "Choose another value for this field, with a dict as pad_value."
-        )
 
 
 def _lookup(names: Any, path: Path) -> str | None:
@@ -203,7 +183,7 @@ class PadCollate(Collate):
                     "name it. Add it, or omit fields and give each field its value, with a dict "
                     "as pad_value."
                 )
-        _check_fits(self._value(path), _innermost(field).dtype, path)
+        check_fits(self._value(path), _innermost(field).dtype, path)
         return field, self._value(path)
 
     def _shape(self, ragged: Ragged, least: int, path: Path) -> tuple[int, ...]:

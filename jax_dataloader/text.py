@@ -22,13 +22,14 @@ from ._base.describing import describe_call
 from ._base.draws import Visit, current_draws
 from ._base.runs import ranges
 from ._codecs.text.best_fit import best_fit
-from ._codecs.text.shifting import LossMask, Shift, required_token
+from ._codecs.text.shifting import LossMask, Shift, TargetCheck
 from ._columns.columns import Column, Ragged, convert, find_field, stack, transpose
 from ._columns.ragged import as_ragged
 from ._columns.shapes import pad_to
 from ._columns.tree import dotted, leaves
 from ._loader.opener import Opener
 from ._sources.base import Reader, Source, Want
+from ._sources.filler import Padding
 from ._sources.traits import Traits
 from ._sources.visits import first_visit, fresh_visit
 from .chains import DatasetView
@@ -65,12 +66,7 @@ class CausalLMCollate(Collate):
         if taken := {"inputs", "targets"}.intersection(self.keep or ()):
             raise ValueError(f"keep has {taken.pop()!r}, which is a field of the batch. Rename it.")
         self.shift = Shift(
-            required_token(pad_token_id),
-            ignore_index,
-            mask_prompt,
-            loss_mask,
-            eos_token_id,
-            append_eos,
+            pad_token_id, ignore_index, mask_prompt, loss_mask, eos_token_id, append_eos
         )
         self.pad_token_id = self.shift.pad_token_id
         self.ignore_index = self.shift.ignore_index
@@ -169,7 +165,7 @@ class _Packed(Source):
         self.traits = Traits(
             files=inner.traits.files,
             code=inner.traits.code and "steps",
-            ignore_index=packed.ignore_index,
+            filler=packed.filler,
         )
         self.documents = packed.documents
         self.starts = packed.starts
@@ -223,12 +219,7 @@ class PackedDataset(DatasetView):
         self.dataset = dataset
         self.length = check_int("length", length)
         self.shift = Shift(
-            required_token(pad_token_id),
-            ignore_index,
-            mask_prompt,
-            loss_mask,
-            eos_token_id,
-            append_eos,
+            pad_token_id, ignore_index, mask_prompt, loss_mask, eos_token_id, append_eos
         )
         self.pad_token_id = self.shift.pad_token_id
         self.ignore_index = self.shift.ignore_index
@@ -243,6 +234,23 @@ class PackedDataset(DatasetView):
             )
         self.lengths = np.minimum(lengths, length)
         self.documents, self.starts = best_fit(self.lengths, self.length)
+        self.filler = self._look_at_first(source)
+
+    def _look_at_first(self, source: Source) -> Padding | None:
+        "Checks that some of the first documents has a target, and gives a filler of their dtypes."
+        rows = np.flatnonzero(self.lengths)[: TargetCheck.FIRST]
+        check = TargetCheck()
+        for some in np.split(rows, range(1, len(rows), 64)):
+            if not len(some):
+                break
+            inputs, targets = self.shift(_read(source, some, self.shift.fields), self.length)
+            check.see(
+                len(some), targets.values != self.ignore_index, lambda: check.documents == len(rows)
+            )
+            if check.passed:
+                packed = self.shift.rows(inputs, targets, np.ones_like(some), self.length)
+                return Padding(self.shift.padding).shape_like(packed)
+        return None
 
     def _describe(self) -> str:
         return describe_call("PackedDataset", self.dataset, self.length)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -66,5 +65,4 @@ class TokenDataset(RowsOfFiles):
                 "to each document when you tokenize, or check dtype.",
                 stacklevel=2,
             )
-        source.traits = replace(source.traits, ignore_index=ignore_index)
         super().__init__(source)

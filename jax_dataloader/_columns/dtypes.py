@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -79,6 +80,27 @@ def checked_cast(array: Array, dtype: Any, path: Path, fix: str) -> Array:
             f"{array[lost].flat[0]} does not fit. {fix}"
         )
     return out
+
+
+@lru_cache(256)
+def check_fits(value: Any, dtype: Any, path: Path) -> None:
+    "Refuse a `pad_value` that a field's dtype would change."
+    if dtype.kind in "biu":
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        fits = low <= value <= high and value == int(value)
+    else:
+        with np.errstate(over="ignore"):
+            fits = (
+                dtype.kind in "Mm"
+                or not np.isfinite(value)
+                or np.isfinite(np.array(value).astype(dtype))
+            )
+    if not fits:
+        raise ValueError(
+            f"Cannot pad {field_name(path)} with pad_value={value}: "
+            f"its dtype {dtype} can't hold that. "
+            "Choose another value for this field, with a dict as pad_value."
+        )
 
 
 def named_dtype(name: str) -> np.dtype[Any]:

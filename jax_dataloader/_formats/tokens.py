@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,13 +13,14 @@ import numpy as np
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.runs import consecutive
 from jax_dataloader._codecs.text.cutting import Cut
-from jax_dataloader._codecs.text.shifting import MASKS, POSSIBLE_MASKS
+from jax_dataloader._codecs.text.shifting import MASKS, PACKED_FIELDS, POSSIBLE_MASKS
 from jax_dataloader._columns.gather import Pieces
 from jax_dataloader._formats.detect import format_of
 from jax_dataloader._formats.format import IN_COLUMNS, Entry, RandomFormat, chunk_span, even_counts
 from jax_dataloader._formats.npy import NPY_MAGIC, npy_header
 from jax_dataloader._formats.saves.reader import Saved, record_batches, save_header
 from jax_dataloader._sources.base import ColumnSource, Source, Want
+from jax_dataloader._sources.filler import Padding
 from jax_dataloader._sources.held import Columns
 from jax_dataloader._sources.joined import Joined
 from jax_dataloader._storage.listing import Listing
@@ -126,6 +129,12 @@ def token_files(listing: Listing) -> list[File]:
             f"There is a save, {saves[0].url}, beside other token files such as {flat[0].url}. Pass "
             "a glob of one kind, or a list of globs."
         )
+    if len(counts := Counter(file.suffix for file in flat)) > 1:
+        listed = ", ".join(f"{count:,} .{suffix}" for suffix, count in counts.items())
+        raise ValueError(
+            f"Beside {flat[0].url} lie files of several formats: {listed}. Say which hold the tokens: "
+            f"pass a glob such as '*.{flat[0].suffix}', or a list of globs."
+        )
     other = format_of(first) or first.compression or first.suffix == "idx"
     if not (files := saves or flat or [first] * (listing.of == "file" and not other)):
         raise ValueError(
@@ -139,13 +148,14 @@ def token_files(listing: Listing) -> list[File]:
 class Tokens(RandomFormat):
     "An entry has the `dtype` and `runs` of its file's tokens."
 
-    traits = IN_COLUMNS
-
     def __init__(self, cut: Cut, dtype: np.dtype[Any] | None, ignores_masks: bool) -> None:
         self.ignores_masks = ignores_masks
         self.cut = cut
         self.length = cut.length
         self.dtype = dtype
+        rows = dict.fromkeys(PACKED_FIELDS, np.empty((0, cut.length), np.int32))
+        filler = Padding({"targets": cut.ignore_index}).shape_like(rows)
+        self.traits = replace(IN_COLUMNS, filler=filler)
         self.identity = f"checked tokens of {dtype} in rows of {cut.length}, {ignores_masks=}"
 
     def count(self, file: File) -> Entry:

@@ -163,9 +163,8 @@ class Pipeline:
                 examples=plan.traits.examples if self.read.skip and not plan.source else None,
             )
             stages.append(fill)
-            ignore_index = plan.traits.ignore_index
-            if ignore_index is not None or (collate and collate.makes_targets):
-                stages.insert(1, FillTokens(fill, ignore_index))
+            if plan.traits.filler or (collate and collate.makes_targets):
+                stages.insert(1, FillTokens(fill, plan.traits.filler))
         return stages
 
     def _shape_rules(self) -> BatchFacts:
@@ -224,6 +223,9 @@ class Pipeline:
 
     def tasks(self, at: Position, context: Context) -> Iterator[Task]:
         tasks = self.plan.tasks(copy.copy(at), context)  # the iterator moves `at`
+        for stage in self.remote:
+            if isinstance(stage, FillTokens):
+                tasks = map(stage.with_filler, tasks)
         if not (self.plan.traits.counted or self.first):
             yield from map(self._note_first, islice(tasks, 1))
         yield from tasks

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from jax_dataloader._base.checks import require
+from jax_dataloader._formats.saved_filler import encode_filler
 from jax_dataloader._formats.saves.encode import Encode, Encoded
 from jax_dataloader._formats.saves.folder import Folder
 from jax_dataloader._formats.saves.layout import Layout, part_name
@@ -223,6 +224,8 @@ def save(
             "versions": versions,
             "batch_size": size,
         }
+        if filler := loader._current().plan.traits.filler:
+            facts["filler"] = encode_filler(filler)
         with folder.claimed():
             writer = _Writer(folder, limit, facts, start)
             _write(folder, writer, batches, start["skip"] if start else 0, total)

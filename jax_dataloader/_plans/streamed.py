@@ -150,7 +150,7 @@ class SamplerPlan(StreamPlan):
             stacked=source.traits.stacked,
             indexed=True,
             can_skip=True,
-            ignore_index=source.traits.ignore_index,
+            filler=source.traits.filler,
         )
         if self.traits.whole_batches:
             self.stride = self.rows_at_a_time = 1

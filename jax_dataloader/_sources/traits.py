@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from jax_dataloader._columns.columns import ListRule
 
+T = TypeVar("T")
 # The user's code that a read runs: for each "row", for a list of "rows", for a whole "batch", or in
 # "steps" of several kinds.
 Code: TypeAlias = Literal["row", "rows", "batch", "steps"] | None
@@ -43,13 +44,13 @@ class Traits:
     code: Code = None
     lists: ListRule = "structure"  # how its samples are stacked
     files: Files = Files()
-    ignore_index: int | None = None  # if its rows have `targets`, that of their filler
+    filler: Any = None  # if its rows are packed, the source of a row that is all padding
 
 
 PURE = Traits(pure=True)
 
 
-def first_given(values: Iterable[int | None]) -> int | None:
+def first_given(values: Iterable[T | None]) -> T | None:
     return next((value for value in values if value is not None), None)
 
 
@@ -65,5 +66,5 @@ def joint_traits(parts: Sequence[Traits]) -> Traits:
         pure=all(part.pure for part in parts),
         code=code,
         files=sum((part.files for part in parts if part.files), Files()),
-        ignore_index=first_given(part.ignore_index for part in parts),
+        filler=first_given(part.filler for part in parts),
     )

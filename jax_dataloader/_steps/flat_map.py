@@ -11,6 +11,7 @@ in *windows*, which are shuffled if asked for. With windows of 4, and inputs of 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any, TypedDict, cast
 
@@ -167,6 +168,19 @@ class _Reader:
         return Block([Items(rows)], table)
 
 
+def _first_row(step: Step, row: object) -> Any:
+    for first in step.fn(row):
+        return first
+    raise Misuse("flat_map's function must give a row for the filler, but gave none.")
+
+
+def _first_rows(expansions: Processed) -> Source:
+    "The filler of packed rows goes through the function too."
+    step = cast(Expand, expansions.job.first).step
+    first = Step(partial(_first_row, step), False, *step.purpose)
+    return first(cast(Source, expansions.traits.filler))
+
+
 class FlatMapped(StreamStep):
     inner_key = "inner"
 
@@ -178,6 +192,7 @@ class FlatMapped(StreamStep):
             stacked=False,
             packed=False,
             examples=None,
+            filler=expansions.traits.filler and _first_rows(expansions),
             together=together,
             uses_buffer=buffer is not None or expansions.traits.uses_buffer,
         )

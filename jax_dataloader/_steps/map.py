@@ -98,6 +98,8 @@ class Mapped(Wrapper):
         super().__init__(inner)
         self.step = step
         self.traits = step.traits(inner.traits)
+        if inner.traits.filler:
+            self.traits = replace(self.traits, filler=step(inner.traits.filler))
 
     def layouts(self) -> list[Any]:
         return []

@@ -103,7 +103,7 @@ class StreamTraits:
     presplit: bool = False  # all its rows are this host's own already
     can_skip: bool = True  # `on_error` can leave out some of its rows
     uses_buffer: bool = False  # some of its rows are mixed in the loader's `shuffle_buffer`
-    ignore_index: int | None = None  # as for a source
+    filler: Source | None = None  # as for a source
     examples: Source | None = None  # rows like its own, for a batch that has lost all of its rows
 
     @classmethod
@@ -115,7 +115,7 @@ class StreamTraits:
             examples=source,
             stacked=source.traits.stacked,
             runs_code=source.traits.code is not None,
-            ignore_index=source.traits.ignore_index,
+            filler=source.traits.filler,
             **others,
         )
 
@@ -208,8 +208,14 @@ class MappedStream(StreamStep):
         examples = inner.traits.examples and step(inner.traits.examples)
         stacked = step.stacked(inner.traits.stacked)
         runs_code = step.runs_code or inner.traits.runs_code
+        filler = inner.traits.filler and step(inner.traits.filler)
         super().__init__(
-            inner, runs_code=runs_code, stacked=stacked, examples=examples, can_skip=True
+            inner,
+            runs_code=runs_code,
+            stacked=stacked,
+            examples=examples,
+            filler=filler,
+            can_skip=True,
         )
         self.step = step
 

@@ -23,8 +23,8 @@ from jax_dataloader._sources.joined import PartsReader
 from jax_dataloader._sources.traits import Traits, joint_traits
 
 # What a block knows of each row. Where the row lies may change; the last four are its identity.
-WIDTH = 8
-PART, ROW, ADDRESS, BUCKET, POSITION, INDEX, ORIGIN, CHECK = range(WIDTH)
+WIDTH = 9
+PART, ROW, ADDRESS, BUCKET, PASS, POSITION, INDEX, ORIGIN, CHECK = range(WIDTH)
 
 
 class Addresses(Shared):

@@ -14,7 +14,8 @@ from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.joined import Joined
 from jax_dataloader._sources.traits import Files
 from jax_dataloader._streams.base import Blocks, Run, Stream, StreamTraits
-from jax_dataloader._streams.block import ADDRESS, INDEX, ORIGIN, PART, POSITION, ROW, Block
+from jax_dataloader._streams.block import ADDRESS, INDEX, ORIGIN, PART, PASS, POSITION, ROW, Block
+from jax_dataloader._streams.passes import tagged
 
 if TYPE_CHECKING:
     from jax_dataloader._steps.map import Step
@@ -45,6 +46,10 @@ class Order:
     def only(self, source: int) -> Order:
         "Of a mixture, the order that draws just one of its sources."
         return self
+
+    def passes(self, places: Array, lane: Lane) -> Array | None:
+        "If it repeats its rows, the tag of the pass that each place lies in."
+        return None
 
     def labels(self, rows: Array) -> tuple[Array, Array | None]:
         "The rows as the user numbers them, and in a mixture the number of each one's source."
@@ -109,8 +114,12 @@ class Ordered(Stream):
         lookup = order.rows(run.seed, run.epoch, run.lane)
         count = state
         while places := span[count : (count // _BLOCK + 1) * _BLOCK]:
-            rows = lookup(np.arange(places.start, places.stop))
-            yield self._block(rows, run.positions(count, len(rows))), None
+            numbers = np.arange(places.start, places.stop)
+            rows = lookup(numbers)
+            block = self._block(rows, run.positions(count, len(rows)))
+            if (passes := order.passes(numbers, run.lane)) is not None:
+                block.table[:, PASS] = tagged(passes, run.first_position)
+            yield block, None
             count += len(rows)
 
     def apply(self, step: Step) -> Stream:

@@ -22,7 +22,8 @@ from jax_dataloader._steps.filter import Keep, Processed
 from jax_dataloader._steps.map import Step
 from jax_dataloader._steps.mix.dealing import Schedule
 from jax_dataloader._steps.mix.mixture import Mixture
-from jax_dataloader._steps.pack import Packed, ShiftDocuments
+from jax_dataloader._steps.packing.tokens import ShiftDocuments, TokenPacker
+from jax_dataloader._steps.packing.windows import Packed
 from jax_dataloader._steps.repeat import Repeated
 from jax_dataloader._streams.base import Context, Run, Stream
 from jax_dataloader._streams.block import Block
@@ -109,8 +110,9 @@ def test_pack():
     resources = EpochResources(
         LoaderResources(Runner, None), Payload([], None, None), key=(0,), temporary=True
     )
+    packer = TokenPacker(shift, 2, split=True, max_segments=None, keep=[], mixed=False)
     cursor = Cursor(
-        Packed(documents, shift, 2, split=True, shuffle=False, keep=[]),
+        Packed(documents, packer, shuffle=False, passes_apart=True),
         Run(Context(0, 0, resources), 0, 0),
         2,
     )

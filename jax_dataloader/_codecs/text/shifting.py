@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
@@ -16,6 +16,7 @@ from jax_dataloader._columns.dtypes import checked_cast
 from jax_dataloader._columns.ragged import as_ragged, pad, truncate
 
 LossMask: TypeAlias = str | Literal[False] | None
+PACKED_FIELDS = ("inputs", "targets", "segment_ids", "positions")
 # Fields that are there only to hide tokens from the loss, and those that may well hide none.
 MASKS = ("assistant_masks", "completion_mask", "loss_mask", "prompt_length")
 POSSIBLE_MASKS = {"labels": -100, "attention_mask": 0}  # with the value that hides a token
@@ -77,24 +78,47 @@ def _prompt_targets(field: object, lengths: Array) -> Array:
     return ranges(lengths.cumsum() - lengths, hidden)
 
 
-@dataclass
+class TargetCheck:
+    "Refuses data whose first documents have nothing to learn."
+
+    FIRST = 1000
+
+    def __init__(self) -> None:
+        self.documents = 0
+        self.passed = False
+
+    def see(self, documents: int, learnt: Array, is_last: Callable[[], bool]) -> None:
+        "The next documents, and whether each of their targets is learnt."
+        self.documents += documents
+        self.passed = self.passed or bool(learnt.any())
+        if not self.passed and (self.documents >= self.FIRST or is_last()):
+            raise Misuse(
+                f"None of the first {self.documents:,} documents has a target, so nothing would be "
+                "learnt. Their mask hides every token, or the length cuts off all that it doesn't. "
+                "A chat template without {% generation %} gives such a mask: tokenize chats with "
+                "dataset.map(jdl.ChatTokens(tokenizer)), which needs no markers."
+            )
+
+
 class Shift:
     "How a document becomes inputs and targets."
 
-    pad_token_id: int
-    ignore_index: int
-    mask_prompt: bool
-    loss_mask: LossMask
-    eos_token_id: int | None
-    append_eos: bool
-    warned: bool = False
-
-    def __post_init__(self) -> None:
-        self.pad_token_id = check_int("pad_token_id", self.pad_token_id, 0)
-        self.ignore_index = check_int("ignore_index", self.ignore_index, None)
-        self.eos_token_id = check_optional_int("eos_token_id", self.eos_token_id, 0)
-        self.mask_prompt = check_flag("mask_prompt", self.mask_prompt)
-        self.append_eos = check_flag("append_eos", self.append_eos)
+    def __init__(
+        self,
+        pad_token_id: int | None,
+        ignore_index: int,
+        mask_prompt: bool,
+        loss_mask: LossMask,
+        eos_token_id: int | None,
+        append_eos: bool,
+    ) -> None:
+        self.pad_token_id = check_int("pad_token_id", required_token(pad_token_id), 0)
+        self.ignore_index = check_int("ignore_index", ignore_index, None)
+        self.eos_token_id = check_optional_int("eos_token_id", eos_token_id, 0)
+        self.mask_prompt = check_flag("mask_prompt", mask_prompt)
+        self.append_eos = check_flag("append_eos", append_eos)
+        self.loss_mask = loss_mask
+        self.warned = False
         if not (isinstance(self.loss_mask, str | None) or self.loss_mask is False):
             raise TypeError(
                 f"loss_mask must be the name of a field or False, but got {self.loss_mask!r:.60}."
@@ -173,6 +197,10 @@ class Shift:
             allowed = "-100 or that token, unshifted," if name == "labels" else "0 or 1"
             raise ValueError(f"loss_mask={name!r} must have {allowed} for each token.")
         return counted
+
+    @property
+    def padding(self) -> dict[str, int]:
+        return {"inputs": self.pad_token_id, "targets": self.ignore_index}
 
     @property
     def end_token(self) -> int:

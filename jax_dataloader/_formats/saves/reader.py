@@ -7,6 +7,7 @@ import json
 import math
 import posixpath
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -18,6 +19,7 @@ from jax_dataloader._columns.gather import Pieces
 from jax_dataloader._columns.joining import keep_fields, python_values
 from jax_dataloader._columns.tree import leaves, tree_map
 from jax_dataloader._formats.format import IN_COLUMNS, Entry, RandomFormat
+from jax_dataloader._formats.saved_filler import decode_filler
 from jax_dataloader._formats.saves.layout import (
     SAVE_FORMAT,
     SAVE_KEY,
@@ -31,6 +33,7 @@ from jax_dataloader._formats.saves.values import PythonReader, is_json
 from jax_dataloader._sources.base import ColumnSource, Source, Want
 from jax_dataloader._sources.buffers import ColumnReader, Lists, build_reader
 from jax_dataloader._sources.held import Columns
+from jax_dataloader._sources.traits import first_given
 from jax_dataloader._storage.listing import Listing
 from jax_dataloader._storage.storage import File
 
@@ -231,6 +234,8 @@ class Saved(RandomFormat):
                 raise ValueError(f"{files[0].url} has no column {name!r}. Its columns are {known}.")
             layout = Layout({name: layout.structure[name] for name in self.columns}, layout.fields)
         self.layout = cast(Layout, layout)
+        if layout and (saved := first_given(entry.get("filler") for entry in entries)):
+            self.traits = replace(IN_COLUMNS, filler=decode_filler(saved, self.columns, SavedRows))
 
     def open_local(self, files: list[File], entries: list[Entry]) -> Source:
         each = (record_batches(f, e, range(len(e["counts"])), True) for f, e in zip(files, entries))

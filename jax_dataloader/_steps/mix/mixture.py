@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import compress
 from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 import numpy as np
@@ -81,7 +82,7 @@ class Mixture(Stream):
             presplit=all(traits.presplit for traits in each),
             can_skip=any(traits.can_skip for traits in each),
             uses_buffer=any(traits.uses_buffer for traits in each),
-            ignore_index=first_given(traits.ignore_index for traits in each),
+            filler=first_given(traits.filler for traits in compress(each, schedule.shares.any(0))),
             examples=next((traits.examples for traits in each if traits.examples), None),
         )
         self.nested = {

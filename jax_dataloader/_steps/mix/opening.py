@@ -26,6 +26,7 @@ from jax_dataloader._streams.base import Context, Run, Stream
 from jax_dataloader._streams.block import ORIGIN, ROW
 from jax_dataloader._streams.cursor import Cursor, Mark
 from jax_dataloader._streams.ordered import EachOnce, Order, Ordered
+from jax_dataloader._streams.passes import tagged
 
 
 class Mixed(Order):
@@ -78,6 +79,16 @@ class Mixed(Order):
             return rows
 
         return lookup
+
+    def passes(self, places: Array, lane: Lane) -> Array:
+        which, count = Dealer(self.schedule, lane).deal(places)
+        passes, _ = lane.dealt(count, self.sizes.take(which))
+        inner = np.zeros_like(places)
+        for i, order in self.nested.items():
+            picks = np.flatnonzero(which == i)
+            inner[picks] = order.passes(count[picks], lane)
+            passes[picks] = 0
+        return tagged(inner, which, passes)
 
     def only(self, source: int) -> Order:
         return Mixed(self.orders, self.starts, self.schedule.only(source), self.mixed, self.first)

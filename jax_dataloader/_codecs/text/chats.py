@@ -1,0 +1,152 @@
+"""Find the assistant's turns in the text that a chat template writes, without markers in it.
+
+A turn starts where the text of the turns before it ends, with the generation prompt. It ends where
+the text ends that has it as the last turn. Both texts must be the start of the whole chat's:
+
+    before it   <user>Hi<end><assistant>
+    with it     <user>Hi<end><assistant>Hello<end>
+    whole       <user>Hi<end><assistant>Hello<end><user>Bye<end>...
+    learnt                              ^^^^^^^^^^
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from os.path import commonprefix
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+
+from jax_dataloader._base.checks import Array
+from jax_dataloader._base.failures import Misuse
+
+Span: TypeAlias = tuple[int, int]  # of characters
+_MARKERS = (
+    "Use a template with {% generation %} markers, such as those of TRL, with "
+    "apply_chat_template(..., return_assistant_tokens_mask=True)."
+)
+
+
+def as_turns(messages: Any, name: str) -> list[dict[str, Any]]:
+    "Arrow gives each turn the keys of all turns, with `None` where it has no value."
+    is_chat = isinstance(messages, list | tuple | np.ndarray) and len(messages)
+    if not (is_chat and all(isinstance(turn, Mapping) and "role" in turn for turn in messages)):
+        raise ValueError(
+            f"Field {name!r} must be a list of turns such as {{'role': 'user', 'content': 'Hi'}}, "
+            f"but is {messages!r:.80}. Convert it in a map."
+        )
+    return [
+        {key: value for key, value in turn.items() if value is not None or key == "content"}
+        for turn in messages
+    ]
+
+
+def as_tools(tools: Any) -> list[Any] | None:
+    "Datasets often store them as JSON, since their parameters differ."
+    if isinstance(tools, str):
+        tools = json.loads(tools or "null")
+    return None if tools is None else list(tools)
+
+
+def _difference(part: str, whole: str) -> str:
+    same = len(commonprefix([part, whole]))
+    return f"{part[same:][:40]!r} becomes {whole[same:][:40]!r}"
+
+
+class Chat:
+    def __init__(
+        self, tokenizer: Any, turns: list[dict[str, Any]], tools: list[Any] | None
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.turns = turns
+        self.tools = tools
+        self.text = self._written(len(turns))
+        self.answers = [i for i, turn in enumerate(turns) if turn["role"] == "assistant"]
+
+    def _written(self, count: int, prompt: bool = False) -> str:
+        "The text of the first turns."
+        text = self.tokenizer.apply_chat_template(
+            self.turns[:count], tools=self.tools, add_generation_prompt=prompt, tokenize=False
+        )
+        return cast(str, text)
+
+    def _through(self, number: int) -> str:
+        "The text up to the end of a turn."
+        if number == len(self.turns) - 1:
+            return self.text
+        text = self._written(number + 1)
+        if not self.text.startswith(text):  # some templates close the whole chat with an end token
+            text = text.removesuffix(self.tokenizer.eos_token or "")
+        if self.text.startswith(text):
+            return text
+        fix = "Pass learn='last', to learn only each chat's last answer"
+        if number == self.answers[-1]:
+            fix = "End each chat with the answer to learn, in a map"
+        raise Misuse(
+            f"The chat template rewrites earlier turns when more follow turn {number}: "
+            f"{_difference(text, self.text)}. {fix}."
+        )
+
+    def _before(self, number: int, through: str) -> str:
+        "The text up to the start of a turn's content."
+        if number:
+            return self._written(number, prompt=True)
+        # No template writes an empty chat, so the generation prompt is looked for.
+        prompted = self._written(1, prompt=True)
+        header = prompted[len(commonprefix([prompted, through])) :]
+        if not header or through.count(header) != 1:
+            raise Misuse(
+                "The chat starts with the assistant's turn, and the template doesn't show where "
+                "its content starts. Put a system or user turn before it, or drop it."
+            )
+        return through[: through.index(header) + len(header)]
+
+    def _check_header(self, number: int, before: str, answer: str) -> None:
+        "Some templates have no generation prompt. That is right only if a turn has no header."
+        content = self.turns[number].get("content")
+        if not (number and isinstance(content, str)) or answer.lstrip().startswith(content.strip()):
+            return
+        if content.strip() in answer and before == self._written(number):
+            raise Misuse(
+                "The chat template has no generation prompt, so it doesn't show where the header "
+                f"ends in {answer[:60]!r}. Add one to it, under `if add_generation_prompt`."
+            )
+
+    def span(self, number: int) -> Span:
+        through = self._through(number)
+        before = self._before(number, through)
+        if not through.startswith(before):
+            raise Misuse(
+                f"The chat template writes turn {number} otherwise than it prompts for it: "
+                f"{_difference(before, through)}. So it isn't clear where the answer starts. "
+                f"{_MARKERS}"
+            )
+        self._check_header(number, before, through[len(before) :])
+        return len(before), len(through)
+
+    def _tokens_before(self, place: int, tokens: list[int]) -> int:
+        start = self.tokenizer(self.text[:place], add_special_tokens=False)["input_ids"]
+        if start != tokens[: len(start)]:
+            raise Misuse(
+                f"A token spans the border of a turn, before {self.text[place:][:20]!r}, and the "
+                "tokenizer doesn't say where its tokens lie. Load a fast one."
+            )
+        return len(start)
+
+    def tokens(self, spans: list[Span]) -> tuple[Array, Array]:
+        "The tokens, and a mask with 1 for each that has some character of the spans."
+        if getattr(self.tokenizer, "is_fast", False):
+            found = self.tokenizer(self.text, add_special_tokens=False, return_offsets_mapping=True)
+            starts, ends = np.array(found["offset_mapping"]).reshape(-1, 2).T
+            learnt = [(ends > start) & ((starts < end) | (ends == end)) for start, end in spans]
+        else:
+            found = self.tokenizer(self.text, add_special_tokens=False)
+            learnt = [
+                slice(*(self._tokens_before(place, found["input_ids"]) for place in span))
+                for span in spans
+            ]
+        mask = np.zeros(len(found["input_ids"]), np.int8)
+        for places in learnt:
+            mask[places] = 1
+        return np.array(found["input_ids"], np.int32), mask

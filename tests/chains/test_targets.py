@@ -1,0 +1,208 @@
+"""Just the right tokens are learnt: no second end token, no padding, and no filler."""
+
+import numpy as np
+import pytest
+
+import jax_dataloader as jdl
+from tests.support import ROOT, assert_same_tree, notes, whole
+
+END, BREAK = 9, 8
+WAYS = {
+    "collate": lambda rows, **options: jdl.CausalLMCollate(END, **options)(rows)[1],
+    "PackedDataset": lambda rows, **options: whole(jdl.PackedDataset(rows, 6, END, **options))[
+        "targets"
+    ],
+    "pack": lambda rows, **options: whole(jdl.as_dataset(rows).pack(6, END, **options))["targets"],
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("tokens", "mask", "learnt"),
+    [
+        ([1, 2, END], None, [2, END]),
+        ([END, 1, 2], None, [1, 2, END]),
+        ([1, END, 2], None, [END, 2, END]),
+        ([1, 2, END, BREAK], [0, 1, 1, 1], [2, END, BREAK]),
+        ([1, 2, END, BREAK], [0, 1, 1, 0], [2, END]),
+        ([1, END, 2, 3], [0, 0, 1, 1], [2, 3, END]),
+        ([1, 2, END, 3, 4], [0, 1, 1, 0, 1], [2, END, 4, END]),
+        ([END, 1, 2], [1, 1, 1], [1, 2, END]),
+    ],
+)
+def test_one_end_token_is_learnt(way, tokens, mask, learnt):
+    row = {"input_ids": tokens} | ({"assistant_masks": mask} if mask else {})
+    targets = WAYS[way]([row, row], loss_mask=mask and "assistant_masks")
+    assert targets[targets != -100].tolist() == 2 * learnt
+
+
+def test_an_answer_that_ends_in_its_end_token_and_a_line_break():
+    rows = [{"input_ids": [1, END, 2, end, BREAK], "prompt_length": 2} for end in (END, 3)]
+    assert WAYS["collate"](rows, mask_prompt=True).tolist() == [
+        [-100, 2, END, BREAK, -100],
+        [-100, 2, 3, BREAK, END],
+    ]
+
+
+def test_labels_and_masks_are_padded_as_transformers_pads_them(backend, tokenizer):
+    from transformers import DataCollatorForSeq2Seq
+
+    options = {"return_special_tokens_mask": True, "return_token_type_ids": True}
+    rows = [dict(tokenizer(text, **options)) for text in ("one two three", "four")]
+    rows = [row | {"labels": row["input_ids"]} for row in rows]
+    expected = DataCollatorForSeq2Seq(tokenizer, return_tensors="np")(rows)
+    batch = whole(rows, backend, collate_fn=jdl.PadCollate(50256))
+    assert_same_tree(batch, {name: expected[name] for name in batch})
+    assert batch["labels"][1, 1:].tolist() == [-100, -100]
+
+
+def padding_of(collate, **fields):
+    short = {name: values[:1] for name, values in fields.items()}
+    return {name: array[1, -1] for name, array in collate([fields, short]).items()}
+
+
+def test_a_dict_of_values_decides():
+    fields = {"input_ids": [1, 2], "labels": [1, 2], "loss_mask": [1, 1]}
+    found = padding_of(jdl.PadCollate({"input_ids": 7, "labels": -1}), **fields)
+    assert found == {"input_ids": 7, "labels": -1, "loss_mask": 0}
+    assert padding_of(jdl.PadCollate({"input_ids": 7}), **fields)["labels"] == -100
+
+
+def test_labels_that_are_no_tokens_get_the_value_given():
+    assert padding_of(jdl.PadCollate(7), input_ids=[1, 2], labels=[1, 2, 3])["labels"] == 7
+    assert padding_of(jdl.PadCollate(7), labels=[1, 2], mask=[1, 1]) == {"labels": 7, "mask": 7}
+
+
+def test_prefixed_and_unsigned_labels():
+    tokens = np.uint16([1, 65535])
+    fields = {"chosen_input_ids": tokens, "chosen_labels": tokens, "chosen_mask": [True, True]}
+    expected = {"chosen_input_ids": 50256, "chosen_labels": -100, "chosen_mask": False}
+    assert padding_of(jdl.PadCollate(50256), **fields) == expected
+    assert jdl.PadCollate(50256)([fields])["chosen_labels"].tolist() == [[1, 65535]]
+
+
+@pytest.mark.parametrize("options", [{}, {"pad_to_multiple_of": 2}])
+def test_labels_beside_images(backend, options):
+    rows = [{"image": np.ones((2, 2), np.uint8), "labels": labels} for labels in ([1, 2], [3])]
+    batch = whole(rows, backend, collate_fn=jdl.PadCollate(-1, fields=["labels"], **options))
+    expected = {"image": np.ones((2, 2, 2), np.uint8), "labels": np.array([[1, 2], [3, -1]])}
+    assert_same_tree(batch, expected)
+
+
+def test_a_field_that_fields_leaves_out_is_not_padded_by_a_guess():
+    rows = [{"image": np.ones(n, np.uint8), "labels": [n] * n} for n in (2, 1)]
+    with pytest.raises(ValueError, match="'image'.*a dict"):
+        jdl.PadCollate(-1, fields=["labels"])(rows)
+    assert jdl.PadCollate({"labels": -1})(rows)["image"].tolist() == [[1, 1], [1, 0]]
+
+
+DOCUMENTS = [np.arange(1, 8, dtype=np.int32)] * 21  # 147 targets, in 11 rows of 16
+
+
+def renamed(row):
+    return {"labels": row["targets"], "segments": row["segment_ids"]}
+
+
+def selected(packed):
+    return packed.select_columns(labels="targets", segments="segment_ids")
+
+
+STEPS = {
+    "select_columns": selected,
+    "map": lambda packed: packed.map(renamed),
+    "batched": lambda packed: packed.map(renamed, batched=True),
+    "map and filter": lambda packed: packed.map(renamed).filter(lambda row: row["segments"].any()),
+    "flat_map": lambda packed: packed.flat_map(lambda row: [renamed(row)]),
+    "take": lambda packed: selected(packed.take(11)),
+    "repeat": lambda packed: selected(packed).repeat(1),
+}
+PACKERS = {
+    "pack": lambda: jdl.as_dataset(DOCUMENTS).pack(16, 0),
+    "PackedDataset": lambda: jdl.PackedDataset(DOCUMENTS, 16, 0),
+}
+
+
+def count_targets(dataset, backend="jax", shards=1, **options):
+    batches = [
+        batch
+        for shard in range(shards)
+        for batch in jdl.DataLoader(
+            dataset, backend, 8, pad_batches=True, num_shards=shards, shard_index=shard, **options
+        )
+    ]
+    labels, segments = (
+        np.stack([b.data[name] for b in batches]) for name in ("labels", "segments")
+    )
+    assert labels.dtype == np.int32 and np.array_equal(segments > 0, labels != -100)
+    assert np.array_equal(segments.any(-1), [batch.mask for batch in batches])
+    return np.count_nonzero(segments)
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("packer", PACKERS)
+def test_no_step_exposes_the_filler(packer, step, shards):
+    assert count_targets(STEPS[step](PACKERS[packer]()), shards=shards) == 147
+
+
+@pytest.mark.parametrize("options", [{}, {"collate_fn": jdl.on_samples(jdl.default_collate)}])
+def test_filler_on_each_backend(backend, options):
+    assert count_targets(selected(PACKERS["pack"]()), backend, **options) == 147
+
+
+def test_filler_in_worker_processes():
+    dataset = STEPS["flat_map"](PACKERS["pack"]()).map(dict)
+    assert count_targets(dataset, num_workers=1, worker_type="process") == 147
+
+
+def test_filler_of_token_files(tmp_path):
+    np.arange(1, 50, dtype=np.uint16).tofile(tmp_path / "a.bin")
+    assert count_targets(selected(jdl.TokenDataset(tmp_path, 16, dtype="u2"))) == 48
+
+
+def test_filler_of_joined_datasets():
+    packed = selected(PACKERS["PackedDataset"]())
+    assert count_targets(jdl.ConcatDataset([packed, packed])) == 2 * 147
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("packer", PACKERS)
+def test_a_save_remembers_its_filler(tmp_path, packer, shuffle):
+    PACKERS[packer]().save(tmp_path / "rows", rows_per_file=4)
+    assert count_targets(selected(jdl.FileDataset(tmp_path / "rows")), shuffle=shuffle) == 147
+    narrow = jdl.FileDataset(tmp_path / "rows", columns=["targets", "segment_ids"])
+    narrow.map(renamed).save(tmp_path / "renamed")
+    assert count_targets(jdl.FileDataset(tmp_path / "renamed"), shuffle=shuffle) == 147
+
+
+def test_a_stored_save_has_its_filler():
+    assert count_targets(jdl.FileDataset(ROOT / "tests/fixtures/save-1-packed")) == 147
+
+
+def needs_a_document(row):
+    return renamed(row) | {"share": 1 / int(row["segment_ids"].max())}
+
+
+def test_a_step_that_refuses_the_filler(tmp_path):
+    dataset = PACKERS["pack"]().map(needs_a_document)
+    with pytest.raises(ZeroDivisionError) as caught:
+        count_targets(dataset)
+    assert "filler row" in notes(caught)
+    assert len(list(jdl.DataLoader(dataset, batch_size=8, drop_last=True))) == 1
+    dataset.save(tmp_path)
+    assert len(whole(jdl.FileDataset(tmp_path))["labels"]) == 11
+    with pytest.raises(ValueError, match="no filler row.*ZeroDivisionError"):
+        count_targets(jdl.FileDataset(tmp_path))
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_filler_takes_the_place_of_a_skipped_row_of_a_mixture():
+    def refuses_twos(row):
+        if (row["inputs"] == 2).any():
+            raise ValueError("damaged")
+        return renamed(row)
+
+    sources = [jdl.as_dataset([[token] * 4]).pack(4, 0) for token in (1, 2)]
+    dataset = jdl.MixedDataset(sources, [1, 1]).map(refuses_twos)
+    batch = next(jdl.DataLoader(dataset, batch_size=4, on_error="skip"))
+    assert batch["labels"].tolist() == 2 * [[1, 1, 1, 0]] + 2 * [[-100] * 4]
