@@ -278,7 +278,8 @@ def _flat_map(fn: Any, together: bool, opener: Opener, dataset: object) -> Strea
     # Groups whose inputs are shuffled whole need no buffer.
     is_mixed = not together or (counts_rows and stream.traits.uses_buffer)
     buffer = scope.buffer_for(0) if is_mixed else None
-    return FlatMapped(expansions, buffer, together and opener.takes_order_of(5), scope.skip)
+    in_groups = together and opener.takes_order_of(5)
+    return FlatMapped(expansions, buffer, not scope.buffer, in_groups, scope.skip)
 
 
 def _filter(fn: Any, batched: bool, opener: Opener, dataset: object) -> Stream:

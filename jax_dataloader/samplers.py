@@ -197,7 +197,7 @@ class BucketBatchSampler(BatchSampler):
 
     def __init__(
         self,
-        lengths: Any,  # Each row's length, or its seconds as a float; or a field's name or a function of the row, with `boundaries`
+        lengths: Any,  # Each row's length or seconds; or a field's name or a function of the row, with `boundaries`
         batch_size: int | None = None,  # The most rows in a batch
         *,
         max_tokens: int | None = None,  # The most rows times width in a batch

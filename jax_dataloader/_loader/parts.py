@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import cast
 
 from jax_dataloader._loader.opener import Opener
-from jax_dataloader._steps.take import Rest, RestOfEndless, Taken, TakenOfShuffled
+from jax_dataloader._steps.take import Buffer, Rest, RestOfEndless, Taken, TakenOfShuffled
 from jax_dataloader._streams.base import Stream
 
 
@@ -14,7 +14,8 @@ def open_first(count: int, endless: bool, opener: Opener, dataset: object) -> St
         return TakenOfShuffled(opener.with_fixed_mixtures().stream(dataset), count)
     stream = opener.unshuffled(dataset)
     presplit = stream.traits.presplit and opener.takes_order_of(5)
-    return Taken(stream, count, opener.scope.buffer_for(0), presplit)
+    buffer = Buffer(opener.scope.buffer_for(0), limited=not opener.scope.buffer)
+    return Taken(stream, count, buffer, presplit)
 
 
 def open_rest_of_endless(count: int, opener: Opener, dataset: object) -> Stream:
@@ -32,4 +33,5 @@ def open_rest(count: int, opener: Opener, dataset: object) -> Stream:
     stream = opener.unshuffled(dataset)
     of_stored_data = len(opener.registry.inputs) > known
     must_fit = of_stored_data and scope.shuffle and not scope.buffer
-    return Rest(stream, count, scope.buffer_rows if must_fit else scope.buffer_for(0), must_fit)
+    rows = scope.buffer_rows if must_fit else scope.buffer_for(0)
+    return Rest(stream, count, Buffer(rows, limited=not scope.buffer), must_fit)

@@ -32,6 +32,7 @@ from jax_dataloader._streams.base import Blocks, Run, StreamStep
 from jax_dataloader._streams.block import CHECK, PART, POSITION, ROW, Block
 from jax_dataloader._streams.cursor import Cursor, Mark
 from jax_dataloader._streams.groups import GROUP, shuffled_groups, shuffled_rows
+from jax_dataloader._streams.memory import BufferMeter
 
 _UNSHUFFLED = 64  # rows in a window
 _MOST_ROWS, _MOST_BYTES = 4096, 16 << 20  # that a worker collects for one block of inputs
@@ -142,7 +143,7 @@ class _Reader:
             )
         return found
 
-    def window(self, size: int) -> Block:
+    def window(self, size: int, meter: BufferMeter | None) -> Block:
         "Each row has its input's identity."
         rows: list[Any] = []
         tables = []
@@ -151,11 +152,14 @@ class _Reader:
             counts = np.zeros(inputs.size, np.int64)
             finished = 0
             while finished < inputs.size and len(rows) < size:
-                found = self._take(inputs, finished, size - len(rows))
+                wanted = min(size - len(rows), _UNSHUFFLED)
+                found = self._take(inputs, finished, wanted)
                 rows += found
-                counts[finished] = len(found)
+                counts[finished] += len(found)
                 self.offset += len(found)
-                if len(rows) < size:
+                if meter and len(rows) >= meter.rows + _AT_A_TIME:  # the last stands for the others
+                    meter.add((Items(rows[-1:]), np.zeros(len(rows) - meter.rows, np.int64)))
+                if len(found) < wanted:
                     self.rows = None
                     self.offset = 0
                     finished += 1
@@ -185,7 +189,12 @@ class FlatMapped(StreamStep):
     inner_key = "inner"
 
     def __init__(
-        self, expansions: Processed, buffer: int | None, together: bool, skip_errors: bool
+        self,
+        expansions: Processed,
+        buffer: int | None,
+        limited: bool,  # The buffer is the default one, so its memory has a limit
+        together: bool,
+        skip_errors: bool,
     ) -> None:
         super().__init__(
             expansions,
@@ -197,6 +206,7 @@ class FlatMapped(StreamStep):
             uses_buffer=buffer is not None or expansions.traits.uses_buffer,
         )
         self.buffer = buffer
+        self.limited = limited
         self.skip_errors = skip_errors
 
     @property
@@ -218,7 +228,8 @@ class FlatMapped(StreamStep):
         count = state["count"] if state else 0
         while cursor.has_rows():
             checkpoint = FlatCheckpoint(inner=cursor.mark(), offset=reader.offset, count=count)
-            block = reader.window(self.buffer or _UNSHUFFLED)
+            meter = BufferMeter(self.buffer) if self.buffer and self.limited else None
+            block = reader.window(self.buffer or _UNSHUFFLED, meter)
             block.table[:, POSITION] = run.positions(count, block.size)
             block.table[:, GROUP] = block.table[:, CHECK] + 1 if self.traits.together else 0
             if self.buffer:

@@ -4,20 +4,36 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from jax_dataloader._base.permute import hash_key
 from jax_dataloader._base.tasks import Lane
 from jax_dataloader._streams.base import REGROUPED, Blocks, Run, Stream, StreamStep
-from jax_dataloader._streams.block import Block
+from jax_dataloader._streams.block import ROW, Block
 from jax_dataloader._streams.cursor import Cursor, Mark
 from jax_dataloader._streams.groups import GROUP, shuffled_groups, shuffled_rows
+from jax_dataloader._streams.memory import BufferMeter
 
 _UNSHUFFLED = 64  # rows in a block
 
 
 class TakeCheckpoint(TypedDict):
     inner: Mark
+
+
+class Buffer(NamedTuple):
+    rows: int | None  # that are shuffled at a time, if any
+    limited: bool  # it is the default one, so its memory has a limit
+
+
+def _take_measured(cursor: Cursor, count: int) -> Block:
+    meter = BufferMeter(count)
+    pieces = []
+    while meter.rows < count and cursor.has_rows():
+        pieces.append(cursor.take(min(count - meter.rows, cursor.block.size - cursor.taken)))
+        for _, part in pieces[-1].by_part():
+            meter.add((part.parts[0], part.table[:, ROW]))
+    return Block.join(pieces)
 
 
 def _cursor_after(
@@ -39,8 +55,8 @@ class Part(StreamStep):
     epoch and lane. With a `buffer`, that many rows at a time are then shuffled. Lanes take the rows
     in turn, unless they are each host's own."""
 
-    def __init__(self, inner: Stream, rows: range, buffer: int | None, presplit: bool) -> None:
-        uses_buffer = buffer is not None or inner.traits.uses_buffer
+    def __init__(self, inner: Stream, rows: range, buffer: Buffer, presplit: bool) -> None:
+        uses_buffer = buffer.rows is not None or inner.traits.uses_buffer
         super().__init__(
             inner,
             endless=False,
@@ -50,7 +66,7 @@ class Part(StreamStep):
             **REGROUPED,
         )
         self.rows = rows
-        self.buffer = buffer
+        self.buffer, self.limited = buffer
 
     @property
     def size(self) -> int | None:
@@ -72,7 +88,11 @@ class Part(StreamStep):
         while cursor.count < self.rows.stop and cursor.has_rows():
             checkpoint = TakeCheckpoint(inner=cursor.mark())
             left = self.rows.stop - cursor.count
-            yield cursor.take(min(self.buffer or _UNSHUFFLED, left)), checkpoint
+            size = min(self.buffer or _UNSHUFFLED, left)
+            if self.buffer and self.limited:
+                yield _take_measured(cursor, size), checkpoint
+            else:
+                yield cursor.take(size), checkpoint
 
     def _shuffled(self, window: Block, run: Run, first: int) -> Block:
         key = hash_key(run.seed, run.epoch, "taken", first)
@@ -99,7 +119,7 @@ class Part(StreamStep):
 
 
 class Taken(Part):
-    def __init__(self, inner: Stream, count: int, buffer: int | None, presplit: bool) -> None:
+    def __init__(self, inner: Stream, count: int, buffer: Buffer, presplit: bool) -> None:
         super().__init__(inner, range(count), buffer, presplit)
 
     def describe(self) -> str:
@@ -111,7 +131,7 @@ class TakenOfShuffled(Taken):
     "The first rows that shuffled, endless data has on one lane, for this seed and epoch."
 
     def __init__(self, inner: Stream, count: int) -> None:
-        super().__init__(inner, count, None, inner.traits.presplit)
+        super().__init__(inner, count, Buffer(None, False), inner.traits.presplit)
 
     def _inner_run(self, run: Run) -> Run:
         return super()._inner_run(run)._replace(seed=run.seed, epoch=run.epoch)
@@ -124,7 +144,7 @@ class Rest(Part):
         self,
         inner: Stream,
         count: int,
-        buffer: int | None,
+        buffer: Buffer,
         must_fit: bool,  # Without `skip`, the data would be shuffled more widely than in a buffer
     ) -> None:
         super().__init__(inner, range(count, sys.maxsize), buffer, inner.traits.presplit)

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jax_dataloader as jdl
+from jax_dataloader._streams.memory import BufferMeter
 from tests.chains.changed_orders import CHANGED, NEW, REFUSED, batches, groups, numbers, stream
 from tests.support import ROOT, Items, first, peak_memory, reset_peak_memory, rows_of, saved
 
@@ -179,3 +180,17 @@ def test_files_of_2_gb_of_episodes_are_shuffled_with_a_few_held(tmp_path, count)
     batch = next(jdl.DataLoader(steps, batch_size=10, shuffle=True, shuffle_buffer=300))
     assert batch.tolist() == [10_000_000] * 10
     assert peak_memory() - before < 900e6
+
+
+@pytest.mark.parametrize("step", ["flat_map", "take", "skip"])
+def test_a_default_buffer_that_passes_its_limit_is_refused(monkeypatch, step):
+    monkeypatch.setattr(BufferMeter, "limit", 1_000_000)
+    frames = Items(400, lambda _: np.zeros(10_000, np.uint8))
+    dataset = {
+        "flat_map": jdl.as_dataset([0]).flat_map(lambda _: frames),
+        "take": jdl.as_dataset(frames).take(400),
+        "skip": jdl.as_dataset(frames).skip(0),
+    }[step]
+    with pytest.raises(ValueError, match="Pass shuffle_buffer="):
+        next(jdl.DataLoader(dataset, shuffle=True))
+    assert len(list(jdl.DataLoader(dataset, batch_size=100, shuffle=True, shuffle_buffer=200))) == 4
