@@ -193,7 +193,8 @@ def _tree(feature: Mapping[str, Any], path: tuple[str, ...], outer: Shape) -> An
     "A `Leaf` for each tensor, and the name of its type for each feature that can't be read."
     module_and_class = feature["pythonClassName"].removeprefix("tensorflow_datasets.core.features.")
     kind = module_and_class.partition(".")[2]
-    if kind == "FeaturesDict" and (fields := feature.get("featuresDict", {}).get("features")):
+    if kind == "FeaturesDict" and "featuresDict" in feature:
+        fields = feature["featuresDict"].get("features", {})
         return {name: _tree(fields[name], (*path, name), outer) for name in sorted(fields)}
     if kind in ("Sequence", "Dataset") and (sequence := feature.get("sequence")):
         return _tree(sequence["feature"], path, (*outer, int(sequence.get("length", 0))))
@@ -206,7 +207,7 @@ def _is_leaf(node: object) -> bool:
 
 def _chosen(tree: Any, columns: list[str]) -> dict[str, Any]:
     "The features at these dotted paths, nested as they are."
-    found = list(leaves(tree, is_leaf=_is_leaf))
+    found = list(leaves(tree, is_leaf=lambda node: _is_leaf(node) or node == {}))
     chosen: dict[str, Any] = {}
     for name in columns:
         inside = [(leaf, path) for leaf, path in found if f"{dotted(path)}.".startswith(f"{name}.")]
@@ -232,6 +233,8 @@ class ParseFeatures(Parser):
         tree = _tree(features, (), ())
         self.tree = _chosen(tree, columns) if columns else tree
         self.leaves = {dotted(path): leaf for leaf, path in leaves(self.tree, is_leaf=_is_leaf)}
+        if not self.leaves:
+            raise ValueError("The features to read are all empty dicts. Name others in columns=.")
         for name, leaf in self.leaves.items():
             if not isinstance(leaf, Leaf):
                 raise ValueError(
