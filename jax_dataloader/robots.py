@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from ._base.checks import check_names, require
@@ -72,6 +73,10 @@ class LeRobotDataset(DatasetView):
         if crop is not None and not self._made:
             raise ValueError("crop has no effect, as no camera is read. Omit it.")
         self._made += [Language(name, frames) for name in frames.language]
+        videos = [each.files for each in self._made if isinstance(each, VideoCamera)]
+        frames.source.listed = list(
+            {file.url: file for file in chain(frames.files, *videos)}.values()
+        )
         self._rows: Source = frames.source
         if offsets is not None:
             fields = dict.fromkeys(names, 0)

@@ -338,7 +338,7 @@ def test_torchs_forked_processes_open_their_own_videos(tmp_path):
     import torch
 
     noise = np.random.default_rng(0).integers(256, size=(120, 96, 128, 3), dtype=np.uint8)
-    write_folder(tmp_path, [120], {}, {TOP: noise})  # too large for FFmpeg's buffer
+    write_folder(tmp_path, [120], {}, {TOP: noise}, "libsvtav1")  # too large for FFmpeg's buffer
     frames = all_frames((tmp_path / f"videos/{TOP}/chunk-000/file-000.mp4").read_bytes())
     steps = jdl.LeRobotDataset(tmp_path, columns=[TOP, "index"])
     steps[0]
@@ -347,3 +347,12 @@ def test_torchs_forked_processes_open_their_own_videos(tmp_path):
         assert_same_tree(batch[TOP].numpy(), frames[batch["index"].numpy()])
     for row in range(0, 120, 3):
         assert_same_tree(steps[row][TOP], frames[row])
+
+
+def test_a_save_does_not_resume_after_a_video_was_replaced(tmp_path):
+    layout_3(tmp_path / "robot", "libx264")
+    jdl.LeRobotDataset(tmp_path / "robot", offsets={"action": [0, 1]}).save(tmp_path / "saved")
+    write_video(tmp_path / f"robot/videos/{TOP}/chunk-000/file-000.mp4", panning(21))
+    edited = jdl.LeRobotDataset(tmp_path / "robot", offsets={"action": [0, 1]})
+    with pytest.raises(ValueError, match="has since been edited"):
+        edited.save(tmp_path / "saved", resume=True)
