@@ -92,7 +92,7 @@ class ClipsWithTorchcodec(Files):
         return resized(frames[..., top:bottom, left:right])
 
 
-def clips(folder: Path) -> Race:
+def write_clips(folder: Path) -> list[str]:
     import av
 
     files = [str(folder / f"{i}.mp4") for i in range(8)]
@@ -102,7 +102,11 @@ def clips(folder: Path) -> Race:
             for pixels in moving_photograph(300, 256, 340):
                 file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
             file.mux(stream.encode())
-    files *= 8
+    return files
+
+
+def clips(folder: Path) -> Race:
+    files = write_clips(folder) * 8
     videos = jdl.as_dataset(files).map(jdl.video.RandomClip(16, stride=4, crop=CLIP_CROP))
     contenders = {
         **ours(videos, 4, num_workers=2),
@@ -129,7 +133,7 @@ class SpeechWithSoundfile(Files):
         return samples[np.random.randint(len(samples) - 64_000) :][:64_000]
 
 
-def speech(folder: Path) -> Race:
+def write_speech(folder: Path) -> list[str]:
     import soundfile
 
     files = [str(folder / f"{i}.mp3") for i in range(32)]
@@ -137,7 +141,11 @@ def speech(folder: Path) -> Race:
     for path in files:
         voice = np.sin(2 * np.pi * rng.uniform(100, 300) * time + 40 * np.sin(5 * time))
         soundfile.write(path, voice * np.sin(9 * time) / 3 + rng.normal(0, 0.03, len(time)), 48_000)
-    files *= 12
+    return files
+
+
+def speech(folder: Path) -> Race:
+    files = write_speech(folder) * 12
     crops = jdl.as_dataset(files).map(jdl.audio.RandomCrop(4, rate=16_000))
     contenders = {
         **ours(crops, 16, num_workers=2),
@@ -170,12 +178,17 @@ class RobotWithTorchcodec:
         return *pictures, self.actions[np.minimum(ahead, last)], ahead > last
 
 
-def robot(folder: Path) -> Race:
+def write_robot(folder: Path) -> tuple[Path, np.ndarray]:
     from examples.robot_folder import write_folder
 
     actions = rng.random((400, 14), np.float32)
     cameras = {name: moving_photograph(400, 480, 640) for name in CAMERAS}
     root = write_folder(folder / "robot", [100] * 4, {"action": actions}, cameras, "libsvtav1")
+    return root, actions
+
+
+def robot(folder: Path) -> Race:
+    root, actions = write_robot(folder)
     offsets = {"action": range(50)}
     columns = [*CAMERAS, "action", "episode_index"]
     steps = partial(jdl.LeRobotDataset, root, columns=columns, crop=jdl.vision.Resize((224, 224)))

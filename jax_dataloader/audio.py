@@ -5,13 +5,13 @@
 # %% ../nbs/audio.ipynb #cc710ac7
 from __future__ import annotations
 
-from contextlib import closing
 from typing import Any
 
 from ._base.checks import Array, check_flag, check_int, require
-from ._codecs.audio import MOST_SAMPLES, at_rate, cropped, open_recording
+from ._codecs.audio.parts import at_rate, cropped, open_recording, seconds_of
+from ._codecs.audio.recording import MOST_SAMPLES
 from ._codecs.media import MediaTransform
-from ._datasets.folder import MediaFolder
+from ._datasets.timed import TimedFolder
 
 # %% auto #0
 __all__ = ["Decode", "RandomCrop", "AudioFolder"]
@@ -19,7 +19,7 @@ __all__ = ["Decode", "RandomCrop", "AudioFolder"]
 
 # %% ../nbs/audio.ipynb #bde980e1
 class Decode(MediaTransform):
-    "The whole recording."
+    "The whole recording or segment."
 
     def __init__(
         self,
@@ -30,17 +30,16 @@ class Decode(MediaTransform):
         self.rate = check_int("rate", rate)
         self.mono = check_flag("mono", mono)
         require("soundfile", "audio")
+        require("av", "audio")
 
     def one(self, value: Any, draws: Array) -> Array:
-        with closing(open_recording(value)) as recording:
-            return at_rate(
-                recording.read(0, recording.frames), recording.rate, self.rate, self.mono
-            )
+        with open_recording(value) as recording:
+            return at_rate(recording.read(0, None), recording.rate, self.rate, self.mono)
 
 
 # %% ../nbs/audio.ipynb #b82ada4c
 class RandomCrop(MediaTransform):
-    "A part at a random place. Only that part is decoded, except of M4A. A short recording is padded with zeros."
+    "A part at a random place. A short recording is padded with zeros."
 
     draws = 1
 
@@ -59,16 +58,18 @@ class RandomCrop(MediaTransform):
             )
         self.seconds = seconds
         require("soundfile", "audio")
+        require("av", "audio")
 
     def one(self, value: Any, draws: Array) -> Array:
         length = round(self.seconds * self.rate)
-        with closing(open_recording(value)) as recording:
+        with open_recording(value) as recording:
             return cropped(recording, length, float(draws[0]), self.rate, self.mono)
 
 
 # %% ../nbs/audio.ipynb #72d310a8
-class AudioFolder(MediaFolder):
+class AudioFolder(TimedFolder):
     "As `ImageFolder`, with each file's bytes as `audio`."
 
     _field = _extra = "audio"
-    _suffixes = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aif", ".aiff")
+    _suffixes = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aif", ".aiff", ".aac")
+    _seconds_of = staticmethod(seconds_of)

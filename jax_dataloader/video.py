@@ -5,82 +5,184 @@
 # %% ../nbs/video.ipynb #8aef718d
 from __future__ import annotations
 
+import math
 from functools import partial
-from typing import Any
+from numbers import Real
+from typing import Any, cast
 
 import numpy as np
 
-from ._base.checks import Array, check_int, check_optional_int, require
+from ._base.checks import Array, check_flag, check_int, check_optional_int, require
+from ._base.failures import Misuse
+from ._codecs.encoded import open_encoded, split_segment
+from ._codecs.images.picture import Picture
 from ._codecs.images.transform import ImageTransform, check_crop, is_clip
-from ._codecs.media import MediaTransform, encoded_bytes, refuse_row
-from ._codecs.video.clips import decode_clip
-from ._datasets.folder import MediaFolder
+from ._codecs.media import MediaTransform, refuse_row
+from jax_dataloader._codecs.video.choosing import (
+    MOST_FRAMES,
+    Shown,
+    by_rate,
+    one_of_each_part,
+    strided,
+)
+from ._codecs.video.clips import Request, decode_clip, seconds_of
+from ._datasets.timed import TimedFolder
 
 # %% auto #0
-__all__ = ["RandomClip", "CenterClip", "VideoFolder"]
+__all__ = ["RandomClip", "CenterClip", "EvenClips", "VideoFolder"]
 
 
 # %% ../nbs/video.ipynb #c31aa8b8
+def _check_frames(count: int) -> int:
+    if count > MOST_FRAMES:
+        raise ValueError(f"A row may have {MOST_FRAMES:,} frames, but {count:,} are asked for.")
+    return count
+
+
+def _check_fps(fps: object, stride: int | None) -> float | None:
+    if fps is None:
+        return None
+    if isinstance(fps, bool) or not isinstance(fps, Real) or not 0 < float(fps) < math.inf:
+        raise ValueError(f"fps must be a positive number, but got {fps!r}.")
+    if stride != 1:
+        raise ValueError("Pass either stride or fps.")
+    return float(fps)
+
+
 class _Clip(MediaTransform):
     def __init__(
         self,
         frames: int,  # In the clip
         *,
-        # From one frame to the next; `None` spreads them from the first to the last
-        stride: int | None = 1,
+        stride: int | None = 1,  # From one frame to the next; `None` spreads them over the video
+        fps: float | None = None,  # In place of `stride`: take the frame that is shown at each time
+        times: bool = False,  # Give `{"frames", "times"}`, with each frame's time in seconds
         # A transform of `jdl.vision`, with one draw for the clip
         crop: ImageTransform | None = None,
     ) -> None:
         require("av", "video")
-        self.frames = check_int("frames", frames)
+        self.frames = _check_frames(check_int("frames", frames))
         self.stride = check_optional_int("stride", stride)
+        self.fps = _check_fps(fps, self.stride)
+        self.times = check_flag("times", times)
         self.crop = crop
         self._crop = check_crop(crop)
-        self.draws += self._crop.draws
+        self.draws = self._crop.draws + self._own_draws()
 
-    def _start(self, room: int, draws: Array) -> int:
+    def _own_draws(self) -> int:
+        return 0
+
+    def _first_frames(self, room: int, draws: Array) -> Array:
+        "Where the clips start, if the last start that leaves a whole clip is `room`."
         raise NotImplementedError
 
-    def _choose(self, draws: Array, count: int) -> list[int]:
-        if self.stride is None:
-            return list(np.linspace(0, count - 1, self.frames).round().astype(int).tolist())
-        room = max(count - 1 - (self.frames - 1) * self.stride, 0)
-        start = self._start(room, draws)
-        return [min(start + i * self.stride, count - 1) for i in range(self.frames)]
+    def _first_times(self, shown: Shown, seconds: float, draws: Array) -> Array:
+        "As `_first_frames`, for clips whose last frame comes so many seconds after the first."
+        raise NotImplementedError
 
-    def one(self, value: Any, draws: Array) -> Array:
-        frames: list[Any]
-        if (data := encoded_bytes(value)) is not None:
-            frames = decode_clip(data, partial(self._choose, draws))
-        elif is_clip(value) and len(value):
-            frames = [value[number] for number in self._choose(draws, len(value))]
-        else:
-            refuse_row(value, "a video")
-            raise ValueError(f"{value!r:.60} is not bytes, a path or a list of frames.")
-        return self._crop.of_frames(frames, draws[: self._crop.draws])
+    def _spread(self, count: int, draws: Array) -> Array:
+        return np.linspace(0, count - 1, self.frames).round().astype(int)
+
+    def _by_number(self, draws: Array, count: int) -> Array:
+        if self.stride is None:
+            return self._spread(count, draws)
+        room = max(count - 1 - (self.frames - 1) * self.stride, 0)
+        return strided(count, self._first_frames(room, draws), self.frames, self.stride)
+
+    def _choose(self, draws: Array, shown: Shown) -> Array:
+        if self.fps is None:
+            return self._by_number(draws, len(shown.times))
+        starts = self._first_times(shown, (self.frames - 1) / self.fps, draws)
+        return by_rate(shown, np.maximum(starts, shown.times[0]), self.frames, self.fps)
+
+    def _draw(self, draws: Array, picture: Picture) -> Array:
+        return cast(Array, self._crop.of_frames([picture], draws)[0])
+
+    def _of_images(self, images: Any, for_crop: Array, own: Array) -> Array:
+        if not (is_clip(images) and len(images)):
+            refuse_row(images, "a video")
+            raise ValueError(f"{images!r:.60} is not bytes, a path or a list of frames.")
+        if self.fps or self.times:
+            raise Misuse("A list of frames has no times. Omit fps and times, and pass a stride.")
+        numbers = self._by_number(own, len(images))
+        frames = self._crop.of_frames([images[n] for n in numbers.ravel().tolist()], for_crop)
+        return frames.reshape(*numbers.shape, *frames.shape[1:])
+
+    def one(self, value: Any, draws: Array) -> Any:
+        for_crop, own = draws[: self._crop.draws], draws[self._crop.draws :]
+        value, segment = split_segment(value)
+        with open_encoded(value) as file:
+            if file is None:
+                return self._of_images(value, for_crop, own)
+            request = Request(segment, partial(self._choose, own), partial(self._draw, for_crop))
+            clip = decode_clip(file, request)
+        return clip._asdict() if self.times else clip.frames
 
 
 # %% ../nbs/video.ipynb #080fb650
 class RandomClip(_Clip):
-    "Frames from a random start."
+    "Frames from a random start. With `stride=None`, a random one from each of `frames` equal parts."
 
-    draws = 1
+    def _own_draws(self) -> int:
+        return self.frames if self.stride is None else 1
 
-    def _start(self, room: int, draws: Array) -> int:
-        return int(draws[-1] * (room + 1))
+    def _first_frames(self, room: int, draws: Array) -> Array:
+        return np.array(int(draws[0] * (room + 1)))
+
+    def _first_times(self, shown: Shown, seconds: float, draws: Array) -> Array:
+        return np.array(shown.times[0] + draws[0] * (shown.end - seconds - shown.times[0]))
+
+    def _spread(self, count: int, draws: Array) -> Array:
+        return one_of_each_part(count, draws)
 
 
 # %% ../nbs/video.ipynb #192b1e1d
 class CenterClip(_Clip):
-    "Frames from the middle."
+    "Frames from the middle. With `stride=None`, they are spread from the first to the last."
 
-    def _start(self, room: int, draws: Array) -> int:
-        return room // 2
+    def _first_frames(self, room: int, draws: Array) -> Array:
+        return np.array(room // 2)
+
+    def _first_times(self, shown: Shown, seconds: float, draws: Array) -> Array:
+        return np.array((shown.times[0] + shown.times[-1] - seconds) / 2)
+
+
+# %% ../nbs/video.ipynb #60604363
+class EvenClips(_Clip):
+    "Several clips, from the first start to the last, as (count, frames, height, width, 3)."
+
+    def __init__(
+        self,
+        count: int,  # Of the clips. A single one lies in the middle
+        frames: int,  # In each clip
+        *,
+        stride: int = 1,  # From one frame to the next
+        fps: float | None = None,  # As for `RandomClip`
+        times: bool = False,  # As for `RandomClip`
+        crop: ImageTransform | None = None,  # As for `RandomClip`, with one draw for all the clips
+    ) -> None:
+        self.count = check_int("count", count)
+        super().__init__(
+            frames, stride=check_int("stride", stride), fps=fps, times=times, crop=crop
+        )
+        _check_frames(self.count * self.frames)
+
+    def _first_frames(self, room: int, draws: Array) -> Array:
+        if self.count == 1:
+            return np.array([room // 2])
+        return np.linspace(0, room, self.count).round().astype(int)
+
+    def _first_times(self, shown: Shown, seconds: float, draws: Array) -> Array:
+        first, last = shown.times[0], shown.times[-1] - seconds
+        if self.count == 1:
+            return np.array([(first + last) / 2])
+        return np.linspace(first, last, self.count)
 
 
 # %% ../nbs/video.ipynb #eb00a22a
-class VideoFolder(MediaFolder):
+class VideoFolder(TimedFolder):
     "As `ImageFolder`, with each file's bytes as `video`."
 
     _field = _extra = "video"
     _suffixes = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg")
+    _seconds_of = staticmethod(seconds_of)

@@ -12,10 +12,14 @@ from jax_dataloader._base.checks import Array, require
 from jax_dataloader._base.draws import current_draws
 from jax_dataloader._base.failures import Outage
 from jax_dataloader._base.secrets import without_secrets
+from jax_dataloader._base.threads import in_threads
 from jax_dataloader._base.transform import Transform
+from jax_dataloader._codecs.encoded import is_unread
 from jax_dataloader._columns.columns import Column, unstack
 from jax_dataloader._columns.tree import children
 from jax_dataloader.random import get_rng
+
+_WAITING = 16  # threads
 
 
 def _read(path: str) -> bytes:
@@ -61,17 +65,20 @@ def naming_path(error: ValueError, value: object) -> ValueError:
 class MediaTransform(Transform):
     "It is also a plain function of one value, which draws from `get_rng()` or from `rng`."
 
-    def one(self, value: Any, draws: Array) -> Array:
+    def one(self, value: Any, draws: Array) -> Any:
         raise NotImplementedError
 
+    def _named(self, row: tuple[Any, Array]) -> Any:
+        try:
+            return self.one(*row)
+        except ValueError as error:
+            raise naming_path(error, row[0])  # noqa: B904
+
     def column(self, values: Any, draws: Array) -> Any:
-        results = []
-        for value, numbers in zip(unstack(values), draws):
-            try:
-                results.append(self.one(value, numbers))
-            except ValueError as error:
-                raise naming_path(error, value)  # noqa: B904
-        return Column(results)
+        rows = list(zip(unstack(values), draws))
+        if sum(is_unread(value) for value, _ in rows) > 1:  # they mostly wait for their store
+            return Column(list(in_threads(self._named, rows, _WAITING, "jdl-fetch")))
+        return Column(list(map(self._named, rows)))
 
     def __call__(self, value: Any, rng: np.random.Generator | None = None) -> Any:
         if self.draws and rng is None:

@@ -40,6 +40,7 @@ class MediaFolder(DatasetView):
     _field: str
     _suffixes: tuple[str, ...]
     _extra: str  # that installs what it needs
+    _source_type = MediaFiles
 
     def __init__(
         self,
@@ -97,7 +98,7 @@ class MediaFolder(DatasetView):
         named = {name: unstack(columns[name]) for name in (own, *others)}
         files = find_files(store, named)
         beside = {name: column for name, column in columns.items() if name not in named}
-        return MediaFiles(store, self._field, [files.pop(own)], beside, files)
+        return self._source_type(store, self._field, [files.pop(own)], beside, files)
 
     @property
     def _things(self) -> str:
@@ -139,11 +140,11 @@ class MediaFolder(DatasetView):
         self.classes = list(found if classes is None else classes)
         found = self._of_known_classes(found, skips)
         if not found:
-            return MediaFiles(store, self._field, [loose], {})
+            return self._source_type(store, self._field, [loose], {})
         numbers = {name: number for number, name in enumerate(self.classes)}
         labels = np.repeat([numbers[name] for name in found], list(map(len, found.values())))
         self.labels = labels.copy()
-        return MediaFiles(store, self._field, list(found.values()), {"label": labels})
+        return self._source_type(store, self._field, list(found.values()), {"label": labels})
 
     def _describe(self) -> str:
         return describe_call(type(self).__name__, self._url)

@@ -111,8 +111,14 @@ def _read_local(path: str) -> bytes:
         return file.readall()
 
 
-def _read_remote(file: File) -> bytes:
-    return Format().explained(lambda file: file.read(0, file.size), file)
+def read_remote(file: File, start: int = 0, stop: int | None = None) -> bytes:
+    return Format().explained(lambda file: file.read(start, stop or file.size), file)
+
+
+def read_files(media: list[Any], local: bool) -> list[bytes]:
+    if local:
+        return list(map(_read_local, media))
+    return list(in_threads(read_remote, media, REQUESTS, "jdl-fetch"))
 
 
 class MediaFiles(Source):
@@ -129,6 +135,7 @@ class MediaFiles(Source):
         self.media: list[Any] = [each for group in groups for each in group]
         self.by_field: dict[str, list[Any]] = {field: self.media, **(more_files or {})}
         self.others = others  # columns
+        self.store = store
         self.local = store.local
         self.size = len(self.media)
         self.root = store.root.rstrip("/")
@@ -151,18 +158,15 @@ class MediaFiles(Source):
             return np.array([path[start:] for path in media], object)
         return np.array([file.relative if relative else file.key for file in media], object)
 
-    def _read(self, field: str, rows: Array) -> list[bytes]:
-        media = [self.by_field[field][row] for row in rows.tolist()]
-        if self.local:
-            return list(map(_read_local, media))
-        return list(in_threads(_read_remote, media, REQUESTS, "jdl-fetch"))
+    def _values(self, field: str, rows: Array, want: Want) -> list[Any]:
+        return read_files([self.by_field[field][row] for row in rows.tolist()], self.local)
 
     def reader(self, want: Want) -> Reader:
         def reader(rows: Array, visit: Visit | None) -> Any:
             columns: dict[str, Any] = {}
             for field in self.by_field:
                 if not want.only or field in want.only:
-                    columns[field] = Column(self._read(field, rows), rows, as_list=True)
+                    columns[field] = Column(self._values(field, rows, want), rows, as_list=True)
             for name, column in self.others.items():
                 taken = take_rows(column, rows, copy=True)
                 as_numbers = (

@@ -1,92 +1,231 @@
 """Decode chosen frames of a video, counted in the order in which they are shown.
 
 The packets' times give that order without decoding. For each wanted frame, decoding starts at the
-last key frame that isn't shown after it, unless the decoder has come that far already.
+last key frame that isn't shown after it, unless the decoder has come that far already. If the frames
+don't come as those times say, the whole video is decoded, and its frames are counted.
 """
 
 from __future__ import annotations
 
-import bisect
-import io
-from collections.abc import Callable
-from typing import Any, TypeAlias
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any, BinaryIO, NamedTuple, TypeAlias, cast
 
-from jax_dataloader._base.checks import require
+import numpy as np
+
+from jax_dataloader._base.checks import Array, require
+from jax_dataloader._codecs.containers import as_damage_to, is_mp4, states_duration
+from jax_dataloader._codecs.encoded import Segment, open_encoded
 from jax_dataloader._codecs.images.picture import Picture
-from jax_dataloader._codecs.video.frames import (
-    as_damage_to,
-    as_picture,
-    video_stream,
-    whole_packets,
+from jax_dataloader._codecs.video.choosing import Shown, room_for
+from jax_dataloader._codecs.video.frames import as_picture
+from jax_dataloader._codecs.video.reader import Reader, Unreliable
+from jax_dataloader._codecs.video.timeline import (
+    Timeline,
+    by_decoding,
+    by_index,
+    by_packets,
+    is_frame,
+    remembered,
 )
 
-Choose: TypeAlias = Callable[[int], list[int]]  # from the number of frames to those that are wanted
+_FAR = 10  # seconds ahead, from which on a seek is better than reading on
+_MOST_HELD = 2**26  # pixels of the frames that are held while they are counted
+Found: TypeAlias = Iterable[tuple[int, Any]]  # frames with their numbers
 
 
-def _needed(packets: list[Any], times: list[int]) -> list[list[int]]:
-    "The start and stop of runs of packets, each from a key frame, that give the frames of these increasing times."
-    places = {packet.pts: place for place, packet in enumerate(packets)}
-    keys = [place for place, packet in enumerate(packets) if packet.is_keyframe]
-    key_times = [packets[place].pts for place in keys]
-    runs: list[list[int]] = []
-    for time in times:
-        before = bisect.bisect_right(key_times, time)
-        start = keys[before - 1] if before else 0
-        if runs and start <= runs[-1][1]:
-            runs[-1][1] = max(runs[-1][1], places[time] + 1)
-        else:
-            runs.append([start, places[time] + 1])
-    return runs
+class Clip(NamedTuple):
+    frames: Array
+    times: Array
 
 
-def _decoded(decoder: Any, run: list[Any], wanted: set[int]) -> dict[int, Picture]:
-    may_skip = decoder.name == "h264"  # dav1d reads the setting only once
-    found = {}
+class Request(NamedTuple):
+    segment: Segment | None
+    choose: Callable[[Shown], Array]  # the numbers of the wanted frames, in any shape
+    draw: Callable[[Picture], Array]
+
+
+class _Run:
+    "Packets that are decoded from one key frame on. It checks that the frames come as listed."
+
+    def __init__(self, reader: Reader, timeline: Timeline, wanted: set[int], start: int) -> None:
+        self.reader = reader
+        self.wanted = wanted
+        self.stamps = timeline.stamps
+        self.start = start  # frames that are shown before this may lack what they refer to
+        # dav1d reads this setting only once.
+        self.skips = reader.decoder.name == "h264" and timeline.reordered and not reader.lenient
+        self.fed: set[int] = set()
+        self.seen: list[int] = []
+
+    def _checked(self, frames: list[Any]) -> Iterator[Any]:
+        for frame in frames:
+            if frame.pts is None or (self.seen and frame.pts <= self.seen[-1]):
+                raise Unreliable
+            if frame.pts >= self.start:
+                if frame.is_corrupt:
+                    raise ValueError("the video is damaged.")
+                self.seen.append(frame.pts)
+                yield frame
+
+    def feed(self, packets: list[Any]) -> Iterator[Any]:
+        decoder = self.reader.decoder
+        for packet in packets:
+            if self.skips:
+                decoder.skip_frame = "DEFAULT" if packet.pts in self.wanted else "NONREF"
+            if is_frame(decoder.name, packet) and packet.pts >= self.start:
+                self.fed.add(packet.pts)
+            yield from self._checked(decoder.decode(packet))
+
+    def finish(self) -> Iterator[Any]:
+        yield from self._checked(self.reader.drain())
+        due = self.fed & self.wanted if self.skips else self.fed
+        fed = list(self.fed)
+        listed = self.stamps.take(self.stamps.searchsorted(fed), mode="clip").tolist()
+        if listed != fed or not due.issubset(self.seen):
+            raise Unreliable
+
+
+def _up_to(packets: Iterator[Any], stamp: int) -> tuple[list[Any], bool]:
+    "The next packets that this frame needs, and whether a key frame has made some needless."
+    needed: list[Any] = []
+    skipped = False
+    for packet in packets:
+        if packet.pts is None:
+            break
+        if packet.is_keyframe and packet.pts <= stamp and needed:
+            needed, skipped = [], True
+        needed.append(packet)
+        if packet.pts == stamp:
+            return needed, skipped
+    raise Unreliable
+
+
+def _runs(reader: Reader, timeline: Timeline, wanted: set[int]) -> Iterator[Any]:
+    "The frames of these stamps, among others."
+    run = None
+    now = 0
+    for stamp in sorted(wanted):
+        if run and stamp in run.fed:
+            continue
+        if run and (stamp - now) * reader.tick > _FAR:
+            yield from run.finish()
+            run = None
+        if run is None:
+            packets = reader.from_key(stamp)
+        needed, skipped = _up_to(packets, stamp)
+        if run and skipped:
+            yield from run.finish()
+            run = None
+        if run is None:
+            start = min(needed[0].pts, stamp) if needed[0].is_keyframe else stamp
+            run = _Run(reader, timeline, wanted, start)
+        yield from run.feed(needed)
+        now = stamp
+    if run:
+        yield from run.finish()
+
+
+def _by_time(reader: Reader, timeline: Timeline, numbers: list[int]) -> Found:
+    stamps = timeline.stamps
+    by_stamp = dict(zip(stamps[numbers].tolist(), numbers))
+    wanted = set(by_stamp)
+    if not timeline.reordered:
+        # The stamps may be those of decoding, as AVI has them. The next frame then comes too early.
+        wanted.update(stamps.take(np.add(numbers, 1), mode="clip").tolist())
+    for frame in _runs(reader, timeline, wanted):
+        if frame.pts in by_stamp:
+            yield by_stamp.pop(frame.pts), frame
+    if by_stamp:
+        raise Unreliable
+
+
+def _clip(
+    reader: Reader, request: Request, timeline: Timeline, find: Callable[[list[int]], Found]
+) -> Clip:
+    times = reader.seconds(timeline.stamps)
+    end = timeline.end * reader.tick - reader.origin
+    first, shown = 0, Shown(times, end)
+    if request.segment:
+        request.segment.check_within(max(end, reader.stated_seconds))
+        first, shown = shown.within(request.segment)
+    numbers = first + request.choose(shown)
+    frames = None
+    for number, frame in find(np.unique(numbers).tolist()):
+        pixels = request.draw(as_picture(frame, *reader.shape))
+        if frames is None:
+            frames = room_for(numbers.shape, pixels)
+        frames[numbers == number] = pixels
+    return Clip(cast(Array, frames), times[numbers])
+
+
+def _timed(reader: Reader, request: Request, timeline: Timeline) -> Clip:
+    find = partial(_by_time, reader, timeline)
     try:
-        for packet in [*run, None]:
-            if may_skip and packet is not None:
-                decoder.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
-            for frame in decoder.decode(packet):
-                if frame.pts in wanted:
-                    found[frame.pts] = as_picture(frame)
-    finally:
-        decoder.flush_buffers()
-    return found
+        return _clip(reader, request, timeline, find)
+    except require("av", "video").InvalidDataError:
+        if reader.lenient or reader.decoder.name != "h264":
+            raise
+    reader.relax()
+    return _clip(reader, request, timeline, find)
 
 
-def _by_time(stream: Any, packets: list[Any], choose: Choose) -> list[Picture]:
-    shown = sorted(packet.pts for packet in packets if not packet.is_discard)
-    times = [shown[number] for number in choose(len(shown))]
-    wanted = set(times)
-    found: dict[int, Picture] = {}
-    for start, stop in _needed(packets, sorted(wanted)):
+def _counted(reader: Reader, request: Request) -> Clip:
+    held: list[Any] = []
+    room = _MOST_HELD // max(math.prod(reader.shape), 1)
+
+    def hold(frame: Any) -> None:
+        if len(held) < room:
+            held.append(frame)
+
+    def find(numbers: list[int]) -> Found:
+        frames = held if numbers[-1] < len(held) else reader.frames(reader.from_start())
+        wanted = set(numbers)
+        for number, frame in zip(range(numbers[-1] + 1), frames, strict=False):
+            if frame.is_corrupt:
+                raise ValueError("the video is damaged.")
+            if number in wanted:
+                yield number, frame
+
+    reader.relax()
+    timeline = remembered(reader, partial(by_decoding, reader, hold), "decoding")
+    return _clip(reader, request, timeline, find)
+
+
+def _by_packets(reader: Reader, segment: Segment | None) -> Timeline:
+    if segment:
+        return by_packets(reader, segment)
+    return remembered(reader, partial(by_packets, reader, None), "packets")
+
+
+def decode_clip(file: BinaryIO, request: Request) -> Clip:
+    with as_damage_to("video"), closing(Reader(file)) as reader:
+        if request.segment is None:
+            with suppress(Unreliable):
+                index = remembered(reader, partial(by_index, reader), "index")
+                return _timed(reader, request, index)
+        with suppress(Unreliable):
+            return _timed(reader, request, _by_packets(reader, request.segment))
+        return _counted(reader, request)
+
+
+def seconds_of(value: object) -> float:
+    "By the header if that gives it, and otherwise by the frames."
+    with (
+        as_damage_to("video"),
+        open_encoded(value) as file,
+        closing(Reader(cast(BinaryIO, file))) as reader,
+    ):
+        stream = reader.stream
+        if is_mp4(reader.container) and stream.frames and stream.duration:
+            return float((stream.start_time + stream.duration) * reader.tick - reader.origin)
+        if states_duration(reader.container, reader.header):
+            return float(reader.stated_seconds - reader.origin)
         try:
-            found |= _decoded(stream.codec_context, packets[start:stop], wanted)
-        except require("av", "video").InvalidDataError:
-            # In H.264's open groups, packets after a key frame may refer to those before it.
-            found |= _decoded(stream.codec_context, packets[:stop], wanted)
-    if len(found) < len(wanted):
-        raise ValueError("the video is damaged: a frame that it lists can't be decoded.")
-    return [found[time] for time in times]
-
-
-def _by_count(stream: Any, packets: list[Any], choose: Choose) -> list[Picture]:
-    "For packets without times, as AVI has them, all frames up to the last wanted one are decoded."
-    numbers = choose(len(packets))
-    frames = (frame for packet in [*packets, None] for frame in stream.codec_context.decode(packet))
-    found = {
-        n: as_picture(frame) for n, frame in zip(range(max(numbers) + 1), frames) if n in numbers
-    }
-    if max(numbers) not in found:
-        raise ValueError("the video is damaged: it has fewer frames than it lists.")
-    return [found[number] for number in numbers]
-
-
-def decode_clip(data: bytes, choose: Choose) -> list[Picture]:
-    with as_damage_to("video"), require("av", "video").open(io.BytesIO(data)) as container:
-        stream = video_stream(container)
-        packets = [packet for packet in whole_packets(container, stream) if packet.size]
-        if not packets:
-            raise ValueError("its video has no frames.")
-        timed = container.format.name != "avi" and all(packet.pts is not None for packet in packets)
-        return (_by_time if timed else _by_count)(stream, packets, choose)
+            timeline = by_packets(reader, None)
+        except Unreliable:
+            reader.relax()
+            timeline = by_decoding(reader, lambda frame: None)
+        return float(timeline.end * reader.tick - reader.origin)

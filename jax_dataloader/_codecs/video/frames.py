@@ -5,32 +5,29 @@ from __future__ import annotations
 import math
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from jax_dataloader._base.checks import require
+import numpy as np
+
 from jax_dataloader._base.failures import Misuse
+from jax_dataloader._codecs.containers import as_damage_to as as_damage_to
 from jax_dataloader._codecs.images.picture import Picture
 
 MOST_SECONDS = 24 * 3600
 MOST_FRAME_PIXELS = 2**26
-_ORIENTATIONS = {90: 8, 180: 3, 270: 6}  # EXIF's numbers, by the degrees to turn to the left
+# EXIF's numbers, by the upper left of a display matrix.
+_ORIENTATIONS: dict[tuple[int, ...], int] = {
+    (1, 0, 0, 1): 1,
+    (-1, 0, 0, 1): 2,
+    (-1, 0, 0, -1): 3,
+    (1, 0, 0, -1): 4,
+    (0, 1, 1, 0): 5,
+    (0, 1, -1, 0): 6,
+    (0, -1, -1, 0): 7,
+    (0, -1, 1, 0): 8,
+}
 _own = threading.local()
-
-
-@contextmanager
-def as_damage_to(what: str) -> Iterator[None]:
-    "FFmpeg gives some damage the number of a system's error."
-    try:
-        yield
-    except require("av", "video").FFmpegError as error:
-        if isinstance(error, MemoryError | FileNotFoundError | PermissionError):
-            raise
-        raise ValueError(
-            f"the {what} is damaged, cut short or of no known format: {error.strerror}."
-        ) from None
 
 
 def video_stream(container: Any) -> Any:
@@ -49,35 +46,38 @@ def video_stream(container: Any) -> Any:
     if (container.duration or 0) > MOST_SECONDS * av.time_base:
         raise ValueError(f"it lasts over {MOST_SECONDS // 3600} hours. Cut it.")
     stream.codec_context.thread_count = 1
+    stream.codec_context.flags |= av.codec.context.Flags.unaligned  # or a left margin would stay
     stream.codec_context.options = {"err_detect": "explode"}
     return stream
 
 
-def whole_packets(container: Any, stream: Any) -> list[Any]:
-    "All of a stream's packets, and last the empty one that drains its decoder."
-    packets = []
-    lasts: dict[int, Any] = {}  # by stream, the packet that is shown last
-    for packet in container.demux():
-        index = packet.stream.index
-        if index == stream.index:
-            packets.append(packet)
-        if packet.pts is not None and (index not in lasts or packet.pts > lasts[index].pts):
-            lasts[index] = packet
-    end = max(((p.pts + (p.duration or 0)) * p.time_base for p in lasts.values()), default=math.inf)
-    # Matroska lists no frames, and only says how long it is.
-    ends_early = not stream.frames and end < (container.duration or 0) / 1e6 - 0.5
-    listed = len(stream.index_entries) if "mp4" in container.format.name else 0
-    if ends_early or len(packets) <= listed or any(packet.is_corrupt for packet in packets):
-        raise ValueError("the file is cut short.")
-    return packets
+def _orientation(frame: Any) -> int:
+    # `frame.side_data` would make a cycle, which keeps the frame's pixels until the next collection.
+    matrix = import_module("av.sidedata.sidedata").SideDataContainer(frame).get("DISPLAYMATRIX")
+    if matrix is None:
+        return 1
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+    if not (a or c) or not (b or d):  # FFmpeg ignores such a matrix
+        return 1
+    first, second = math.hypot(a, c), math.hypot(b, d)
+    turn = np.array([a / first, b / second, c / first, d / second])
+    signs = turn.round().astype(int)
+    orientation = _ORIENTATIONS.get(tuple(signs.tolist()))
+    if orientation is None or np.abs(turn - signs).max() > 0.02:
+        raise ValueError(
+            f"it is to be shown turned by {frame.rotation} degrees, which is no right angle. "
+            "Encode it again with FFmpeg, which turns it."
+        )
+    return orientation
 
 
-def as_picture(frame: Any) -> Picture:
+def as_picture(frame: Any, height: int | None = None, width: int | None = None) -> Picture:
     "In RGB by the frame's own colour matrix and range, and upright."
     if frame.is_corrupt:
         raise ValueError("the video is damaged.")
     if not hasattr(_own, "converter"):  # it keeps its tables from frame to frame
         _own.converter = import_module("av.video.reformatter").VideoReformatter()
-    picture = Picture(_own.converter.reformat(frame, format="rgb24", threads=1).to_ndarray())
-    picture.orientation = _ORIENTATIONS.get(round(frame.rotation) % 360, 1)
+    rgb = _own.converter.reformat(frame, width, height, "rgb24", interpolation="BICUBIC", threads=1)
+    picture = Picture(rgb.to_ndarray())
+    picture.orientation = _orientation(frame)
     return picture

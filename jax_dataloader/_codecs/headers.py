@@ -1,0 +1,156 @@
+"""Hold a file against what its headers promise. Decoders read a file that is cut short in silence."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from typing import BinaryIO, Literal, NamedTuple
+
+from jax_dataloader._codecs.encoded import read_at, size_of
+
+_FROM_A_PIPE = 0x7F000000  # a writer that can't go back gives a size of 0, or at least this
+_LONGEST_PAGE = 65_307  # of Ogg
+_BITS_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+_XING = re.compile(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f](.{4})(.{4})", re.S)
+_MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
+
+
+class Header(NamedTuple):
+    format: str | None = None  # FFmpeg's name, where it may not tell the format by itself
+    plain: bool = False  # a WAV, AIFF, FLAC or MP3 file whose header says just what it holds
+    open_ended: bool = (
+        False  # it was written without knowing its length, or others are joined to it
+    )
+
+
+def cut_short() -> ValueError:
+    return ValueError(
+        "the file is cut short. Fetch it again, or keep what is left with `ffmpeg -i OLD NEW`."
+    )
+
+
+def _chunks(file: BinaryIO, size: int, name: bytes, order: Literal["little", "big"]) -> Header:
+    "WAV and AIFF, whose samples lie in the chunk `name`."
+    start = 12
+    long_length = 0
+    while len(chunk := read_at(file, start, 24)) >= 8:
+        length = int.from_bytes(chunk[4:8], order)
+        room = size - start - 8
+        if chunk.startswith(b"ds64"):
+            long_length = int.from_bytes(chunk[16:24], order)
+        if chunk.startswith(name):
+            if length == 0xFFFFFFFF and long_length:
+                length = long_length
+            elif room and (length == 0 or length >= max(_FROM_A_PIPE, room + 1)):
+                return Header(plain=name == b"SSND", open_ended=True)  # FFmpeg refuses such AIFF
+            if length > room:
+                raise cut_short()
+            return Header(plain=True)
+        start += 8 + length + length % 2
+    return Header()
+
+
+def _flac(file: BinaryIO, start: int) -> Header:
+    "One that was cut by copying its frames keeps their numbers, and the length of its original."
+    start += 4
+    while len(block := read_at(file, start, 4)) == 4:
+        start += 4 + int.from_bytes(block[1:])
+        if block[0] & 0x80:  # the last block before the frames
+            return Header("flac", plain=read_at(file, start, 5)[4:] == b"\0")
+    raise cut_short()
+
+
+def _mp3(file: BinaryIO, size: int, start: int) -> Header:
+    head = read_at(file, start, 2048)
+    xing = _XING.search(head[:64])
+    if xing is None:
+        return Header("mp3")
+    frames, promised = map(int.from_bytes, xing.groups())
+    if promised > size:  # some encoders count the tags too
+        raise cut_short()
+    rest = size - start - promised
+    ends_there = rest == 0 or (rest == 128 and read_at(file, size - rest, 3) == b"TAG")
+    has_delays = head[xing.start() + 120 :].startswith((b"LAME", b"Lavf", b"Lavc"))
+    # A frame may keep its data in those before it, which a file that was cut from another lacks.
+    first = _MP3_FRAME.search(head, xing.start() + 156)
+    stands_alone = first is not None and head[first.end() + 2 :].startswith(b"\0")
+    is_tiny = frames < 16  # FFmpeg trims less of it
+    return Header("mp3", plain=ends_there and has_delays and stands_alone and not is_tiny)
+
+
+def _page_length(page: bytes) -> int:
+    "Of the Ogg page with which these bytes begin."
+    count = page[26] if len(page) > 26 else 255
+    return 27 + count + sum(page[27 : 27 + count])
+
+
+def _ogg(file: BinaryIO, size: int) -> Header:
+    tail = read_at(file, max(size - 8192, 0), 8192)
+    if b"OggS\0" not in tail:
+        tail = read_at(file, max(size - _LONGEST_PAGE, 0), _LONGEST_PAGE)
+    page = tail[tail.rfind(b"OggS\0") :]
+    if len(page) < _page_length(page) or not page[5] & 4:  # the flag of a stream's last page
+        raise cut_short()
+    return Header(open_ended=page[14:18] != read_at(file, 14, 4))  # the streams' serial numbers
+
+
+def check_pages(file: BinaryIO, start: int, stop: int) -> None:
+    "The checksums of Ogg's pages from `start` up to `stop`. FFmpeg passes over those that are wrong."
+    while start < stop and (head := read_at(file, start, 282)):
+        page = read_at(file, start, _page_length(head))
+        summed = page[:22] + bytes(4) + page[26:]
+        # Ogg's sum is zlib's with the bits in the other order, and without its inversions.
+        found = zlib.crc32(summed.translate(_BITS_REVERSED), 0xFFFFFFFF) ^ 0xFFFFFFFF
+        if found.to_bytes(4).translate(_BITS_REVERSED) != page[22:26]:
+            raise ValueError(f"the file is damaged near byte {start:,}.")
+        start += len(page)
+
+
+def _matroska(head: bytes, size: int) -> Header:
+    found = re.search(
+        rb"\x18\x53\x80\x67([^\0].{7})", head, re.S
+    )  # the element that holds all else
+    if found is None:
+        return Header()
+    width = 9 - found[1][0].bit_length()
+    unknown = 2 ** (7 * width) - 1
+    length = int.from_bytes(found[1][:width]) & unknown
+    if length != unknown and found.start(1) + width + length > size:
+        raise cut_short()
+    return Header(open_ended=length == unknown)
+
+
+def _asf(file: BinaryIO, size: int) -> Header:
+    head = read_at(file, 0, 8192)
+    found = re.search(rb"\xa1\xdc\xab\x8c\x47\xa9.{34}(.{8})", head, re.S)  # the file's properties
+    if found and int.from_bytes(found[1], "little") > size:
+        raise cut_short()
+    return Header()
+
+
+def _after_tags(file: BinaryIO) -> int:
+    start = 0
+    while (tag := read_at(file, start, 10)).startswith(b"ID3"):
+        start += 10 + sum(byte << 7 * (3 - i) for i, byte in enumerate(tag[6:]))
+    return start
+
+
+def read_header(file: BinaryIO) -> Header:
+    size = size_of(file)
+    start = _after_tags(file)
+    head = read_at(file, start, 128)
+    if head[8:12] == b"WAVE" and head.startswith((b"RIFF", b"RF64")):
+        return _chunks(file, size, b"data", "little")
+    if head[8:11] == b"AIF":
+        return _chunks(file, size, b"SSND", "big")
+    if head[8:12] == b"AVI " and size < int.from_bytes(head[4:8], "little") < _FROM_A_PIPE:
+        raise cut_short()
+    if head.startswith(b"fLaC"):
+        return _flac(file, start)
+    if head.startswith(b"\x30\x26\xb2\x75"):
+        return _asf(file, size)
+    if head.startswith(b"OggS"):
+        return _ogg(file, size)
+    if head.startswith(b"\x1a\x45\xdf\xa3"):
+        return _matroska(head, size)
+    return _mp3(file, size, start) if _MP3_FRAME.match(head) else Header()
