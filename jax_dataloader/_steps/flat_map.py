@@ -175,7 +175,10 @@ class _Reader:
 def _first_row(step: Step, row: object) -> Any:
     for first in step.fn(row):
         return first
-    raise Misuse("flat_map's function must give a row for the filler, but gave none.")
+    raise Misuse(
+        "A short batch is filled with a packed row of padding, but flat_map's function gave no row "
+        "for that. Let it give one, or pass drop_last=True in place of pad_batches."
+    )
 
 
 def _first_rows(expansions: Processed) -> Source:

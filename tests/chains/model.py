@@ -124,6 +124,13 @@ def repeat(data):
     return replace(data, rows=lambda: cycle(rows), known=known, known_shuffled=VALUES, **facts)
 
 
+def repeat_finitely(data, count):
+    if data.endless:
+        raise Refused("endless")
+    rows = list(data.rows()) * count
+    return replace(data, rows=lambda: iter(rows), indexed=False)
+
+
 def subset(data, stride):
     if not data.indexed:
         raise Refused("is a stream")

@@ -20,7 +20,7 @@ import jax_dataloader as jdl
 from tests.chains import model
 from tests.support import Items, Rows, examples, saved
 
-OTHER = [100_001, 100_002, 100_003]
+OTHER = list(range(100_001, 100_031))
 ENDLESS_STEPS = 7
 
 
@@ -31,7 +31,7 @@ def row(number):
 def write(path, numbers):
     lines = "".join(json.dumps(row(number)) + "\n" for number in numbers)
     if path.suffix == ".parquet":
-        pq.write_table(pa.table({"id": numbers}), path, row_group_size=4)
+        pq.write_table(pa.table({"id": numbers}), path, row_group_size=max(len(numbers) // 2, 1))
     elif path.suffix == ".csv":
         path.write_text("id\n" + "".join(f"{number}\n" for number in numbers))
     else:
@@ -43,7 +43,7 @@ def files(tmp_path_factory):
     @functools.cache
     def folder(suffix, size):
         root = tmp_path_factory.mktemp("rows")
-        for i, numbers in enumerate(np.array_split(np.arange(size), min(size, 6))):
+        for i, numbers in enumerate(np.array_split(np.arange(size), min(size, 3))):
             write(root / f"{i}.{suffix}", numbers.tolist())
         return root
 
@@ -76,8 +76,16 @@ def pack(ds, split):
     return packed.flat_map(lambda r: [row(token - 2) for token in r["inputs"] if token > 1])
 
 
+def pack_fields(ds):
+    packed = ds.map(lambda r: {"a": [r["id"] + 1], "b": [1] * 2}).pack_fields({"a": 3, "b": 4})
+    return packed.flat_map(lambda r: [row(token - 1) for token in r["a"] if token])
+
+
 def mix(ds, weight, kind):
-    other = {"arrays": {"id": np.array(OTHER)}, "iterable": Items(3, lambda i: row(OTHER[i]))}
+    other = {
+        "arrays": {"id": np.array(OTHER)},
+        "iterable": Items(len(OTHER), lambda i: row(OTHER[i])),
+    }
     return jdl.MixedDataset({"a": ds, "b": other[kind]}, {"a": weight, "b": 1})
 
 
@@ -116,6 +124,8 @@ STEPS = {
     "skip": ((COUNT,), lambda ds, count: ds.skip(count), model.skip),
     "pack": ((FLAG,), pack, model.pack),
     "repeat": ((), lambda ds: ds.repeat(), model.repeat),
+    "repeat count": (([1, 2],), lambda ds, count: ds.repeat(count), model.repeat_finitely),
+    "pack_fields": ((), pack_fields, lambda data: model.pack(data, split=False)),
     "mix": (
         ([1, 2, 3], ["arrays", "iterable"]),
         mix,
@@ -161,7 +171,7 @@ def draw_steps(random):
 
 def draw_case(random):
     """Hypothesis would vary one choice at a time, and so try few chains."""
-    return Case(
+    case = Case(
         kind=random.choice(SOURCES),
         size=random.choice([1, 5, 12, 12, 23, 23, 23]),
         steps=draw_steps(random),
@@ -176,6 +186,11 @@ def draw_case(random):
         look=random.choice(FLAG),
         stop=random.randint(0, 5),
     )
+    # A window of these steps would take hundreds of passes over a few rows.
+    has_windows = case.has("pack", "pack_fields", "filter") or case.sampler == "buckets"
+    if has_windows and case.has("repeat", "mix"):
+        return replace(case, size=300)
+    return case
 
 
 CASES = st.randoms(use_true_random=True).map(draw_case)
@@ -189,7 +204,7 @@ def build(case, files):
         try:
             after = modelled(data, *arguments)
         except model.Refused as refusal:
-            with pytest.raises(TypeError, match=str(refusal)):
+            with pytest.raises((TypeError, ValueError), match=str(refusal)):
                 real(ds, *arguments)
             return None
         if (after.endless and name != "mix" and not after.values) or not data.values:
@@ -217,7 +232,7 @@ def options_for(case, data):
         return options | {"sampler": sampler}, replace(data, known=model.COUNTS)
     options["shuffle"] = case.shuffle
     # A small buffer is quicker to fill from endless data.
-    if case.shuffle and case.has("flat_map", "pack"):
+    if case.shuffle and case.has("flat_map", "pack", "pack_fields"):
         options["shuffle_buffer"] = case.buffer or (50 if case.has("repeat", "mix") else None)
     elif case.shuffle and case.kind not in ("arrays", "list", "class", "table"):
         options["shuffle_buffer"] = case.buffer
@@ -230,15 +245,18 @@ def options_for(case, data):
 
 def has_true_cause(error, case, options):
     """Whether the case has what a refusal says of it."""
-    repeats = case.has("repeat", "mix")
+    repeats = case.has("repeat", "repeat count", "mix")
     lanes = options.get("num_lanes") or case.shards
     lanes_are_given = lanes > 1 and (options.get("num_lanes") or options.get("presplit"))
     causes = {
         "gave no rows": repeats and case.has("filter", "flat_map", "take", "skip"),
         "it has no rows": repeats and case.has("take", "skip"),
         "has dropped every row": repeats and case.has("filter", "flat_map"),
-        "files for": repeats and case.kind.startswith("uncounted") and case.size < lanes,
-        "so much of it would be padding": case.has("pack") and case.has("mix") and lanes > 1,
+        "gave no row for that": case.has("pack", "pack_fields") and options.get("pad_batches"),
+        "files for": repeats and case.kind.startswith("uncounted") and min(case.size, 3) < lanes,
+        "so much of it would be padding": case.has("pack", "pack_fields")
+        and case.has("mix")
+        and lanes > 1,
         "is shuffled whole. Omit it": options.get("shuffle_buffer")
         and "uncounted" not in case.kind,
         "would part the rows that flat_map": case.has("groups")
