@@ -282,6 +282,22 @@ def refusals_have_a_way_out():
         trained_on(data)
 
 
+def damaged_rows_are_skipped():
+    def checked(row):
+        if 4 <= row[0][0] < 9:  # a whole batch, and one more row
+            raise ValueError("damaged")
+        return row
+
+    rows = jdl.as_dataset((np.arange(12, dtype="float32").repeat(2).reshape(-1, 2), Y[:12]))
+    rows = rows.map(checked)
+    options = {"batch_size": 4, "on_error": "skip"}
+    with pytest.warns(UserWarning, match="damaged"):
+        with pytest.raises(RuntimeError, match=r"skipped.*repeat\(\)"):
+            trained_on(jdl.DataLoader(rows, **options).as_keras())
+        found = trained_on(jdl.DataLoader(rows.repeat(), **options).as_keras(), steps_per_epoch=4)
+    assert list(map(set, found)) == [{0, 1, 2, 3}, {9, 10, 11}] * 2  # with copies, to stay full
+
+
 def backends_agree():
     for backend in sys.argv[2:]:
         assert trained_on(numbered(backend=backend).as_keras()) == batches_of(numbered(), 6)
@@ -294,6 +310,7 @@ if __name__ == "__main__":
     a_run_resumes()
     fields_are_picked()
     refusals_have_a_way_out()
+    damaged_rows_are_skipped()
     backends_agree()
     same_as_on_arrays()
     print("Keras", keras.__version__)

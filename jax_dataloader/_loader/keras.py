@@ -225,8 +225,9 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
             batch = next(current.batches)
         except StopIteration:
             raise RuntimeError(
-                f"The loader's epoch ended {current.left} steps before its len(), which Keras "
-                "relies on. Read jdl.as_dataset(data).repeat(), and give fit steps_per_epoch."
+                f"The loader's epoch ended {current.left} steps before its len(), as when a whole "
+                "batch is skipped, and Keras can't end early. Read jdl.as_dataset(data).repeat(), "
+                "and give fit steps_per_epoch."
             ) from None
         current.taken += 1
         if current.left is None:
