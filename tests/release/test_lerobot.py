@@ -80,7 +80,8 @@ SETTINGS = record(
 def folders(draw):
     features = draw(st.lists(FEATURES, min_size=2, max_size=4))
     features = {f"observation.{i}": feature for i, feature in enumerate(features)}
-    lengths = draw(st.lists(st.integers(2, 12), min_size=1, max_size=3))
+    # x265 gives a video of two frames invalid times, and LeRobot then fails to write it.
+    lengths = draw(st.lists(st.integers(4, 14), min_size=1, max_size=3))
     steps = st.lists(st.integers(-4, 4), min_size=2, max_size=3)
     offsets = {name: draw(steps) for name in features if draw(st.booleans())}
     episodes = st.lists(st.integers(0, len(lengths) - 1), min_size=1, unique=True)
