@@ -13,9 +13,9 @@ from typing import Any
 from ._base.checks import check_names, require
 from ._base.describing import describe_call
 from ._base.secrets import without_secrets
-from ._codecs.images.transform import ImageTransform, check_crop
+from ._codecs.images.transform import ImageTransform
 from ._datasets.lerobot import Frames, RobotFolder
-from ._datasets.lerobot_fields import Camera, ImageCamera, Language, VideoCamera
+from ._datasets.lerobot_fields import Camera, Language, VideoCamera, cameras
 from ._datasets.lerobot_videos import OpenVideos
 from ._loader.opener import Opener
 from ._sources.base import Source
@@ -63,15 +63,8 @@ class LeRobotDataset(DatasetView):
         self._url = without_secrets(os.fspath(root))
 
         self._videos = OpenVideos()
-        self._made: list[Camera | Language] = []  # the fields that are made as a row is read
-        kinds = {name: folder.features.get(name, {}).get("dtype") for name in names}
-        for name, kind in kinds.items():
-            if kind == "video":
-                self._made.append(VideoCamera(name, check_crop(crop), frames, self._videos))
-            elif kind == "image":
-                self._made.append(ImageCamera(name, check_crop(crop), frames))
-        if crop is not None and not self._made:
-            raise ValueError("crop has no effect, as no camera is read. Omit it.")
+        # The fields that are made as a row is read.
+        self._made: list[Camera | Language] = [*cameras(names, crop, frames, self._videos)]
         self._made += [Language(name, frames) for name in frames.language]
         videos = [each.files for each in self._made if isinstance(each, VideoCamera)]
         frames.source.listed = list(

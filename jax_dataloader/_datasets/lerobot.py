@@ -10,6 +10,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, cast
 
@@ -184,6 +185,24 @@ def _as_declared(column: pa.ChunkedArray, name: str, feature: Mapping[str, Any])
     )
 
 
+def _read_columns(
+    features: Mapping[str, Any], arrays: list[str], language: list[str], file: File
+) -> dict[str, Any]:
+    table = _read_table(file, arrays + language)
+    found = Format().explained(
+        lambda _: {name: _as_declared(table[name], name, features[name]) for name in arrays}, file
+    )
+    return found | {name: table[name] for name in language}
+
+
+def _by_kind(features: Mapping[str, Any], names: list[str]) -> tuple[list[str], list[str]]:
+    "The features to read as arrays, with those that every row needs; and those of language."
+    kinds = {name: features[name]["dtype"] for name in names if name in features}
+    stored = [name for name, kind in kinds.items() if _is_stored_as_array(name, kind)]
+    arrays = list(dict.fromkeys([*stored, "episode_index", "timestamp", "task_index"]))
+    return arrays, [name for name, kind in kinds.items() if kind == "language"]
+
+
 class Frames:
     "The rows of some episodes."
 
@@ -192,20 +211,9 @@ class Frames:
     ) -> None:
         self.folder = folder
         self.episodes = episodes
-        features = folder.features
-        kinds = {name: features[name]["dtype"] for name in names if name in features}
-        stored = [name for name, kind in kinds.items() if _is_stored_as_array(name, kind)]
-        language = [name for name, kind in kinds.items() if kind == "language"]
-        needed = list(dict.fromkeys([*stored, "episode_index", "timestamp", "task_index"]))
+        needed, language = _by_kind(folder.features, names)
         self.files = [folder.file(path) for path in dict.fromkeys(map(folder.path_of, episodes))]
-
-        def read(file: File) -> dict[str, Any]:
-            table = _read_table(file, needed + language)
-            arrays = Format().explained(
-                lambda _: {n: _as_declared(table[n], n, features[n]) for n in needed}, file
-            )
-            return arrays | {name: table[name] for name in language}
-
+        read = partial(_read_columns, folder.features, needed, language)
         parts = list(in_threads(read, self.files, threads_for(self.files), "jdl-count"))
         numbers = [episode["episode_index"] for episode in episodes]
         found = np.concatenate([part["episode_index"] for part in parts])

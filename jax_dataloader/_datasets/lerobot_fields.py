@@ -14,9 +14,10 @@ import numpy as np
 
 from jax_dataloader._base.checks import Array, require
 from jax_dataloader._base.transform import Transform
+from jax_dataloader._codecs.containers import as_damage_to
 from jax_dataloader._codecs.images.picture import Picture
-from jax_dataloader._codecs.images.transform import ImageTransform
-from jax_dataloader._codecs.video.frames import as_damage_to, as_picture
+from jax_dataloader._codecs.images.transform import ImageTransform, check_crop
+from jax_dataloader._codecs.video.frames import as_picture
 from jax_dataloader._columns.columns import Column, stack, unstack
 from jax_dataloader._datasets.lerobot import Frames
 from jax_dataloader._datasets.lerobot_depth import (
@@ -136,3 +137,19 @@ class Language(Transform):
 
     def column(self, values: Any, draws: Array) -> Column:
         return Column(self._of(self.in_files[np.asarray(stack(values))]), as_list=True)
+
+
+def cameras(
+    names: list[str], crop: ImageTransform | None, frames: Frames, videos: OpenVideos
+) -> list[Camera]:
+    "Those among these features."
+    found: list[Camera] = []
+    for name in names:
+        kind = frames.folder.features.get(name, {}).get("dtype")
+        if kind == "video":
+            found.append(VideoCamera(name, check_crop(crop), frames, videos))
+        elif kind == "image":
+            found.append(ImageCamera(name, check_crop(crop), frames))
+    if crop is not None and not found:
+        raise ValueError("crop has no effect, as no camera is read. Omit it.")
+    return found
