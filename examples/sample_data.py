@@ -19,11 +19,6 @@ from PIL import Image
 from examples.robot_folder import made, write_reaching, write_video
 
 PHOTOS = sorted(Path(sklearn.datasets.__file__).parent.glob("images/*.jpg"))
-CHAT_TEMPLATE = (
-    "{% for turn in messages %}{{ turn.role }}:{% if turn.role == 'assistant' %}"
-    "{% generation %} {{ turn.content }}{% endgeneration %}"
-    "{% else %} {{ turn.content }} {% endif %}{% endfor %}"
-)
 
 
 def write_lines(path: Path, rows: Iterable[Any]) -> None:
@@ -74,7 +69,6 @@ def chats(data: Path) -> None:
         for question, answer in pairs
     ]
     write_lines(data / "chats.jsonl", ({"messages": messages} for messages in turns))
-    (data / "chat.jinja").write_text(CHAT_TEMPLATE)
 
 
 def speech(data: Path) -> None:

@@ -61,6 +61,9 @@ class Collate:
     def apply(self, data: Any) -> Any:
         raise NotImplementedError
 
+    def expect_rows(self, count: int) -> None:
+        "Hear that a loader's data has no more rows than this."
+
     def widths(self) -> list[tuple[int, ...] | None]:
         "The buckets of each padding step; `None` for one that follows the batch's longest row."
         return []
@@ -183,6 +186,10 @@ class FieldCollate(Collate):
     def apply(self, data: Any) -> Any:
         return self._collate(data, (), data)
 
+    def expect_rows(self, count: int) -> None:
+        for rule in self.rules.values():
+            rule.expect_rows(count)
+
     def widths(self) -> list[tuple[int, ...] | None]:
         return [width for rule in self.rules.values() for width in rule.widths()]
 
@@ -242,6 +249,10 @@ class Compose(Collate):
         for step in self.steps[1:]:
             data = step.apply(data) if step.form == "batch" else step(data)
         return data
+
+    def expect_rows(self, count: int) -> None:
+        for step in self.steps:
+            step.expect_rows(count)
 
     def widths(self) -> list[tuple[int, ...] | None]:
         return [width for step in self.steps for width in step.widths()]

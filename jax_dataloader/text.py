@@ -5,7 +5,7 @@
 # %% ../nbs/text.ipynb #f5668869
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from ._base.batch_facts import batch_facts
 from jax_dataloader._base.checks import (
     Array,
+    check_choice,
     check_flag,
     check_int,
     check_names,
@@ -20,8 +21,10 @@ from jax_dataloader._base.checks import (
 )
 from ._base.describing import describe_call
 from ._base.draws import Visit, current_draws
+from ._base.failures import Misuse
 from ._base.runs import ranges
 from ._codecs.text.best_fit import best_fit
+from ._codecs.text.chats import Chat, as_tools, as_turns
 from ._codecs.text.shifting import LossMask, Shift, TargetCheck
 from ._columns.columns import Column, Ragged, convert, find_field, stack, transpose
 from ._columns.ragged import as_ragged
@@ -37,7 +40,60 @@ from .collate import Collate
 from .padding import Widths
 
 # %% auto #0
-__all__ = ["CausalLMCollate", "sequence_lengths", "PackedDataset"]
+__all__ = ["ChatTokens", "CausalLMCollate", "sequence_lengths", "PackedDataset"]
+
+
+# %% ../nbs/text.ipynb #dede41e1
+class ChatTokens:
+    "For `map`: replaces a row's messages and tools with `input_ids` and `loss_mask`."
+
+    def __init__(
+        self,
+        tokenizer: Any,  # One of transformers', with a chat template
+        *,
+        messages: str = "messages",  # The field with the list of turns
+        tools: str
+        | None = "tools",  # The field with the list of tools, or its JSON, if rows have one
+        learn: str = "assistant",  # Every turn of the assistant, or only its `"last"`
+    ) -> None:
+        if not hasattr(tokenizer, "apply_chat_template") or not hasattr(tokenizer, "eos_token"):
+            raise TypeError(
+                f"tokenizer must be one of transformers', but got {tokenizer!r:.60}. Load it with "
+                "AutoTokenizer.from_pretrained(name)."
+            )
+        if not getattr(tokenizer, "chat_template", True):
+            raise ValueError(
+                "The tokenizer has no chat template. Load that of an instruction-tuned model, or set "
+                "tokenizer.chat_template."
+            )
+        if not (isinstance(messages, str) and isinstance(tools, str | None)):
+            raise TypeError(
+                "messages and tools must be the names of fields. To give all chats the same tools, "
+                "add them to each row in a map."
+            )
+        self.tokenizer = tokenizer
+        self.messages = messages
+        self.tools = tools
+        self.learn = check_choice("learn", learn, ("assistant", "last"))
+
+    def _check_fields(self, row: Mapping[str, Any]) -> None:
+        named = [self.messages] if self.tools in (None, "tools") else [self.messages, self.tools]
+        if missing := [name for name in named if name not in row]:
+            raise Misuse(
+                f"The row has no field {missing[0]!r}. Its fields are {list(row)}. Name the right one "
+                "with messages= or tools=."
+            )
+        if taken := {"input_ids", "loss_mask"}.intersection(row):
+            raise Misuse(f"The row has {min(taken)!r} already. Drop it first, with select_columns.")
+
+    def __call__(self, row: Any) -> dict[str, Any]:
+        fields = dict(row) if isinstance(row, Mapping) else {self.messages: row}
+        self._check_fields(fields)
+        turns = as_turns(fields.pop(self.messages), self.messages)
+        chat = Chat(self.tokenizer, turns, as_tools(fields.pop(self.tools, None)))
+        answers = chat.answers[-1:] if self.learn == "last" else chat.answers
+        fields["input_ids"], fields["loss_mask"] = chat.tokens(list(map(chat.span, answers)))
+        return fields
 
 
 # %% ../nbs/text.ipynb #6c6308c5
@@ -72,6 +128,11 @@ class CausalLMCollate(Collate):
         self.ignore_index = self.shift.ignore_index
         self.limit = check_optional_int("allowed_max_length", allowed_max_length)
         self.rule = Widths.checked(pad_to_multiple_of, buckets)
+        self.expect_rows(TargetCheck.FIRST)
+
+    def expect_rows(self, count: int) -> None:
+        self._rows = count
+        self._check = TargetCheck()
 
     def _width(self, inputs: Ragged) -> int:
         width = self.rule.fit(int(inputs.lengths.max(initial=0)), ("input_ids",))
@@ -85,8 +146,11 @@ class CausalLMCollate(Collate):
             "targets": pad_to(targets, self.ignore_index, shape, False),
         }
         filler = batch_facts.get().filler
-        if filler.stop == len(inputs):
-            batch["targets"][filler.start :] = self.ignore_index
+        real = filler.start if filler.stop == len(inputs) else len(inputs)
+        batch["targets"][real:] = self.ignore_index
+        if real and not self._check.passed:
+            learnt = batch["targets"] != self.ignore_index
+            self._check.see(real, learnt, lambda: self._check.documents >= self._rows)
         if not self.keep:
             return batch["inputs"], batch["targets"]
         for name in self.keep:

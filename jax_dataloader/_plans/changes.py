@@ -133,4 +133,5 @@ def remix(state: dict[str, Any], plan: Plan, changes: Changes) -> dict[str, Any]
         way = Remix(state["epoch"], Lane(int(number), lanes), recipes)
         marks[number] = plan.mixture_stream.remixed(mark, way)
         way.finish(plan.mixture_stream, marks[number], int(state["seed"]), plan.rows_at_a_time)
-    return {**state, "mark": None if plan.traits.counted else {"row": row, "lanes": marks}}
+    moved = {**(state["mark"] or {}), "row": row, "lanes": marks}
+    return {**state, "mark": None if plan.traits.counted else moved}

@@ -22,10 +22,6 @@ from jax_dataloader._base.checks import Array
 from jax_dataloader._base.failures import Misuse
 
 Span: TypeAlias = tuple[int, int]  # of characters
-_MARKERS = (
-    "Use a template with {% generation %} markers, such as those of TRL, with "
-    "apply_chat_template(..., return_assistant_tokens_mask=True)."
-)
 
 
 def as_turns(messages: Any, name: str) -> list[dict[str, Any]]:
@@ -102,16 +98,38 @@ class Chat:
             )
         return through[: through.index(header) + len(header)]
 
-    def _check_header(self, number: int, before: str, answer: str) -> None:
-        "Some templates have no generation prompt. That is right only if a turn has no header."
-        content = self.turns[number].get("content")
-        if not (number and isinstance(content, str)) or answer.lstrip().startswith(content.strip()):
-            return
-        if content.strip() in answer and before == self._written(number):
+    def _check_content(self, number: int, through: str) -> None:
+        "Templates for pictures write only lists of parts, and drop plain text without a word."
+        turn = self.turns[number]
+        content = turn.get("content")
+        words = content.split() if isinstance(content, str) and "tool_calls" not in turn else []
+        if words and not any(word in through for word in words):
             raise Misuse(
-                "The chat template has no generation prompt, so it doesn't show where the header "
-                f"ends in {answer[:60]!r}. Add one to it, under `if add_generation_prompt`."
+                f"The chat template leaves out the content of turn {number}, {content!r:.40}. It may "
+                "need a list of parts: [{'type': 'text', 'text': ...}]."
             )
+
+    def _check_header(self, number: int, before: str, answer: str) -> None:
+        "A template that never writes the generation prompt, or always does, would teach a header."
+        turn = self.turns[number]
+        content = turn.get("content")
+        if not (number and isinstance(content, str) and content.strip()):
+            return
+        head, found, tail = answer.partition(content.strip())
+        has_next_header = "assistant" in tail.lower() and "tool_calls" not in turn
+        if not (found and (head.strip() or has_next_header)):
+            return
+        if before == self._written(number) and (has_next_header or self._never_prompts()):
+            raise Misuse(
+                "The chat template ignores add_generation_prompt, so it doesn't show what is a "
+                f"header in {answer[:80]!r}. Have it write the assistant's header at its end only "
+                "`if add_generation_prompt`."
+            )
+
+    def _never_prompts(self) -> bool:
+        "After a tool's result, some templates rightly go on with no new header."
+        count = next((i for i in self.answers if i), 1)
+        return self._written(count) == self._written(count, prompt=True)
 
     def span(self, number: int) -> Span:
         through = self._through(number)
@@ -120,8 +138,11 @@ class Chat:
             raise Misuse(
                 f"The chat template writes turn {number} otherwise than it prompts for it: "
                 f"{_difference(before, through)}. So it isn't clear where the answer starts. "
-                f"{_MARKERS}"
+                "If the prompt opens the reasoning, give the turn its 'reasoning_content'. Or use a "
+                "template with {% generation %} markers, such as TRL's, with "
+                "apply_chat_template(..., return_assistant_tokens_mask=True)."
             )
+        self._check_content(number, through)
         self._check_header(number, before, through[len(before) :])
         return len(before), len(through)
 

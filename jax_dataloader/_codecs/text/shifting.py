@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
@@ -134,9 +134,16 @@ class Shift:
             names |= {self.loss_mask, self.loss_mask.partition(".")[0]}
         return frozenset(names)
 
-    def _ignores_mask(self, name: str, field: object, learnt: Array, lengths: Array) -> bool:
+    def _mask_in(self, fields: Collection[Any] | None) -> str | None:
+        "The name of the mask to use."
+        if self.loss_mask is None and "loss_mask" in (fields or ()):
+            return "loss_mask"
+        return self.loss_mask or None
+
+    def _ignores_mask(
+        self, name: str, field: object, learnt: Array, lengths: Array, uses_another: bool
+    ) -> bool:
         "Whether a field that the call doesn't name would have hidden tokens."
-        uses_another = bool(self.loss_mask or self.mask_prompt)
         if name in MASKS and not uses_another:
             return True
         if name == "prompt_length":
@@ -150,11 +157,12 @@ class Shift:
         return bool(hidden.any())
 
     def _refuse_unused_masks(self, columns: dict[Any, Any], targets: Array, lengths: Array) -> None:
-        used = {self.loss_mask, "prompt_length" if self.mask_prompt else None}
+        used = {self._mask_in(columns), "prompt_length" if self.mask_prompt else None}
         for name in *MASKS, *POSSIBLE_MASKS:
             if name in used or name not in columns:
                 continue
-            if self._ignores_mask(name, columns[name], targets != self.ignore_index, lengths):
+            learnt = targets != self.ignore_index
+            if self._ignores_mask(name, columns[name], learnt, lengths, any(used)):
                 use = "mask_prompt=True" if name == "prompt_length" else f"loss_mask={name!r}"
                 raise Misuse(
                     f"The samples have {name!r}, but it is not used, so the tokens that it hides "
@@ -169,7 +177,7 @@ class Shift:
         return bool((counts[targets.lengths > 0] == 0).any())
 
     def _warn_of_no_targets(self, whole: Ragged, kept: Ragged) -> None:
-        if self.warned or not (self.loss_mask or self.mask_prompt) or not self._has_none_left(kept):
+        if self.warned or not self._has_none_left(kept):
             return
         self.warned = True
         cause = "its answer was cut off. Raise the length, or filter it out."
@@ -178,7 +186,7 @@ class Shift:
             if self.loss_mask == "assistant_masks":
                 cause = (
                     "the chat template marks no assistant token in it. A template marks them with "
-                    "{% generation %}; use one that does, or pass mask_prompt=True."
+                    "{% generation %}; jdl.ChatTokens(tokenizer) needs no such markers."
                 )
         warnings.warn(
             f"A document has no target left, so nothing is learnt from it: {cause}", stacklevel=2
@@ -233,24 +241,25 @@ class Shift:
         lasts = _last_places(lengths)
         targets = np.roll(holding(tokens, self.end_token, self.ignore_index, copy=False), -1)
         targets[lasts] = self.end_token
-        if self.loss_mask:
-            counted = self._counted(columns, self.loss_mask, tokens, lengths)
+        if mask := self._mask_in(fields):
+            counted = self._counted(columns, mask, tokens, lengths)
             targets[~_of_targets(counted, lengths)] = self.ignore_index
         if self.mask_prompt:
             prompts = find_field(columns, "prompt_length")
             targets[_prompt_targets(prompts, lengths)] = self.ignore_index
         if fields is not None and self.loss_mask is not False:
             self._refuse_unused_masks(columns, targets, lengths)
+        masked = bool(mask or self.mask_prompt)
         inputs = holding(tokens, self.pad_token_id)
         if self.append_eos:
-            masked = bool(self.loss_mask or self.mask_prompt)
             targets[lasts[self._ended(tokens, targets, lasts, masked)]] = self.ignore_index
         else:
             inputs = np.delete(inputs, lasts)
             targets = np.delete(targets, lasts)
             lengths = self.lengths(lengths)
         kept = truncate(Ragged(targets, lengths), limit)
-        self._warn_of_no_targets(Ragged(targets, lengths), kept)
+        if masked:
+            self._warn_of_no_targets(Ragged(targets, lengths), kept)
         return truncate(Ragged(inputs, lengths), limit), kept
 
     def along(self, columns: Any, name: str, limit: int | None) -> Ragged | None:

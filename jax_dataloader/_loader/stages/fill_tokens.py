@@ -37,7 +37,8 @@ class FillTokens(Stage):
         """A stream's filler takes its shape while the stream is read, after the workers have got this
         stage. So it goes with each task that may need it, as its probe."""
         read = self.fill.read
-        is_full = task.rows.size == task.extent.limit and self.fill.pad_batches in (True, False)
+        pads = self.fill.pad_batches
+        is_full = not pads or (pads is True and task.rows.size == task.extent.limit)
         if self.filler is None or read.source or (is_full and not read.skip):
             return task
         probe = Block.of(self.filler, np.zeros(1, np.int64))

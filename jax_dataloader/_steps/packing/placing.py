@@ -29,6 +29,14 @@ class Placement(NamedTuple):
     parts: tuple[Array, Array] | None = None
     has_copies: bool = False  # its last row holds a document twice
 
+    def new_documents(self, rows: Array) -> Array:
+        "For each of the rows in this order, how many of its documents no earlier one has."
+        if self.parts is None:
+            return self.counts[rows]
+        turns = np.full(self.documents.max() + 1, len(rows))
+        np.minimum.at(turns, self.documents, rows.argsort().repeat(self.counts))
+        return np.bincount(turns, minlength=len(rows))
+
     def by_pass(self, rows: Array, passes: Passes) -> Array:
         "The rows with those of earlier stretches first, and otherwise in the order given."
         starts = self.counts.cumsum() - self.counts

@@ -77,6 +77,13 @@ class WindowCheckpoint(TypedDict):
     documents: Mark  # at the window's first document
     offset: int
     count: int  # the packed rows before the window
+    # For a restore that changes the length. States of formats 1 to 4 lack these.
+    lengths: list[int]
+    new: list[int]  # for each row in turn, its documents that no earlier row of the window has
+
+
+def describe_lengths(lengths: tuple[int, ...]) -> str:
+    return f"rows of {' and '.join(map(str, lengths))}, "
 
 
 def _weight(values: Array, length: int) -> int:
@@ -115,13 +122,18 @@ class Packed(StreamStep):
 
     def describe(self) -> str:
         packer = self.packer
-        lengths = " and ".join(map(str, packer.lengths))
+        rows = describe_lengths(packer.lengths) + packer.describe()
         most = f"max_segments={packer.max_segments}, " if packer.max_segments else ""
-        return f"rows of {lengths}, {packer.describe()}, {most}from {self.inner.describe()}"
+        return f"{rows}, {most}from {self.inner.describe()}"
 
     @property
     def period(self) -> int | None:
         return self.inner.period and self.inner.period + _WINDOW
+
+    @property
+    def drops_long_documents(self) -> bool:
+        "Whether the length may decide which documents there are, as under `on_error='skip'`."
+        return cast(Any, self.inner).job.first.skip and not self.packer.split
 
     def _sizes(self, documents: Block) -> tuple[Array, Array]:
         "Each document's size by each limit, and what it counts for in a window."
@@ -182,7 +194,7 @@ class Packed(StreamStep):
         offset = state["offset"] if state else 0
         count = state["count"] if state else 0
         while cursor.has_rows():
-            checkpoint = WindowCheckpoint(documents=cursor.mark(), offset=offset, count=count)
+            start = cursor.mark()
             window, placed, passes = self._window(cursor, offset)
             rows = self.packer.rows(window.documents, placed, run)
             self.filler.shape_like(rows)
@@ -197,6 +209,13 @@ class Packed(StreamStep):
             block = Block.of(Columns(rows, len(order)), order)
             block.table[:, POSITION] = run.positions(count, len(order))
             block.table[:, CHECK] = window.checksum()
+            checkpoint = WindowCheckpoint(
+                documents=start,
+                offset=offset,
+                count=count,
+                lengths=list(self.packer.lengths),
+                new=placed.new_documents(order).tolist(),
+            )
             offset = window.next_offset
             count += len(order)
             yield block, checkpoint
