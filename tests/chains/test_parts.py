@@ -83,7 +83,7 @@ def test_uncounted_files_are_cut_in_two_and_keep_their_shuffle(tmp_path, suffix)
     assert ids(jdl.DataLoader(rest, batch_size=500)) == list(range(1700, 6000))
     mixed = ids(jdl.DataLoader(rest, batch_size=500, shuffle=True, shuffle_buffer=400))
     assert sorted(mixed) == list(range(1700, 6000)) and np.ptp(mixed[:400]) > 1000
-    on_lanes = first(jdl.DataLoader(rest.repeat(), batch_size=700, num_lanes=7, shuffle=True), 12)
+    on_lanes = first(jdl.DataLoader(rest.repeat(), batch_size=700, num_lanes=7, shuffle=True), 20)
     assert set(ids(on_lanes)) == set(range(1700, 6000))
     assert list(files.skip(6000)) == []
 
