@@ -41,7 +41,7 @@ def mix(
     return Mixture(endless, schedule) if names else endless[0]
 
 
-def _digest(stream: Stream) -> str:
+def digest(stream: Stream) -> str:
     text = f"{stream.size} {stream.describe()} {stream.weights_so_far(0, Lane())}"
     return f"{zlib.crc32(text.encode()):08x}"
 
@@ -83,7 +83,7 @@ def _changed_mixture(
         opener.places.next = changed.next_place
     pairs = list(zip(streams, changed.sources))
     mixture = Mixture([_passes(opener, stream, source) for stream, source in pairs], schedule)
-    sources = [source._replace(data=_digest(stream)) for stream, source in pairs]
+    sources = [source._replace(data=digest(stream)) for stream, source in pairs]
     stages: dict[str, Any] = {"firsts": schedule.firsts, "shares": schedule.shares.tolist()}
     mixture.recipe = replace(changed, sources=sources, next_place=opener.places.next, **stages)
     opener.registry.recipes[opener.scope.path] = mixture.recipe
@@ -111,7 +111,7 @@ def open_mixture(
     if by_name or len(recipes) > recipes_before:  # one inside it may change
         ordered = isinstance(mixed, Ordered)
         sources = [
-            Ingredient(str(name), _digest(streams[i]), i, places[i], ordered)
+            Ingredient(str(name), digest(streams[i]), i, places[i], ordered)
             for i, name in enumerate(names)
         ]
         shares = schedule.shares.tolist()

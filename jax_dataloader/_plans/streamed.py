@@ -99,7 +99,11 @@ class StreamPlan(SteadyPlan):
             stream_state = None
             if not self.traits.counted:
                 positions = {str(cursor.lane.number): cursor.mark() for cursor in cursors}
-                stream_state = {"row": row + self.stride, "lanes": positions}
+                stream_state = {
+                    **(at.stream_state or {}),
+                    "row": row + self.stride,
+                    "lanes": positions,
+                }
             yield self._task(context, step, row, block or Block.join([]), stream_state)
             row += self.stride
 

@@ -70,9 +70,11 @@ def source(kind, size, files):
     return jdl.FileDataset(files(kind.split()[-1], size), count=indexed), data
 
 
-def pack(ds, split):
+def pack(ds, split, most):
     """A document is its row's number plus 2, and up to two 1s."""
-    packed = ds.map(lambda r: [r["id"] + 2] + [1] * (r["id"] % 3)).pack(5, 0, split=split)
+    packed = ds.map(lambda r: [r["id"] + 2] + [1] * (r["id"] % 3)).pack(
+        5, 0, split=split, max_segments=None if split else most
+    )
     return packed.flat_map(lambda r: [row(token - 2) for token in r["inputs"] if token > 1])
 
 
@@ -122,7 +124,7 @@ STEPS = {
     ),
     "take": ((COUNT,), lambda ds, count: ds.take(count), model.take),
     "skip": ((COUNT,), lambda ds, count: ds.skip(count), model.skip),
-    "pack": ((FLAG,), pack, model.pack),
+    "pack": ((FLAG, [None, 2]), pack, lambda data, split, most: model.pack(data, split)),
     "repeat": ((), lambda ds: ds.repeat(), model.repeat),
     "repeat count": (([1, 2],), lambda ds, count: ds.repeat(count), model.repeat_finitely),
     "pack_fields": ((), pack_fields, lambda data: model.pack(data, split=False)),
