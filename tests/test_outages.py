@@ -295,3 +295,11 @@ def test_a_corrupt_chunk_under_other_steps(folder, worker_type):
     ):
         with loader(chain, **options) as run:
             assert sum(len(batch["n"]) for batch in run) == rows
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_corrupt_chunk_under_offsets(folder):
+    corrupt(folder / "00.parquet", 1)
+    around = jdl.WindowDataset(jdl.FileDataset(folder), offsets={"n": [0, 1]}, by=False)
+    found = [n for batch in loader(around, on_error="skip") for n in batch["n"][:, 0]]
+    assert sorted(found) == [*range(99), *range(200, 4800)]
