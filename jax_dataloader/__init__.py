@@ -88,7 +88,7 @@ from .random import Config, Generator, get_config, get_rng, manual_seed
 from .samplers import BucketBatchSampler, BudgetBatchSampler, PoissonBatchSampler, WeightedSampler
 from .showing import show
 from .subsets import ConcatDataset, Subset, random_split
-from .text import CausalLMCollate, PackedDataset, sequence_lengths
+from .text import CausalLMCollate, ChatTokens, PackedDataset, sequence_lengths
 from .utils import asnumpy
 from .windows import WindowDataset
 
@@ -118,6 +118,7 @@ __all__ = [
     "BudgetBatchSampler",
     "Cast",
     "CausalLMCollate",
+    "ChatTokens",
     "Compose",
     "ConcatDataset",
     "Config",

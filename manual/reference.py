@@ -12,6 +12,7 @@ from fastcore.docments import docments
 from nbdev.process import Processor
 
 SHOW_DOC = re.compile(r"^show_doc\(([\w.]+)\)$", re.MULTILINE)
+SHARED_MODULES = "jax_dataloader.chains", "jax_dataloader"  # whose names any page may show
 
 
 def one_line(text: str | None) -> str:
@@ -87,7 +88,7 @@ class Reference(Processor):
         # The directives are gone from the cells by now.
         exported = re.search(r"default_exp:? ([\w.]+)", Path(self.nb.path_).read_text("utf-8"))
         own = [f"jax_dataloader.{exported[1]}"] if exported else []
-        self.modules = [import_module(name) for name in [*own, "jax_dataloader.chains"]]
+        self.modules = [import_module(name) for name in [*own, *SHARED_MODULES]]
         self.described = {path for cell in self.nb.cells for path in SHOW_DOC.findall(cell.source)}
 
     def cell(self, cell: Any) -> None:

@@ -77,6 +77,11 @@ class Position:
                 "again. Build a loader with the earlier batch size for that."
             )
         on_the_way = self.stream_state and self.stream_state["row"] <= self.row(stride, step)
+        if not on_the_way and "since" in (self.stream_state or ()):
+            raise ValueError(
+                f"The length of packed rows was changed in this epoch, so step {step} can't be made "
+                "again. Load a state from that step or before."
+            )
         return Position(self.epoch, step, self.stream_state if on_the_way else None, self.origin)
 
 
