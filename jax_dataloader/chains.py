@@ -72,7 +72,11 @@ class Composable(Described):
 
     def _then(self, step: Opening, call: str, indexed: bool = False) -> Composable:
         "With `indexed`, the step keeps row numbers if there are any."
-        kind = IndexedDataset if indexed and not isinstance(self, Chain) else StreamedDataset
+        kind: Callable[[Any, Opening, str], Composable] = StreamedDataset
+        if indexed and isinstance(self, CountedDataset):
+            kind = CountedDataset
+        elif indexed and not isinstance(self, Chain):
+            kind = IndexedDataset
         return kind(self, step, f"{self._describe()}.{call}")
 
     def map(
