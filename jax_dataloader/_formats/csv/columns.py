@@ -63,6 +63,7 @@ _ANY_NOTATION = "|".join(
         _grouped(",", "."),
         _grouped(".", ","),
         r"[-+]?((0|[1-9]\d*)([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?",
+        r"[-+]?(?i:inf|infinity|nan)",
     ]
 )
 

@@ -89,13 +89,6 @@ def _is_spaced(text: str, dialect: Dialect) -> bool:
     return bool(others) and all(cell.startswith(" ") for cell in others)
 
 
-def _has_quoted_name(text: str, dialect: Dialect) -> bool:
-    data = text.encode() + b"\n"
-    first_line = data.splitlines()[0]
-    cells = dialect._replace(quote='"').quoted_cells(data)
-    return bool(cells) and cells[0].splitlines()[0] in first_line
-
-
 def _header_lines(text: str, line: int, dialect: Dialect) -> int:
     "How many lines the first row takes. A bad quote in it is an error."
     data = text.encode() + b"\n"
@@ -115,7 +108,7 @@ def read_header(text: str, options: CsvOptions, is_tsv: bool) -> Header:
     delimiter = options.delimiter or (declared and declared[1])
     delimiter = delimiter or _find_delimiter(text, first + 1, options, is_tsv)
     dialect = _dialect(delimiter, options, is_tsv)
-    if options.has_header and dialect.quote is None and _has_quoted_name(text, dialect):
+    if options.has_header and dialect.quote is None and re.search('(^|\t)"', lines[first]):
         dialect = dialect._replace(quote='"')
 
     dialect = dialect._replace(spaced=_is_spaced(text, dialect))
