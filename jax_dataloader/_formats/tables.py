@@ -41,6 +41,7 @@ def _type_name(kind: pa.DataType) -> str:
 class Tables(Format):
     traits = IN_COLUMNS
     options: tuple[str, ...] = ("columns",)
+    has_plain_schema = False  # no file's has metadata or required fields, in which files may differ
 
     def __init__(self, columns: list[str] | None = None) -> None:
         require("pyarrow", "files")
@@ -133,20 +134,21 @@ class Tables(Format):
         narrow.stored = [name for name in self.stored if name in names] or self.stored[:1]
         return narrow
 
-    def _column(self, batch: pa.RecordBatch, name: str, file: File) -> pa.Array:
-        import pyarrow as pa
-
-        if name in self.partitions:
-            value = pa.scalar(self.partitions[name][file.path], self.partition_types[name])
-            return pa.repeat(value, len(batch))
-        column = batch[name].cast(self.widened[name]) if name in self.widened else batch[name]
-        if column.null_count and pa.types.is_floating(column.type):  # as pandas saves NaN
-            return pa.array(column.to_numpy(False))
-        return column
-
     def table(self, batch: pa.RecordBatch, file: File) -> Table:
         "A record batch, with the columns and types that all files agree on."
         import pyarrow as pa
 
-        columns = [self._column(batch, name, file) for name in self.names]
-        return Table(pa.Table.from_arrays(columns, self.names), None, self.nullable)
+        columns = dict(zip(batch.schema.names, batch.columns))
+        changed = {
+            name: pa.repeat(pa.scalar(values[file.path], self.partition_types[name]), len(batch))
+            for name, values in self.partitions.items()
+        }
+        for name in self.widened.keys() & columns.keys():
+            changed[name] = columns[name].cast(self.widened[name])
+        for name, column in (columns | changed).items():
+            if column.null_count and pa.types.is_floating(column.type):  # as pandas saves NaN
+                changed[name] = pa.array(column.to_numpy(False))
+        if changed or list(columns) != self.names or not self.has_plain_schema:
+            columns |= changed
+            batch = pa.RecordBatch.from_arrays([columns[name] for name in self.names], self.names)
+        return Table(pa.Table.from_batches([batch]), None, self.nullable)

@@ -22,7 +22,8 @@ def last_line_end(data: bytes) -> int:
 
 
 def count_lines(data: bytes) -> int:
-    return data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n")
+    lone_returns = data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0
+    return data.count(b"\n") + lone_returns
 
 
 class LongRow(ValueError):

@@ -6,7 +6,7 @@ import codecs
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, repeat
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 from jax_dataloader._formats.csv.dialect import Dialect, OddRow
@@ -14,7 +14,14 @@ from jax_dataloader._formats.csv.header import LINES_LOOKED_AT, read_header
 from jax_dataloader._formats.csv.options import CsvOptions
 from jax_dataloader._formats.csv.quoting import find_quote
 from jax_dataloader._formats.format import Entry
-from jax_dataloader._formats.text import LongRow, as_text, count_lines, read_bytes, whole_rows
+from jax_dataloader._formats.text import (
+    LongRow,
+    as_text,
+    chunk_range,
+    count_lines,
+    read_bytes,
+    whole_rows,
+)
 from jax_dataloader._storage.storage import File
 
 if TYPE_CHECKING:
@@ -30,50 +37,52 @@ _ENCODING_HINT = (
 class Block:
     "Whole rows. A row is blank, and doesn't count, if it has only spaces and delimiters."
 
-    def __init__(self, text: Text, rows: list[bytes], line: int, nbytes: int) -> None:
+    def __init__(self, text: Text, data: bytes, line: int, size: int, has_blanks: bool) -> None:
         self.text = text
-        self.rows = rows  # with the blank ones
+        self.data = data
         self.line = line  # the number of its first line
-        self.nbytes = nbytes
-        self.blank = f" \t\r\n{text.dialect.delimiter}".encode()
-
-    @cached_property
-    def size(self) -> int:
-        return len(self.rows) - list(map(bytes.strip, self.rows, repeat(self.blank))).count(b"")
+        self.size = size
+        self.has_blanks = has_blanks
 
     @classmethod
     def join(cls, blocks: list[Block]) -> Block:
-        rows = list(chain.from_iterable(block.rows for block in blocks))
-        joined = cls(blocks[0].text, rows, blocks[0].line, sum(block.nbytes for block in blocks))
-        joined.size = sum(block.size for block in blocks)
-        return joined
+        data = b"".join(block.data for block in blocks)
+        size = sum(block.size for block in blocks)
+        has_blanks = any(block.has_blanks for block in blocks)
+        return cls(blocks[0].text, data, blocks[0].line, size, has_blanks)
+
+    @cached_property
+    def rows(self) -> list[bytes]:
+        "With the blank ones."
+        return self.text.dialect.rows(self.data, self.line)
 
     def _filled(self) -> list[int]:
-        return [i for i, row in enumerate(self.rows) if row.strip(self.blank)]
+        blank = self.text.blank
+        return [i for i, row in enumerate(self.rows) if row.strip(blank)]
 
     def line_of(self, row: int) -> int:
         return self.line + count_lines(b"".join(self.rows[: self._filled()[row]]))
 
     def parse(self, types: dict[str, pa.DataType], **conversion: Any) -> pa.RecordBatch:
         "The columns at some places."
-        rows = self.rows if self.size == len(self.rows) else [self.rows[i] for i in self._filled()]
+        data = b"".join(self.rows[i] for i in self._filled()) if self.has_blanks else self.data
         names = self.text.names
         try:
-            return self.text.dialect.parse(b"".join(rows), len(names), types, **conversion)
+            return self.text.dialect.parse(data, len(names), types, **conversion)
         except OddRow as error:
             row, width = error.args
             raise ValueError(
                 f"line {self.line_of(row)} has {width} fields, but there are {len(names)} names: "
                 f"{names[:5]}. Mend it, or pass csv= the right 'delimiter', 'skip_rows' for lines "
                 "above the header, or 'names' for all fields with 'header': True."
-                f"{self.text.dialect.quote_advice(rows[row])}"
+                f"{self.text.dialect.quote_advice(self.rows[self._filled()[row]])}"
             ) from None
 
     def strings(self) -> list[pa.Array]:
         "All its columns, as text."
         import pyarrow as pa
 
-        as_text(b"".join(self.rows), self.line, _ENCODING_HINT)
+        as_text(self.data, self.line, _ENCODING_HINT)
         types = dict.fromkeys(map(str, range(len(self.text.names))), pa.string())
         columns: list[pa.Array] = self.parse(types, check_utf8=False).columns
         return columns
@@ -85,7 +94,7 @@ def joined(blocks: Iterable[Block], nbytes: int) -> Iterator[Block]:
     size = 0
     for block in blocks:
         held.append(block)
-        size += block.nbytes
+        size += len(block.data)
         if size >= nbytes:
             if any(each.size for each in held):
                 yield Block.join(held)
@@ -115,6 +124,10 @@ class Text:
         if self.dialect.quote is None and b'"' in head[self.first_byte :]:
             self._settle_quote()
             self._read_header(head, replace(options, quote=self.dialect.quote or False))
+
+    @property
+    def blank(self) -> bytes:
+        return f" \t\r\n{self.dialect.delimiter}".encode()
 
     def layout(self) -> Entry:
         "What need not be found again."
@@ -173,8 +186,17 @@ class Text:
             rows = self.dialect.rows(data, line)
             if len(data) > self.limit and len(max(rows, key=len).rstrip(b"\r\n")) > self.limit:
                 raise LongRow.over(self.limit)
-            yield Block(self, rows, line, len(data))
-            line += len(rows) if self.dialect.rows_are_lines(data) else count_lines(data)
+            blanks = list(map(bytes.strip, rows, repeat(self.blank))).count(b"")
+            yield Block(self, data, line, len(rows) - blanks, has_blanks=blanks > 0)
+            line += len(rows) if self.dialect.is_unquoted(data) else count_lines(data)
+
+    def chunk(self, entry: Entry, number: int) -> Iterator[Block]:
+        "Where counting found a row on each line, the rows need not be found again."
+        start, stop, line = chunk_range(self.file, entry, number)
+        size = entry["counts"][number]
+        if stop is None or entry["starts"][number + 1][1] - line != size:
+            return self.blocks(start, stop, line, BLOCK)
+        return iter([Block(self, self.file.read(start, stop), line, size, has_blanks=False)])
 
 
 def _without_first(pieces: Iterator[bytes], count: int) -> Iterator[bytes]:

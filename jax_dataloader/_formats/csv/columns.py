@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
+from jax_dataloader._base.checks import Array
 from jax_dataloader._formats.csv.options import CsvOptions
 
 if TYPE_CHECKING:
@@ -92,40 +93,65 @@ def _as_arrow_writes(column: pa.Array, options: CsvOptions) -> pa.Array:
 
 def _cast(column: pa.Array, kind: str) -> pa.Array | None:
     try:
-        if len(column) > 16 * _TRIED_FIRST:
+        if len(column) > 8 * _TRIED_FIRST:
             column[:_TRIED_FIRST].cast(arrow_type(kind))
         return column.cast(arrow_type(kind))
     except ValueError:
         return None
 
 
+def _bounds(column: pa.Array) -> Array:
+    "Where each cell starts among the column's bytes, and then the end."
+    return np.frombuffer(column.buffers()[1], np.int32, len(column) + 1, 4 * column.offset)
+
+
+def _blanks_as_nulls(column: pa.Array) -> pa.Array:
+    import pyarrow as pa
+
+    bounds = _bounds(column)
+    filled = bounds[1:] > bounds[:-1]
+    if column.offset or filled.all():
+        return column
+    valid = pa.py_buffer(np.packbits(filled, bitorder="little"))
+    return pa.Array.from_buffers(column.type, len(column), [valid, *column.buffers()[1:]])
+
+
 def _has_leading_zeros(numbers: pa.Array) -> bool:
-    "Such as 007 and -01; and 0x1F, which pyarrow casts too."
-    numbers = numbers.drop_null() if numbers.null_count else numbers
-    _, offsets, data = numbers.buffers()
-    bounds = np.frombuffer(offsets, np.int32, len(numbers) + 1, 4 * numbers.offset).astype(np.intp)
-    text = np.frombuffer(data, np.uint8)
-    starts = bounds[:-1]
-    starts = starts + (text.take(starts) == ord("-"))
-    zeros = starts[(text.take(starts) == ord("0")) & (starts + 1 < bounds[1:])]
+    "Such as 007 and -01; and 0x1F, which pyarrow casts too. A null has no bytes."
+    bounds = _bounds(numbers)
+    text = np.frombuffer(numbers.buffers()[2], np.uint8)
+    starts = bounds[:-1].astype(np.intp)
+    starts += text.take(starts, mode="clip") == ord("-")
+    is_zero = text.take(starts, mode="clip") == ord("0")
+    zeros = starts[is_zero & (starts + 1 < bounds[1:])]
     return bool(_AFTER_LEADING_ZERO.take(text.take(zeros + 1)).any())
 
 
 def _has_big_integers(numbers: pa.Array, values: pa.Array) -> bool:
-    array = values.to_numpy(zero_copy_only=False)
-    large = (array >= _EXACT) | (array <= -_EXACT)
-    if not large.any():
+    if np.diff(_bounds(numbers)).max() < len(str(_EXACT)):
         return False
-    return bool(_compute().match_substring_regex(numbers.filter(large), r"^-?\d+$").true_count)
+    array = values.to_numpy(zero_copy_only=False)
+    large = numbers.filter((array >= _EXACT) | (array <= -_EXACT))
+    return bool(len(large) and _compute().match_substring_regex(large, r"^-?\d+$").true_count)
 
 
-def _of_numbers(numbers: pa.Array, values: pa.Array) -> set[Content]:
-    contents: set[Content] = {"int" if values.type == arrow_type("int64") else "float"}
+def _as_numbers(numbers: pa.Array) -> tuple[set[Content], pa.Array] | None:
+    "`None` unless all cells are numbers as pyarrow writes them, or nulls, and some are numbers."
+    if numbers.null_count == len(numbers):
+        return None
+    contents: set[Content] = {"int"}
+    has_point = "." in (numbers[0].as_py() or "")
+    if has_point or (values := _cast(numbers, "int64")) is None:
+        contents = {"float"}
+        if (values := _cast(numbers, "float64")) is None:
+            return None
+    if numbers.null_count:
+        contents.add("gap")
     if _has_leading_zeros(numbers):
         contents.add("zeros")
     if _has_big_integers(numbers, values):
         contents.add("big")
-    return contents
+    return contents, values
 
 
 def _of_others(trimmed: pa.Array) -> Content:
@@ -139,19 +165,23 @@ def _of_others(trimmed: pa.Array) -> Content:
     return "marks"
 
 
+def _is_plain(column: pa.Array, options: CsvOptions) -> bool:
+    "Whether a cast that succeeds is right. It would make floats of +1, and of integers beside NaN."
+    if not options.has_usual_numbers or options.decimal != ".":
+        return False
+    data = column.buffers()[2].to_pybytes()
+    return not (b"+" in data or b"N" in data or b"n" in data)
+
+
 def examine(column: pa.Array, options: CsvOptions) -> tuple[set[Content], pa.Array | None]:
     "What the cells hold; and their values, if they are numbers."
-    if options.has_usual_numbers and (values := _cast(column, "int64")) is not None:
-        return _of_numbers(column, values), values
+    if _is_plain(column, options) and (found := _as_numbers(_blanks_as_nulls(column))):
+        return found
     trimmed = _trimmed(column, options)
     gaps: set[Content] = {"gap"} if trimmed.null_count else set()
     if trimmed.null_count == len(trimmed):
         return gaps, None
-    numbers = _as_arrow_writes(trimmed, options)
-    for kind in ("int64", "float64"):
-        if (values := _cast(numbers, kind)) is not None:
-            return gaps | _of_numbers(numbers, values), values
-    return gaps | {_of_others(trimmed)}, None
+    return _as_numbers(_as_arrow_writes(trimmed, options)) or (gaps | {_of_others(trimmed)}, None)
 
 
 def kind_of(contents: Set[str]) -> str:

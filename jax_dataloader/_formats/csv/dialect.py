@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
+_WORTH_COMPILING = 24 << 10  # bytes; Arrow compiles a pattern anew for each call
+
+
 class BadQuote(ValueError):
     "A quote that isn't well formed."
 
@@ -67,13 +70,26 @@ class Dialect(NamedTuple):
     def _patterns(self) -> _Patterns:
         return _patterns(self.delimiter, self.quote or "", self.escape, self.spaced)
 
-    def rows_are_lines(self, data: bytes) -> bool:
+    def is_unquoted(self, data: bytes) -> bool:
         return not any(mark and mark.encode() in data for mark in (self.quote, self.escape))
+
+    def _rows_are_lines(self, data: bytes, end: int) -> bool:
+        "Whether all quotes before `end` are known to close in their line. Arrow's patterns are quicker."
+        import pyarrow as pa
+
+        if self.is_unquoted(data):
+            return True
+        if self.escape or self.spaced or end < _WORTH_COMPILING:
+            return False
+        d, q = (f"\\x{ord(mark):02x}" for mark in (self.delimiter, self.quote or '"'))
+        cell = rf"(?:{q}(?:[^{q}\r\n]|{q}{q})*{q}|[^{q}{d}\r\n][^{d}\r\n]*|)"
+        match = import_module("pyarrow.compute").match_substring_regex
+        return bool(match(pa.scalar(data[:end]), rf"^(?:{cell}[{d}\r\n])*$").as_py())
 
     def last_row_end(self, data: bytes) -> int:
         "A line break inside quotes ends no row. A broken row ends at once, so that `rows` refuses it."
-        if self.rows_are_lines(data):
-            return last_line_end(data)
+        if self._rows_are_lines(data, end := last_line_end(data)):
+            return end
         end = cast("re.Match[bytes]", self._patterns.all_rows.match(data)).end()
         return len(data) if not end and self._patterns.broken_row.match(data) else end
 
@@ -81,7 +97,7 @@ class Dialect(NamedTuple):
         "With their line ends, and the blank ones too. The block's first line has that number."
         if not block.endswith(b"\n"):
             block += b"\n"
-        if self.rows_are_lines(block):
+        if self._rows_are_lines(block, len(block)):
             return block.splitlines(True)
         rows: list[bytes] = self._patterns.each_row.findall(block)
         if rows[-1]:

@@ -22,7 +22,7 @@ from jax_dataloader._formats.csv.options import CsvOptions
 from jax_dataloader._formats.csv.survey import Survey, checked_strings, first_cell
 from jax_dataloader._formats.format import ROW_BYTES, Entry
 from jax_dataloader._formats.tables import Tables
-from jax_dataloader._formats.text import after_skipping, chunk_bytes, chunk_range, lines_of
+from jax_dataloader._formats.text import after_skipping, chunk_bytes, lines_of
 from jax_dataloader._sources.base import Source
 from jax_dataloader._storage.storage import File
 
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _SAMPLE = 16 << 20  # bytes from which the types of data that isn't counted are judged
-_EXAMINED = 2 << 20  # bytes at a time: the cost of a column is then spread over many cells
 
 
 class _Found(NamedTuple):
@@ -38,6 +37,11 @@ class _Found(NamedTuple):
 
     contents: set[str]
     marks: tuple[int, str] | None  # the line and the text of its first cell with such content
+
+
+def _examined_bytes(text: Text) -> int:
+    "At a time: enough to spread the cost of a column over many cells."
+    return min(max(len(text.names) * (32 << 10), 2 << 20), 16 << 20)
 
 
 def _column_names(header: list[str]) -> list[str]:
@@ -49,7 +53,7 @@ class Csv(Tables):
     "An entry has the file's `dialect` and `names`, where its chunks start, and each column's `contents`."
 
     suffixes = ("csv", "tsv")
-    compressible = reads_to_count = True
+    compressible = reads_to_count = has_plain_schema = True
     options = ("columns", "csv", "max_row_bytes")
 
     def __init__(
@@ -79,11 +83,11 @@ class Csv(Tables):
             for block in text.blocks(0, None, 1, chunk_bytes(file) if text.seekable else BLOCK):
                 counts.append(block.size)
                 starts.append((offset, block.line))
-                offset += block.nbytes
+                offset += len(block.data)
                 yield block
 
         survey = Survey(text)
-        for block in joined(chunks(), _EXAMINED):
+        for block in joined(chunks(), _examined_bytes(text)):
             survey.add(block)
         if not text.seekable:
             return {"counts": [sum(counts)], "starts": [(0, 1)], **survey.entry()}
@@ -93,9 +97,9 @@ class Csv(Tables):
         text = Text(file, self.csv, self.limit)
         survey = Survey(text)
         left = _SAMPLE
-        for block in joined(text.blocks(0, None, 1, BLOCK), _EXAMINED):
+        for block in joined(text.blocks(0, None, 1, BLOCK), _examined_bytes(text)):
             survey.add(block)
-            left -= block.nbytes
+            left -= len(block.data)
             if left <= 0:
                 break
         return survey.entry()
@@ -210,16 +214,19 @@ class Csv(Tables):
     def scan(self, file: File, entry: Entry, chunk: int, skip: int, size: int) -> Iterator[Source]:
         text = Text(file, self.csv, self.limit, entry)
         places = self._places(text)
-        blocks = text.blocks(*chunk_range(file, entry, chunk), BLOCK)
+        blocks = text.chunk(entry, chunk)
         batches = (self._counted(block, places) for block in blocks if block.size)
         return after_skipping((self.table(batch, file) for batch in batches), skip)
 
     def stream(self, file: File, part: range, skip: int, size: int) -> Iterator[Source]:
         first = self.settle_by_first_file()
+        start, stop = lines_of(file, part, self.limit)
+        if start == stop:
+            return iter(())
         text = Text(file, self.csv, self.limit)
         self._check_names(text, first["names"])
         places = self._places(text)
-        blocks = text.blocks(*lines_of(file, part, self.limit), 1, BLOCK)
+        blocks = text.blocks(start, stop, 1, BLOCK)
         batches = (self._examined(block, places) for block in blocks if block.size)
         return after_skipping((self.table(batch, file) for batch in batches), skip)
 

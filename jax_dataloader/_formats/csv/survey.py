@@ -14,6 +14,8 @@ from jax_dataloader._formats.format import Entry
 if TYPE_CHECKING:
     import pyarrow as pa
 
+_WIDE = 64  # columns
+
 
 def checked_strings(block: Block) -> list[pa.Array]:
     "Its columns as text. Files that were joined end to end repeat their header, which is no row."
@@ -54,12 +56,25 @@ class Survey:
         if self.is_empty and options.names and options.header is None:
             self._refuse_names_as_row(block, columns)
         self.is_empty = False
+        if len(columns) > _WIDE and self._are_all_integers(columns):
+            for contents in self.contents:
+                contents.add("int")
+            return
         for place, (contents, column) in enumerate(zip(self.contents, columns)):
             if "text" in contents:
                 continue
             contents |= examine(column, options)[0]
             if "marks" in contents and str(place) not in self.marks:
                 self.marks[str(place)] = first_cell(block, column, self._has_marks)
+
+    def _are_all_integers(self, columns: list[pa.Array]) -> bool:
+        "As pixels and counts are. One look at all the cells is quicker than one at each column."
+        import pyarrow as pa
+
+        for cells in ([column[:1] for column in columns], columns):
+            if examine(pa.concat_arrays(cells), self.text.options)[0] != {"int"}:
+                return False
+        return True
 
     def _has_marks(self, column: pa.Array) -> bool:
         return "marks" in examine(column, self.text.options)[0]
