@@ -2,11 +2,12 @@
 
 import atexit
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cache, partial
 from itertools import islice, repeat
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -22,14 +23,49 @@ BOUNDARIES = [32, 64, 96, 128, 192, 288, 512]
 LANES = 16
 
 
-def csv(folder: Path) -> Race:
-    import datasets
-
+def write_tables(folder: Path) -> list[str]:
     files = [str(folder / f"{i}.csv") for i in range(8)]
     for path in files:
         floats = {f"f{i}": rng.random(250_000).round(4) for i in range(13)}
         integers = {f"i{i}": rng.integers(0, 100_000, 250_000) for i in range(26)}
         pyarrow.csv.write_csv(pa.table(floats | integers), path)
+    return files
+
+
+def open_csv(folder: Path) -> Race:
+    """Rows per second, of files that have no index yet."""
+    import pandas as pd
+
+    pixels = rng.integers(0, 256, (1000, 785)) * (rng.random((1000, 785)) < 0.2)
+    wide = str(folder / "wide.csv")
+    pd.DataFrame(pixels).add_prefix("pixel").to_csv(wide, index=False)
+    index = folder / "index.json"
+
+    def counted(files: list[str]) -> int:
+        index.unlink(missing_ok=True)
+        return len(jdl.FileDataset(files, index=index))
+
+    def by_pandas(files: list[str]) -> int:
+        return sum(len(pd.read_csv(path)) for path in files)
+
+    def rate(count: Callable[[list[str]], int], files: list[str]) -> float:
+        start = perf_counter()
+        return count(files) / (perf_counter() - start)
+
+    ways = {"jdl": counted, "pandas": by_pandas}
+    shapes = {"wide": [wide], "long": write_tables(folder)}
+    contenders = {
+        f"{name}, {shape}": Timed(partial(rate, count, files))
+        for shape, files in shapes.items()
+        for name, count in ways.items()
+    }
+    return Race(1, contenders)
+
+
+def csv(folder: Path) -> Race:
+    import datasets
+
+    files = write_tables(folder)
 
     def parse_only() -> Iterator[None]:
         rows = sum(len(block) for path in files for block in pyarrow.csv.open_csv(path))
@@ -117,4 +153,10 @@ def buckets(_: Path) -> Race:
     return Race(1, contenders, turn=0)
 
 
-ALL = {"csv": csv, "uncounted": uncounted, "first-batch": first_batch, "buckets": buckets}
+ALL = {
+    "csv": csv,
+    "open-csv": open_csv,
+    "uncounted": uncounted,
+    "first-batch": first_batch,
+    "buckets": buckets,
+}

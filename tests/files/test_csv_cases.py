@@ -141,8 +141,7 @@ def test_what_comes_late_in_a_file(tmp_path, name, sep, count):
 
 
 @pytest.mark.parametrize("late", ["02134", "0.5", "", str(2**64), "PC 17599"])
-def test_without_counting_no_row_comes_in_a_type_that_it_does_not_fit(tmp_path, late, monkeypatch):
-    monkeypatch.setattr(reader, "_SAMPLE", 1)
+def test_without_counting_no_row_comes_in_a_type_that_it_does_not_fit(tmp_path, late):
     (tmp_path / "0.csv").write_text("x,n\n1,1\n")
     (tmp_path / "1.csv").write_text(f"x,n\n2,1\n{late},1\n")
     wider = "float64" if late in ("0.5", "") else "text"
@@ -150,6 +149,15 @@ def test_without_counting_no_row_comes_in_a_type_that_it_does_not_fit(tmp_path, 
         whole(jdl.FileDataset(tmp_path, count=False))
     fixed = jdl.FileDataset(tmp_path, count=False, csv={"dtypes": {"x": wider}})
     assert_same_tree(whole(fixed), whole(jdl.FileDataset(tmp_path)))
+
+
+def test_without_counting_late_damage_in_the_first_file_can_be_skipped(tmp_path):
+    (tmp_path / "0.csv").write_text("x,n\n" + f"{'u' * 100},1\n" * 4000 + "u,1,1\n")
+    (tmp_path / "1.csv").write_text("x,n\nv,2\n")
+    with pytest.raises(ValueError, match="0.csv: line 4002 has 3 fields"):
+        whole(jdl.FileDataset(tmp_path, count=False))
+    with pytest.warns(UserWarning, match="Skipped the rest of .*0.csv"):
+        assert whole(jdl.FileDataset(tmp_path, count=False, on_error="skip"))["x"][-1] == "v"
 
 
 def test_only_files_without_quotes_are_cut(tmp_path, backend):
@@ -171,7 +179,7 @@ def test_the_order_of_uncounted_files_is_pinned(tmp_path):
             "n\n" + "".join(f"{9000 * i + n}\n" for n in range(9000))
         )
     loader = jdl.DataLoader(jdl.FileDataset(tmp_path, count=False), "jax", 4, True, generator=0)
-    assert next(loader)["n"].tolist() == [0]
+    assert next(loader)["n"].tolist() == [54292, 283, 36228, 491]
 
 
 def test_partitions_keep_their_leading_zeros(tmp_path):

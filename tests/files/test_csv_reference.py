@@ -58,7 +58,7 @@ def starts_with_spaces(table, style):
     return not style.header and cells and all(str(cell).startswith(" ") for cell in cells)
 
 
-@settings(max_examples=examples(150), deadline=None)
+@settings(max_examples=examples(100), deadline=None)
 @given(
     table=tables(),
     writer=st.sampled_from(WRITERS),

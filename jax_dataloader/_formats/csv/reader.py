@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from jax_dataloader._base.failures import Misuse
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _SAMPLE = 16 << 20  # bytes from which the types of data that isn't counted are judged
+_FIRST_BLOCK = 256 << 10
 
 
 class _Found(NamedTuple):
@@ -96,12 +98,12 @@ class Csv(Tables):
     def sample(self, file: File) -> Entry:
         text = Text(file, self.csv, self.limit)
         survey = Survey(text)
-        left = _SAMPLE
-        for block in joined(text.blocks(0, None, 1, BLOCK), _examined_bytes(text)):
-            survey.add(block)
-            left -= len(block.data)
-            if left <= 0:
-                break
+        blocks = text.blocks(0, None, 1, _FIRST_BLOCK)
+        if first := next((block for block in blocks if block.size), None):
+            survey.add(first)
+        with suppress(ValueError):  # reading meets later damage in its place, and may skip it
+            for block in joined(islice(blocks, _SAMPLE // _FIRST_BLOCK), _examined_bytes(text)):
+                survey.add(block)
         return survey.entry()
 
     def _found_in(self, file: File, entry: Entry) -> dict[str, _Found]:
@@ -219,7 +221,10 @@ class Csv(Tables):
         return after_skipping((self.table(batch, file) for batch in batches), skip)
 
     def stream(self, file: File, part: range, skip: int, size: int) -> Iterator[Source]:
-        first = self.settle_by_first_file()
+        try:
+            first = self.settle_by_first_file()
+        except ValueError as error:  # no file can be read without the types, so none is skipped
+            raise Misuse(str(error)) from error.__cause__
         start, stop = lines_of(file, part, self.limit)
         if start == stop:
             return iter(())
