@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from jax_dataloader._base.checks import Array
 from jax_dataloader._base.permute import permutation
 from jax_dataloader._streams.block import BUCKET, Block
 from jax_dataloader._streams.cursor import Cursor
@@ -18,11 +19,11 @@ def parted(cause: str, fix: str) -> ValueError:
     return ValueError(f"{cause} would part the rows that flat_map keeps together. {fix}")
 
 
-def shuffled_rows(window: Block, key: int) -> Block:
+def shuffled_rows(window: Block, key: Array) -> Block:
     return window.take(permutation(window.size, key)(np.arange(window.size)))
 
 
-def shuffled_groups(window: Block, key: int, follows: bool, goes_on: bool) -> Block:
+def shuffled_groups(window: Block, key: Array, follows: bool, goes_on: bool) -> Block:
     """The groups in another order. If the window `follows` another, its first group may have begun
     there, and stays first. If the data `goes_on`, so may its last group, which stays last."""
     if not window.size:
