@@ -71,6 +71,7 @@ class Mixture(Stream):
         self.sources = sources
         self.schedule = schedule
         each = [source.traits for source in sources]
+        drawn = compress(each, np.any(schedule.shares, axis=0).tolist())
         self.traits = StreamTraits(
             endless=True,
             mixed=True,
@@ -82,7 +83,7 @@ class Mixture(Stream):
             presplit=all(traits.presplit for traits in each),
             can_skip=any(traits.can_skip for traits in each),
             uses_buffer=any(traits.uses_buffer for traits in each),
-            filler=first_given(traits.filler for traits in compress(each, schedule.shares.any(0))),
+            filler=first_given(traits.filler for traits in drawn),
             examples=next((traits.examples for traits in each if traits.examples), None),
         )
         self.nested = {
