@@ -26,6 +26,7 @@ POLL = 0.1  # seconds between looks at whether the work can still finish
 Outcome: TypeAlias = "queue.SimpleQueue[Any]"  # gets one value, or its Failure
 
 
+most_cores = 2**31  # in a worker process, 1
 _own = threading.local()  # `stops`: the events that say that nobody waits for this thread's work
 
 
@@ -85,7 +86,8 @@ def _stop(
 
 def count_cores() -> int:
     "The cores that this process may use."
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, most_cores)
 
 
 class _Closed(RuntimeError, Unskippable):

@@ -35,9 +35,8 @@ from jax_dataloader._plans.state import (
     gather_states,
     sealed,
 )
+from jax_dataloader._runners.auto import runner_for
 from jax_dataloader._runners.base import EpochResources, LoaderResources, Runner, WorkerOptions
-from jax_dataloader._runners.pools import ThreadPool
-from jax_dataloader._runners.processes import ProcessPool, process_context
 from jax_dataloader._streams.base import Context, Purpose
 from jax_dataloader.collate import Collate, Traced, Wrapped
 from jax_dataloader.samplers import PoissonBatchSampler
@@ -67,7 +66,7 @@ class BaseDataLoader:
         dataset: Any,
         batch_size: int | None = 1,
         shuffle: bool | None = False,
-        num_workers: int = 0,
+        num_workers: int | str | None = 0,
         drop_last: bool = False,
         generator: Any = None,
         collate_fn: Callable[[Any], Any] | None = None,
@@ -83,11 +82,9 @@ class BaseDataLoader:
         collate_for = partial(_collate_for, collate, self.stacks_columns, given.batch_size is None)
         self._data = dataset
         self._progress = Progress()
-        self._pipeline = pipeline = Pipeline(dataset, Parts(given, collate_for, given.pins()))
+        parts = Parts(given, collate_for, given.pins(), self.default_worker_type)
+        self._pipeline = pipeline = Pipeline(dataset, parts)
         self._parts = pipeline.parts
-        # A class that we don't know may keep a position in a file, which threads would share.
-        default_type = "process" if pipeline.opener.reads_own_class else self.default_worker_type
-        self._parts.workers = given.workers(default_type)
         self._start_afresh()
         spans = pipeline.target is not None and pipeline.target.is_global
         self._seed = given.seed(many=spans or pipeline.plan.shard.total > 1)
@@ -103,12 +100,7 @@ class BaseDataLoader:
 
     def _runner(self, workers: WorkerOptions | None, **native: object) -> Callable[[], Runner]:
         "What makes this backend's runners."
-        if workers is None:
-            return Runner
-        if workers.kind == "thread":
-            return partial(ThreadPool, workers)
-        split = self._parts.options.presplit in ("workers", "both")
-        return partial(ProcessPool, workers, process_context(), loads_torch=split)
+        return runner_for(workers, loads_torch=self._parts.options.presplit in ("workers", "both"))
 
     def _trace(self, collate: Traced) -> Collate:
         raise ValueError(

@@ -29,9 +29,12 @@ from jax_dataloader._base.tasks import Shard
 from jax_dataloader._base.threads import count_cores
 from jax_dataloader._loader.sampling import Sampling
 from jax_dataloader._loader.stages.sharding import Target
+from jax_dataloader._loader.workload import Workload
 from jax_dataloader._plans.base import Plan
 from jax_dataloader._plans.buckets import BucketPlan
+from jax_dataloader._runners.auto import MOST_THREADS
 from jax_dataloader._runners.base import WorkerOptions
+from jax_dataloader._runners.cores import usable_cores
 from jax_dataloader.collate import Collate
 from jax_dataloader.random import to_seed
 from jax_dataloader.samplers import Sampler
@@ -59,7 +62,11 @@ def _pad_batches(name: str, value: object) -> bool | int:
     return bool(value) if isinstance(value, bool | np.bool_) else check_int(name, value)
 
 
-def _num_workers(name: str, value: Any) -> int:
+def _num_workers(name: str, value: Any) -> int | str:
+    if isinstance(value, str):
+        if value != "auto":
+            raise ValueError(f"num_workers must be a number or 'auto', but got {value!r}.")
+        return value
     if check_int(name, value, 0) > _MOST_WORKERS:
         raise ValueError(
             f"num_workers must be at most {_MOST_WORKERS}, but got {value}. "
@@ -78,7 +85,7 @@ class Options(Sampling):
     with_info: bool = option(False, check_flag)
     microbatches: int | None = option(None, check_int)
     device: Any = option(None)
-    num_workers: int = option(0, _num_workers)
+    num_workers: int | str | None = option(None, _num_workers)
     worker_type: str | None = option(
         None, partial(check_choice, choices=("thread", "process")), needs=("num_workers",)
     )
@@ -133,14 +140,16 @@ class Options(Sampling):
         return value is not None if default is None else bool(value != default)
 
     def _first_given(self, names: Iterable[str]) -> str | None:
-        return next(filter(self.given, names), None)
+        "`num_workers=0` is no default, but it gives other options nothing to work with."
+        given = (name for name in names if self.given(name))
+        return next((name for name in given if name != "num_workers" or self.num_workers), None)
 
     def _check_with_others(self, name: str, rules: Mapping[str, Any]) -> None:
         if other := self._first_given(rules.get("replaces", ())):
             raise ValueError(
                 f"{name} can't be combined with {other}, as it decides that itself. Omit one."
             )
-        if (needs := rules.get("needs")) and not any(map(self.given, needs)):
+        if (needs := rules.get("needs")) and not self._first_given(needs):
             raise ValueError(
                 f"{name} has no effect without {' or '.join(needs)}. Pass that too, or omit {name}."
             )
@@ -149,26 +158,69 @@ class Options(Sampling):
         if helps and getattr(self, name) and not self._first_given(helps):
             _no_effect(name, f"it needs {helps[0]}")
 
-    def workers(self, default_kind: str) -> WorkerOptions | None:
-        split = self.presplit in ("workers", "both")
-        if split and self.worker_type == "thread":
+    @property
+    def fixed_workers(self) -> int:
+        "Their number, if one was given."
+        return self.num_workers if isinstance(self.num_workers, int) else 0
+
+    def _check_split(self) -> None:
+        if self.worker_type == "thread":
             raise ValueError(
                 f"presplit={self.presplit!r} needs worker processes, since threads would share one "
                 "copy of the stream. Omit worker_type."
             )
-        if split and self.num_workers:
+        if self.num_workers == "auto":
+            raise ValueError(
+                f"With presplit={self.presplit!r} the order depends on the number of workers, so "
+                "it can't be left to the machine. Pass a number as num_workers."
+            )
+        if self.num_workers:
             require("torch", "torch")
-        kind = self.worker_type or ("process" if split else default_kind)
-        persistent = self.persistent_workers is not False
-        if kind == "process" and self.num_workers and sys.platform == "win32":
+
+    def _count_workers(self, work: Workload) -> int:
+        "The most that there may be."
+        if self.num_workers is None:
+            cores = usable_cores() if work.media and not work.user_code else 0
+            return 0 if cores == 1 or self.worker_init_fn else cores
+        if self.num_workers != "auto":
+            return self.fixed_workers
+        has_work = work.user_code or work.transforms or work.fetches
+        asked_for = self._first_given(("worker_type", "worker_init_fn", "timeout"))
+        return min(usable_cores(), _MOST_WORKERS) if has_work or asked_for else 0
+
+    def _kind_of_workers(self, default: str, work: Workload) -> str:
+        if self.worker_type:
+            return self.worker_type
+        # A class that we don't know may keep a position in a file, which threads would share.
+        if work.own_class or self.presplit in ("workers", "both"):
+            return "process"
+        own_code = not (work.user_code or self.worker_init_fn)
+        if not self.fixed_workers:
+            return "either" if own_code else "process"
+        many = self.fixed_workers > MOST_THREADS and work.transforms
+        return "either" if many and own_code and default == "thread" else default
+
+    def workers(self, default_kind: str, work: Workload) -> WorkerOptions | None:
+        split = self.presplit in ("workers", "both")
+        if split:
+            self._check_split()
+        if not (count := self._count_workers(work)):
+            return None
+        kind = self._kind_of_workers(default_kind, work)
+        if kind == "process" and sys.platform == "win32":
             raise ValueError(
                 "Worker processes don't run on Windows. If the dataset is safe to read from "
                 "several threads at once, pass worker_type='thread'; if not, omit num_workers."
             )
-        workers = WorkerOptions(
-            self.num_workers, kind, self.prefetch_factor, self.timeout, persistent
+        return WorkerOptions(
+            count,
+            kind,
+            self.prefetch_factor,
+            self.timeout,
+            persistent=self.persistent_workers is not False,
+            auto=not self.fixed_workers,
+            in_turn=kind == "process" and bool(split or self.worker_init_fn),
         )
-        return workers if self.num_workers else None
 
     def pins(self) -> bool:
         "Whether `pin_memory` can have an effect. Warns if it can't."

@@ -34,8 +34,10 @@ from jax_dataloader._loader.stages.describe import Describe
 from jax_dataloader._loader.stages.fill import Fill
 from jax_dataloader._loader.stages.fill_tokens import FillTokens
 from jax_dataloader._loader.stages.flatten import goes_to_device
+from jax_dataloader._loader.stages.parts import ReadInParts
 from jax_dataloader._loader.stages.place import SMALL, Pin, Place, RowNumbers, resident_arrays
 from jax_dataloader._loader.stages.sharding import Target
+from jax_dataloader._loader.workload import Workload, survey
 from jax_dataloader._plans.base import SlicePlan
 from jax_dataloader._plans.position import Position
 from jax_dataloader._runners.base import (
@@ -74,7 +76,9 @@ class Parts:
     options: Options
     collate: Callable[[bool], Collate | None]  # given the data's trait `stacked`
     pins: bool
-    workers: WorkerOptions | None = None  # their kind depends on the dataset as it first was
+    default_worker_type: str  # the backend's
+    workload: Workload | None = None  # of the dataset as it first was
+    workers: WorkerOptions | None = None  # for that
     restored: Restored = Restored()
     passes: list[Passes] = dataclasses.field(default_factory=list)
     skipped: SkipLog = dataclasses.field(default_factory=SkipLog)
@@ -87,7 +91,7 @@ class Pipeline:
         self.parts = parts
         self.options = options = parts.options
         self.target = None if options.device is None else Target(options.device)
-        self.opener = Opener(options.scope(options.num_workers, parts.passes, parts.restored))
+        self.opener = Opener(options.scope(options.fixed_workers, parts.passes, parts.restored))
         self.registry = self.opener.registry
         self.plan = plan = options.plan(dataset, self.opener, options.shard(self.target))
         options.check_shapes(plan, self.target)
@@ -95,6 +99,12 @@ class Pipeline:
 
         self.collate = parts.collate(plan.traits.stacked)
         self.builtin = self.collate is None or self.collate.builtin
+        self.workload = survey(
+            self.opener, not self.builtin, [options.sampler, options.batch_sampler]
+        )
+        if parts.workload is None:
+            parts.workload = self.workload
+            parts.workers = options.workers(parts.default_worker_type, self.workload)
         # Other shards, or a privacy accountant, count on a step even if all its rows are skipped.
         is_poisson = isinstance(options.batch_sampler, PoissonBatchSampler)
         self.keeps_steps = plan.shard.total > 1 or is_poisson
@@ -105,7 +115,9 @@ class Pipeline:
         if self.target:
             row_axis = 1 if options.microbatches else 0
             described = options.with_info or options.pad_batches
-            self.place = Place(self.target, row_axis, not self.builtin, on_device, described)
+            # What comes from another process is the batch's own.
+            copy = not (self.builtin or (parts.workers and parts.workers.kind == "process"))
+            self.place = Place(self.target, row_axis, copy, on_device, described)
         self.local = self._local_stages()
 
         # Where no code of the user's could tell, several batches are made at once.
@@ -113,7 +125,7 @@ class Pipeline:
         self.batch_bytes = 0
         if self.read.source and self.builtin_only:
             self.batch_bytes = self.read.source.row_bytes * self.read.want.batch_size
-        self.job = Job(self.remote, self._batches_per_task())
+        self.job = Job(self.remote, self._batches_per_task(), cutter=self._cutter())
         self.payload = self._payload(dataset)
         self.first: Task | None = None  # for `element_spec`, where looking again would cost a pass
 
@@ -193,6 +205,11 @@ class Pipeline:
             return 1
         fitting = _GROUP_BYTES // max(self.batch_bytes, 1)
         return min(max(fitting, 1), _MOST_IN_GROUP)
+
+    def _cutter(self) -> ReadInParts | None:
+        if not (self.parts.workers and self.workload.can_be_cut):
+            return None
+        return ReadInParts(self.read, self.workload.by_row, in_place=self.builtin)
 
     def _payload(self, dataset: Any) -> Payload:
         registry = self.registry
@@ -310,7 +327,7 @@ class Pipeline:
         if meter:
             tasks = meter.tasks(tasks)
             remote, local = meter.stages(self.remote, local)
-            job = Job(remote, job.group)
+            job = job if remote is self.remote else Job(remote, job.group)
         results = resources.map(job, tasks)
         training = context.purpose == "train"
         if not self.place or self.place not in local:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 from jax_dataloader._base.failures import attempt
 from jax_dataloader._base.tasks import Shared, Task
 from jax_dataloader._base.threads import Threads
+from jax_dataloader._runners.pieces import Cutter, count_pieces
 from jax_dataloader._runners.settings import jax_settings, keeping_precision
 
 Results: TypeAlias = (
@@ -26,15 +27,25 @@ Results: TypeAlias = (
 class Job(Shared):
     "Stages that a task goes through in turn. The first reads, and the others make the batch."
 
+    ahead = 0  # tasks whose results will be needed all at once, and so are worth starting early
+
     def __init__(
         self,
         stages: Sequence[Callable[[Any], Any]],
         group: int = 0,  # For the loader's own job: how many tasks a native loader may run at once
         pinned: bool = False,  # A task's `shard` is the number of the worker that must run it
+        cutter: Cutter | None = None,  # If several workers can share the first stage
     ) -> None:
         self.first, *self.rest = stages
         self.group = group
         self.pinned = pinned
+        self.cutter = cutter
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "ahead"}
+
+    def pieces(self, task: Task) -> int:
+        return count_pieces(task.rows.size) if self.cutter and self.cutter.fits(task) else 1
 
     def read(self, task: Task) -> Any:
         return attempt(self.first, task)
@@ -53,10 +64,12 @@ class WorkerOptions:
     "How many workers there are, and how they behave."
 
     count: int
-    kind: str
+    kind: str  # "thread", "process", or "either": threads until processes are ready
     prefetch: int
     timeout: float
     persistent: bool
+    auto: bool = False  # `count` is the most, and they start as they are needed
+    in_turn: bool = False  # each has a state of its own, so they take whole tasks in turn
 
 
 class Payload(NamedTuple):
@@ -67,12 +80,22 @@ class Payload(NamedTuple):
     init_fn: Callable[[int], Any] | None
 
 
+@dataclass(eq=False, repr=False)
+class Start:
+    "What a runner is told at the start of an epoch."
+
+    payload: Payload
+    key: tuple[int, ...]  # from which the workers' seeds follow
+    settings: dict[str, Any]  # JAX's, for processes
+    call: Callable[[Callable[[Any], Any], Any], Any]  # calls a function with those, for threads
+
+
 class Runner:
     "A plain loop in the caller's thread."
 
     closed = False
 
-    def begin(self, resources: EpochResources) -> bool:
+    def begin(self, start: Start) -> bool:
         "Get ready for an epoch, or say that a new runner is needed."
         return True
 
@@ -132,7 +155,7 @@ class LoaderResources:
             self._ahead.close(wait=10)
 
 
-class EpochResources:
+class EpochResources(Start):
     "One iterator's use of a runner, which it gets when it first has work."
 
     def __init__(

@@ -44,13 +44,20 @@ class Place(NamedTuple):
     def find_owner(self) -> Any:
         return reduce(getattr, filter(None, self.owner.split(".")), import_module(self.module))
 
+    def was_deleted(self) -> bool:
+        with suppress(AttributeError):
+            if self.module in sys.modules:
+                owner = self.find_owner()
+                return not (isinstance(owner, FunctionType) or self.name in vars(owner))
+        return True
+
 
 class Setting(NamedTuple):
     "One value, and the places that hold it."
 
     places: tuple[Place, ...]
     checksum: int
-    parts: list[Any]  # of its pickle
+    parts: Any  # of its pickle, or where they lie
 
 
 @cache
@@ -251,6 +258,10 @@ def _imported(imports: Iterable[str], scope: dict[str, Any]) -> Iterator[dict[st
 def settings_of(code: Iterable[Any]) -> list[Setting]:
     "In the loader's process: those that some functions, classes and modules may depend on."
     return _Search().run(code)
+
+
+def checksums_of(settings: list[Setting]) -> dict[Place, int]:
+    return {place: setting.checksum for setting in settings for place in setting.places}
 
 
 def changed_since(settings: list[Setting], sent: dict[Place, int]) -> list[Setting]:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._base.tasks import Task
-from jax_dataloader._runners.base import EpochResources, Job, Results, Runner, grouped
+from jax_dataloader._runners.base import Job, Results, Runner, Start, grouped
 
 
 def on_demand(step: Callable[[], Any]) -> Any:
@@ -43,8 +43,8 @@ class TensorFlowLoop(Runner):
 
         self.steps = on_demand(lambda: tf.numpy_function(run, [], tf.int64))
 
-    def begin(self, resources: EpochResources) -> bool:
-        self.call = resources.call
+    def begin(self, start: Start) -> bool:
+        self.call = start.call
         return True
 
     def map(self, job: Job, tasks: Iterator[Task]) -> Results:

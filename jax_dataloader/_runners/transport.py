@@ -1,14 +1,12 @@
 """How datasets and batches cross to a worker and back.
 
-Each side pickles for itself and sends bytes: a queue that does the pickling hangs on what it can't
-pickle. Large values go through files in memory that have no name, so the kernel frees them however
-the processes end.
+Each side pickles for itself: a queue that does the pickling hangs on what it can't pickle. The
+buffers of arrays stay beside the pickle, so that they can lie in shared memory.
 """
 
 from __future__ import annotations
 
 import io
-import mmap
 import os
 import pickle
 import weakref
@@ -16,7 +14,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -140,6 +138,8 @@ def _pickler_class() -> Any:
             elif isinstance(value, Shared):
                 if id(value) in self.known:
                     return _shared, (self.known[id(value)],)
+                if self.known and (reduced := value.for_task()):
+                    return reduced
             elif self.outward and (reduced := self._reduce_data(value)):
                 return reduced
             return super().reducer_override(value)
@@ -196,77 +196,9 @@ def loads(parts: list[Any], found: Found | None = None) -> Any:
     value = unpickler.load()
     classes, held = unpickler.load()
     _received_classes.update(classes)
+    _sent_classes.update(
+        {number: kind for kind, number in classes.items()}
+    )  # for other workers' results
     if found:
         found.shared, found.generators = held
     return value
-
-
-_SLOT = 2**36  # the files are sparse, so slots can lie far apart
-_ALIGNMENT = 64
-
-
-def _inherit(handle: Any) -> SharedFile:
-    return SharedFile(handle.detach())
-
-
-class Parcel(NamedTuple):
-    "Where the parts of a pickle lie in a `SharedFile`."
-
-    spans: list[tuple[int, int]]
-
-
-class SharedFile:
-    "A nameless file that a child process inherits. Slot 0 holds one flag; the others hold pickles."
-
-    def __init__(self, fd: int | None = None) -> None:
-        if fd is None and hasattr(os, "memfd_create"):
-            fd = os.memfd_create("jax_dataloader")
-        elif fd is None:
-            import tempfile
-
-            with tempfile.TemporaryFile() as unnamed:
-                fd = os.dup(unnamed.fileno())
-        self.file = io.FileIO(fd, "r+")
-        self.close = weakref.finalize(self, self.file.close)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        from multiprocessing.reduction import DupFd
-
-        return _inherit, (DupFd(self.file.fileno()),)
-
-    @property
-    def flag(self) -> int:
-        return int.from_bytes(os.pread(self.file.fileno(), 8, 0))
-
-    @flag.setter
-    def flag(self, value: int) -> None:
-        os.pwrite(self.file.fileno(), value.to_bytes(8), 0)
-
-    def write(self, parts: list[Any], slot: int) -> Parcel:
-        spans = []
-        offset = slot * _SLOT
-        for part in parts:
-            done = 0
-            while done < len(part):  # one call moves 2 GB at most
-                done += os.pwrite(self.file.fileno(), part[done:], offset + done)
-            spans.append((offset, done))
-            offset += done + -done % _ALIGNMENT
-        return Parcel(spans)
-
-    def read(self, parcel: Parcel) -> list[Any]:
-        "Fresh copies of the parts, so that the slot can be written again."
-        parts = [np.empty(size, np.uint8) for _, size in parcel.spans]
-        for part, (offset, size) in zip(parts, parcel.spans):
-            done = 0
-            while done < size:
-                done += os.preadv(self.file.fileno(), [part.data[done:]], offset + done)
-        return parts
-
-    def map(self, parcel: Parcel) -> list[Any]:
-        "The parts copy-on-write, so that all workers share one copy of a dataset."
-        start = parcel.spans[0][0]
-        end = max(offset + size for offset, size in parcel.spans if size)
-        view = memoryview(
-            mmap.mmap(self.file.fileno(), end - start, access=mmap.ACCESS_COPY, offset=start)
-        )
-        return [view[offset - start : offset - start + size] for offset, size in parcel.spans]

@@ -6,13 +6,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from .._base.checks import require
 from .._loader.base import BaseDataLoader
+from .._runners.auto import runner_for
 from .._runners.base import Runner, WorkerOptions
-from .._runners.processes import ProcessPool, process_context
+from .._runners.processes import process_context
 from .._runners.torch import TorchLoop
 
 # %% auto #0
@@ -44,7 +44,7 @@ class DataLoaderPytorch(BaseDataLoader):
     def _runner(self, workers: WorkerOptions | None, **native: object) -> Callable[[], Runner]:
         context = native.get("multiprocessing_context")
         if workers and workers.kind == "process":
-            return partial(ProcessPool, workers, process_context(context), loads_torch=True)
+            return runner_for(workers, process_context(context), loads_torch=True)
         if context is not None:
             raise ValueError(
                 "multiprocessing_context is for worker processes. Pass num_workers with "

@@ -19,7 +19,7 @@ from jax_dataloader._runners.generators import seeded_by
 from jax_dataloader._runners.pools import ThreadPool, run_ahead
 from jax_dataloader._runners.tensorflow import TensorFlowLoop
 from jax_dataloader._runners.torch import TorchLoop
-from jax_dataloader._runners.transport import SharedFile, dumps, loads
+from jax_dataloader._runners.transport import dumps, loads
 
 
 def test_base():
@@ -67,8 +67,3 @@ def test_torch():
 
 def test_transport():
     assert loads(dumps({"x": np.arange(3), "f": lambda: 7}, outward=False))["f"]() == 7
-    shared = SharedFile()
-    parcel = shared.write(dumps(np.arange(5), outward=False), slot=1)
-    assert (
-        loads(shared.read(parcel)).tolist() == loads(shared.map(parcel)).tolist() == [0, 1, 2, 3, 4]
-    )

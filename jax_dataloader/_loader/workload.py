@@ -1,0 +1,81 @@
+"""What a loader's workers would have to run. That decides their kind, and whether to cut batches."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from jax_dataloader._codecs.media import MediaTransform
+from jax_dataloader._columns.tree import leaves
+from jax_dataloader._formats.format import Custom
+from jax_dataloader._loader.opener import Opener
+from jax_dataloader._sources.base import Source
+from jax_dataloader._sources.samples import SampleSource
+from jax_dataloader._sources.views import Wrapper
+from jax_dataloader._steps.map import Step
+
+
+class Workload(NamedTuple):
+    own_class: bool  # reading calls the `__getitem__` of a class that we don't know
+    by_row: bool  # the user's code is called for single rows
+    by_batch: bool  # or for many at once
+    elsewhere: bool  # or to choose, list or collate them
+    transforms: bool  # this package's, or another library's decoders, work on the rows
+    media: bool  # they decode images, sound or video
+    fetches: bool  # reading a row may wait for a file
+
+    @property
+    def user_code(self) -> bool:
+        return self.own_class or self.by_row or self.by_batch or self.elsewhere
+
+    @property
+    def can_be_cut(self) -> bool:
+        return (self.by_row or self.transforms or self.fetches) and not self.by_batch
+
+
+def _is_ours(value: object) -> bool:
+    return type(value).__module__.partition(".")[0] == "jax_dataloader"
+
+
+def _is_users(step: Step) -> bool:
+    return step.runs_code and not (step.transform and _is_ours(step.transform))
+
+
+def _is_of_media(step: Step) -> bool:
+    "A robot's camera has a crop."
+    return isinstance(step.transform, MediaTransform) or hasattr(step.transform, "crop")
+
+
+def _bottom(source: Source) -> Source:
+    while isinstance(source, Wrapper):
+        source = source.inner
+    return source
+
+
+def _holds_numbers(source: Source) -> bool:
+    if source.arrays is None or source.traits.files:
+        return False
+    return all(array.dtype.kind in "biuf" for array, _ in leaves(source.arrays))
+
+
+def survey(opener: Opener, users_collate: bool, samplers: list[object]) -> Workload:
+    registry = opener.registry
+    sources = [_bottom(source) for _, source in registry.sources]
+    users = list(filter(_is_users, registry.steps))
+    own_class = opener.reads_own_class
+    own_rows = own_class and any(isinstance(source, SampleSource) for source in sources)
+    own_batches = any(source.traits.code in ("rows", "batch") for source in sources)
+    own_format = any(isinstance(getattr(source, "format", None), Custom) for source in sources)
+    own_order = bool(registry.passes) or any(s is not None and not _is_ours(s) for s in samplers)
+    decoders = any(getattr(source, "decoders", None) for source in sources)
+    encoded = not (sources and all(map(_holds_numbers, sources)))
+    return Workload(
+        own_class=own_class,
+        by_row=own_rows or any(step.by_sample for step in users),
+        by_batch=own_batches or own_class != own_rows or any(not s.by_sample for s in users),
+        elsewhere=users_collate or own_format or own_order,
+        transforms=decoders or any(step.transform for step in registry.steps),
+        media=decoders or (encoded and any(map(_is_of_media, registry.steps))),
+        fetches=any(
+            s.traits.files and not (s.traits.pure or s.traits.files.sequential) for s in sources
+        ),
+    )

@@ -1,0 +1,64 @@
+"""Datasets and functions that worker processes import."""
+
+import os
+import random
+import time
+
+import numpy as np
+
+import jax_dataloader as jdl
+
+
+class Samples:
+    """Rows with large, small and Python fields. Those in `bad` can't be read."""
+
+    def __init__(self, size, bad=(), ragged=False, dtype=np.int32):
+        self.size, self.bad, self.ragged, self.dtype = size, bad, ragged, dtype
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, i):
+        if i in self.bad:
+            raise ValueError(f"broken {i}")
+        return {
+            "large": np.full((3, 2000), i, self.dtype),
+            "ids": np.arange(1 + i // 5 % 4 if self.ragged else 3),
+            "number": i if i % 11 else i + 0.5,
+            "name": f"row {i}",
+            "maybe": None if i % 13 == 7 else i,
+            "pair": (jdl.get_rng().random(), [i, i]),
+        }
+
+
+def noisier(row):
+    return {**row, "large": row["large"] + jdl.get_rng().integers(9, dtype=np.int32)}
+
+
+def halved(large):
+    return large[:, ::2]
+
+
+def sometimes(row):
+    return int(row["name"].split()[1]) % 3 != 1
+
+
+def centred(batch):
+    return {**batch, "large": batch["large"] - batch["large"].min()}
+
+
+def of_samples(samples):
+    return [sample["name"] for sample in samples], np.stack([s["large"] for s in samples]) * 2
+
+
+def image(i):
+    return np.full((128, 128, 3), i % 251, np.uint8), i
+
+
+def global_draws(i):
+    return np.array([np.random.rand(), random.random()])
+
+
+def slow_pid(i, seconds=0.01):
+    time.sleep(seconds)
+    return os.getpid()
