@@ -122,7 +122,8 @@ class Pool(Runner):
         if not (lines and self.count) or self.workers.in_turn:
             return
         self.collect()
-        unfinished = sum(not ticket.ready() for line in lines for _, ticket, _ in line.pending)
+        others = [line for line in self.lines if not line.job.group]
+        unfinished = sum(not ticket.ready() for line in others for _, ticket, _ in line.pending)
         for _ in range(self.count * self.workers.prefetch - unfinished):
             short = [n for n in lines if not n.ended and len(n.pending) < n.job.ahead]
             if not short:

@@ -15,6 +15,7 @@ from jax_dataloader._base.failures import Failure, attempt, is_damage, portable
 from jax_dataloader._base.naming import Rows, name_files
 from jax_dataloader._columns.columns import Column, convert, stack
 from jax_dataloader._columns.joining import join_columns, take_rows
+from jax_dataloader._columns.tree import leaves
 from jax_dataloader._sources.base import Reader, Source, Want
 from jax_dataloader._sources.traits import Files, Traits
 from jax_dataloader._sources.views import join_reads
@@ -102,11 +103,18 @@ def read_skipping(
         return None, kept, skipped
     if together:
         pieces = [read_some(kept)]
-    if not (refill and skipped):
-        return join_reads(pieces, want), kept, skipped
     columns = Column(join_reads(pieces, want)) if want.form == "samples" else join_columns(pieces)
-    copies = take_rows(columns, np.arange(len(rows)) % len(kept), copy=True)
-    return convert(copies, want.form), kept, skipped
+    set_rows(columns, visit.select(kept).rows)
+    if refill and skipped:
+        columns = take_rows(columns, np.arange(len(rows)) % len(kept), copy=True)
+    return convert(columns, want.form), kept, skipped
+
+
+def set_rows(columns: object, rows: Rows | None) -> None:
+    "Say which rows some joined columns hold, so that a failure to stack them names the right ones."
+    for leaf, _ in leaves(columns):
+        if isinstance(leaf, Column):
+            leaf.rows = rows
 
 
 def identify(

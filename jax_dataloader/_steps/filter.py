@@ -27,6 +27,7 @@ from jax_dataloader._streams.base import REGROUPED, Blocks, Run, Stream, StreamS
 from jax_dataloader._streams.block import BUCKET, INDEX, ORIGIN, PART, ROW, Block
 from jax_dataloader._streams.cursor import Cursor, Mark
 
+_MOST_AHEAD = 1024  # blocks
 _SILENT_ROWS = 1_000_000  # dropped in a row from endless data of unknown size, before a warning
 
 
@@ -141,6 +142,11 @@ class Processed(StreamStep):
         self.job = Job([work])
         self.name = name
         self.block_rows = block_rows
+        self.blocks_seen = self.rows_kept = 0
+
+    def expect(self, rows: int) -> None:
+        "So many rows will be taken at once, and workers should have them ready by then."
+        self.job.ahead = min(-(-rows * self.blocks_seen // max(self.rows_kept, 1)) + 1, _MOST_AHEAD)
 
     def describe(self) -> str:
         if self.inner.traits.counted and not self.traits.endless:
@@ -179,6 +185,8 @@ class Processed(StreamStep):
             if skipped:
                 report_skipped(run, task, skipped, self.traits.mixed)
             block = self._kept(task.rows, results)
+            self.blocks_seen += 1
+            self.rows_kept += block.size
             before = dropped
             dropped = 0 if block.size else dropped + task.rows.size
             if self.traits.endless and dropped:

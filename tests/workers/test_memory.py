@@ -163,13 +163,14 @@ def test_a_process_that_runs_out_of_memory_gives_an_error(limited):
     script = f"""
 import os, resource, numpy as np, psutil, jax_dataloader as jdl
 from tests.support import Rows
-loader = jdl.DataLoader(Rows(4000, lambda i: (np.ones(2**18), os.getpid())), "jax", 4, num_workers=1)
-worker = int(next(loader)[1][0])
+loader = jdl.DataLoader(Rows(160, lambda i: (np.ones(2**18), os.getpid())), "jax", 4, num_workers=1)
+batches = iter(loader)
+worker = int(next(batches)[1][0])
 limit = psutil.Process({limited}).memory_info().vms + (100 << 20)
 resource.prlimit({limited}, resource.RLIMIT_AS, (limit, limit))
 kept = []
 try:
-    kept.extend(loader)
+    kept.extend(batches)
 except (MemoryError, RuntimeError) as error:
     print(len(kept) < 30, "memory" in f"{{error!r}}".lower())
 loader.close()

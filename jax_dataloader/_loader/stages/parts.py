@@ -11,16 +11,15 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from jax_dataloader._base.checks import Array
-from jax_dataloader._base.naming import Rows
 from jax_dataloader._base.tasks import Task
 from jax_dataloader._columns.columns import Column, convert, split
 from jax_dataloader._columns.joining import join_columns, take_rows
-from jax_dataloader._columns.tree import Path, leaves, rebuild
+from jax_dataloader._columns.tree import Path, rebuild
 from jax_dataloader._loader.stages.base import NONE_SKIPPED, Read, Work
 from jax_dataloader._runners.pieces import Adjoin, Room
 from jax_dataloader._sources.base import Reader, Source
 from jax_dataloader._sources.held import whole
-from jax_dataloader._sources.skipping import read_skipping
+from jax_dataloader._sources.skipping import read_skipping, set_rows
 
 
 class Part(NamedTuple):
@@ -42,12 +41,6 @@ def _joined(pieces: list[Any], adjoin: Adjoin | None, path: Path = ()) -> Any:
             joined = {k: _joined([f[k] for f in fields], adjoin, (*path, k)) for k in fields[0]}
             return rebuild(first, joined)
     return join_columns(pieces, path)
-
-
-def _name_rows(columns: object, rows: Rows | None) -> None:
-    for leaf, _ in leaves(columns):
-        if isinstance(leaf, Column):
-            leaf.rows = rows
 
 
 def _stacks_plainly(column: Column) -> bool:
@@ -142,7 +135,7 @@ class ReadInParts:
         if self.in_place:
             stacks = self.stage.want.form == "batch"
             data = _Placing(room, part.start, task.rows.size, stacks)(data)
-        _name_rows(data, None)  # their names refer to the whole dataset
+        set_rows(data, None)  # their names refer to the whole dataset
         return part._replace(data=data)
 
     def join(self, task: Task, parts: list[Part], adjoin: Adjoin | None) -> Work:
@@ -159,7 +152,7 @@ class ReadInParts:
             return work
         if self.want.form == "samples":
             data = Column(data)
-        _name_rows(data, visit.rows)
+        set_rows(data, visit.rows)
         if stage.refill and skipped:
             data = take_rows(data, np.arange(size) % work.count, copy=True)
             work.size = size
