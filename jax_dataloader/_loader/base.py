@@ -19,6 +19,7 @@ from typing import Any, Self, cast
 from jax_dataloader._base.checks import check_flag, check_int
 from jax_dataloader._base.describing import describe_call
 from jax_dataloader._loader.epoch import Batches, EndlessEpoch, EndlessIterator, EpochIterator
+from jax_dataloader._loader.lengths import find_length_change
 from jax_dataloader._loader.options import Options
 from jax_dataloader._loader.pipeline import Meter, Parts, Pipeline
 from jax_dataloader._loader.stages.collate import Unbatched
@@ -335,7 +336,9 @@ class BaseDataLoader:
         seed = int(saved["seed"])
         next_epoch = saved["then"]
         pipeline = self._with_orders_of(saved)
-        changes = find_changes(saved, pipeline.plan, check_flag("strict", strict))
+        if lengths := find_length_change(saved, pipeline.plan, check_flag("strict", strict)):
+            saved = lengths.relabelled(saved, pipeline.plan)
+        changes = find_changes(saved, pipeline.plan, strict)
         lanes = saved["plan"].get("num_lanes")
         other_lanes = lanes and pipeline.plan.lanes not in (None, lanes)
         sizes = pipeline.options.batch_sizes_to_keep(saved["plan"], pipeline.plan.shard.total)
@@ -343,6 +346,8 @@ class BaseDataLoader:
         if other_lanes or changes.recipes != before.changed or sizes != before.batch_sizes:
             asked = {"lanes": lanes, "changed": changes.recipes, "batch_sizes": sizes}
             pipeline = self._reopened(pipeline, **asked)
+        if lengths:
+            saved = lengths.rewound(saved, pipeline.plan, remixes=bool(changes.fresh))
         if changes.fresh:
             saved = remix(saved, pipeline.plan, changes)
         at = decode(saved, pipeline.plan, strict, remixed=bool(changes.fresh))
@@ -363,6 +368,8 @@ class BaseDataLoader:
             context.resources.release()
         if changes.fresh:
             warnings.warn(changes.message, stacklevel=3)
+        if lengths:
+            warnings.warn(lengths.message, stacklevel=3)
 
         self._move(at, next_epoch)
         self._progress.opened = opened

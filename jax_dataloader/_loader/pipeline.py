@@ -98,6 +98,8 @@ class Pipeline:
         parts.passes = self.registry.passes
 
         self.collate = parts.collate(plan.traits.stacked)
+        if self.collate and plan.traits.examples and not plan.traits.endless:
+            self.collate.expect_rows(plan.traits.examples.size)
         self.builtin = self.collate is None or self.collate.builtin
         self.workload = survey(
             self.opener, not self.builtin, [options.sampler, options.batch_sampler]
