@@ -18,9 +18,12 @@ import jax_dataloader as jdl
 from benchmarks.files import BUFFER, standard_library, write_documents
 from benchmarks.timing import CUT_AFTER, Race, Timed
 from benchmarks.workloads import ours, rng
+from jax_dataloader.tables import Categories
 
 BOUNDARIES = [32, 64, 96, 128, 192, 288, 512]
 LANES = 16
+COUNTS, CODES = [f"i{i}" for i in range(13)], [f"c{i}" for i in range(26)]
+HASHES = 2**22
 
 
 def write_tables(folder: Path) -> list[str]:
@@ -79,6 +82,49 @@ def csv(folder: Path) -> Race:
         "Hugging Face streaming": partial(stream.iter, 1024, True),
     }
     return Race(1024, contenders, cut_after=4)
+
+
+def write_clicks(folder: Path) -> list[str]:
+    """Criteo's layout: no header, a label, 13 counts and 26 codes. Some cells are empty."""
+    files, size = [str(folder / f"day_{i:02}.tsv") for i in range(20)], 40_000
+    codes = pa.array([f"{code:08x}" for code in rng.integers(0, 2**32, 100_000)])
+    options = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
+
+    def with_gaps(values: np.ndarray, share: float) -> Any:
+        return pa.array(values, mask=rng.random(size) < share)
+
+    for path in files:
+        counts = [with_gaps(rng.geometric(0.01, size), 0.2) for _ in COUNTS]
+        picks = [with_gaps(rng.zipf(1.2, size) % len(codes), 0.1) for _ in CODES]
+        columns = [rng.integers(0, 2, size), *counts, *map(codes.take, picks)]
+        pyarrow.csv.write_csv(pa.table(columns, ["label", *COUNTS, *CODES]), path, options)
+    return files
+
+
+def clicks_in_tf_data(files: list[str]) -> Any:
+    import tensorflow as tf
+
+    def decode(lines: Any) -> Any:
+        defaults = [0] + [np.nan] * len(COUNTS) + [""] * len(CODES)
+        label, *cells = tf.io.decode_csv(lines, defaults, "\t", use_quote_delim=False)
+        codes = [tf.strings.to_hash_bucket_fast(each, HASHES) for each in cells[len(COUNTS) :]]
+        return label, *cells[: len(COUNTS)], *codes
+
+    paths = tf.data.Dataset.from_tensor_slices(files).shuffle(len(files))
+    lines = paths.interleave(tf.data.TextLineDataset, len(files), block_length=1024)
+    batches = lines.shuffle(BUFFER).batch(8192, drop_remainder=True)
+    return batches.map(decode, tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
+
+
+def clicks(folder: Path) -> Race:
+    files = write_clicks(folder)
+    log = jdl.FileDataset(files, csv={"names": ["label", *COUNTS, *CODES]}, count=False)
+    hashed = log.map(Categories(dict.fromkeys(CODES, HASHES)))
+    contenders = {
+        **ours(hashed, 8192, shuffle_buffer=BUFFER, num_workers=2),
+        "tf.data": clicks_in_tf_data(files).as_numpy_iterator,
+    }
+    return Race(8192, contenders, cut_after=15)
 
 
 def uncounted(folder: Path) -> Race:
@@ -156,6 +202,7 @@ def buckets(_: Path) -> Race:
 ALL = {
     "csv": csv,
     "open-csv": open_csv,
+    "clicks": clicks,
     "uncounted": uncounted,
     "first-batch": first_batch,
     "buckets": buckets,

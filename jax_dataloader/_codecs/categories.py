@@ -1,0 +1,109 @@
+"""From a column of text to int32. A gap is the empty text, so that CSV and Parquet agree."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Set
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jax_dataloader._base.checks import Array, check_int
+from jax_dataloader._codecs.murmur import murmur3
+from jax_dataloader._columns.columns import Texts, unstack
+
+Numbering: TypeAlias = Callable[[Any], Array]
+_MOST_BUCKETS = 2**31
+
+
+def _is_pandas_gap(value: object) -> bool:
+    return "pandas" in sys.modules and value is sys.modules["pandas"].NA
+
+
+def _as_bytes(value: Any) -> bytes:
+    "A whole number counts as its digits: a CSV column of them may be read as either."
+    if isinstance(value, str):
+        return value.encode()
+    if isinstance(value, bytes):
+        return value
+    if value is None or _is_pandas_gap(value):
+        return b""
+    if (
+        isinstance(value, np.ndarray | np.generic)
+        and not value.ndim
+        and value.dtype.kind in "iufSU"
+    ):
+        return _as_bytes(value.item())
+    if type(value) is int or (type(value) is float and value.is_integer() and abs(value) < 2**53):
+        return b"%d" % value
+    if type(value) is float and np.isnan(value):
+        return b""
+    raise ValueError(
+        f"a category must be text or a whole number, but got {value!r:.60}. For a column of CSV, "
+        "pass csv={'dtypes': {name: 'text'}}."
+    )
+
+
+def _cells(column: Any) -> list[bytes]:
+    is_plain = isinstance(column, np.ndarray) and column.dtype.kind not in "Mm"
+    values = column.tolist() if is_plain else unstack(column)
+    return [value.encode() if type(value) is str else _as_bytes(value) for value in values]
+
+
+def _runs_in_arrow(array: Any) -> tuple[bytes, Array, Array]:
+    array = array.fill_null("") if array.null_count else array
+    _, offsets, data = array.buffers()
+    width = np.int64 if array.type == "large_string" else np.int32
+    bounds = np.frombuffer(offsets, width, array.offset + len(array) + 1)[array.offset :]
+    bounds = bounds.astype(np.intp)
+    first, last = int(bounds[0]), int(bounds[-1])
+    text = data[first:last].to_pybytes() if last > first else b""
+    return text, bounds[:-1] - first, np.diff(bounds)
+
+
+def _runs(column: Any) -> tuple[bytes, Array, Array]:
+    "The bytes of all cells, with each one's start and length."
+    if isinstance(column, Texts) and len(column):
+        return _runs_in_arrow(column.array)
+    cells = _cells(column)
+    lengths = np.fromiter(map(len, cells), np.intp, len(cells))
+    return b"".join(cells), lengths.cumsum() - lengths, lengths
+
+
+def _hashed(buckets: int, column: Any) -> Array:
+    return (murmur3(*_runs(column)) % np.uint32(buckets)).astype(np.int32)
+
+
+def _looked_up(places: dict[bytes, int], column: Any) -> Array:
+    if isinstance(column, Texts):  # each distinct value is looked up once
+        coded = column.array.dictionary_encode(null_encoding="encode")
+        distinct = np.array(coded.dictionary.to_pylist(), object)
+        return _looked_up(places, distinct).take(coded.indices.to_numpy())
+    other = len(places)
+    return np.array([places.get(cell, other) for cell in _cells(column)], np.int32)
+
+
+def _places(name: str, values: Any) -> dict[bytes, int]:
+    places: dict[bytes, int] = {}
+    for place, value in enumerate(values):
+        if places.setdefault(_as_bytes(value), place) != place:
+            raise ValueError(f"The categories of {name!r} have {value!r:.60} twice. List it once.")
+    if not places:
+        raise ValueError(f"The categories of {name!r} are empty. List them, or give a number.")
+    return places
+
+
+def numbering(name: str, given: object) -> Numbering:
+    "For a number of buckets, or a list of values."
+    if isinstance(given, int | np.integer):
+        buckets = check_int(f"The number of buckets for {name!r}", given)
+        if buckets > _MOST_BUCKETS:
+            raise ValueError(f"int32 holds 2**31 buckets at most, but {name!r} has {buckets}.")
+        return partial(_hashed, buckets)
+    if isinstance(given, str | bytes | Set | Mapping) or not np.iterable(given):
+        raise TypeError(
+            f"The categories of {name!r} must be a whole number of buckets, or a list of values in "
+            f"the order of their numbers, but got {given!r:.60}."
+        )
+    return partial(_looked_up, _places(name, given))

@@ -1,0 +1,154 @@
+"""`Categories`, beside scikit-learn's MurmurHash3."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.utils import murmurhash3_32
+
+import jax_dataloader as jdl
+from jax_dataloader._columns.columns import Texts
+from jax_dataloader.tables import Categories
+from tests.support import Items, assert_same_tree, examples, whole
+
+WORDS = ["red", None, "green", "é語", "68fd1e64", "a somewhat longer one"] * 20
+BOTH = Categories({"site": 1000, "colour": ["green", "red"]})
+
+
+def hashed(words, buckets):
+    return np.int32([murmurhash3_32(word or "", positive=True) % buckets for word in words])
+
+
+@settings(max_examples=examples(60), deadline=None)
+@given(
+    words=st.lists(st.none() | st.text(st.characters(codec="utf-8"), max_size=40), min_size=1),
+    buckets=st.integers(1, 2**31),
+    kind=st.sampled_from([None, pa.string(), pa.large_string()]),
+    cut=st.integers(0, 20),
+)
+def test_the_hash_is_murmur3(words, buckets, kind, cut):
+    listed = list(dict.fromkeys(word or "" for word in words[::2]))
+    words = (words * 40)[:200]
+    rows = [{"a": word, "b": word} for word in words]
+    if kind:
+        data = pa.Table.from_pylist(rows, pa.schema({"a": kind, "b": kind})).slice(cut)
+    else:
+        data = rows[cut:]
+    found = whole(jdl.as_dataset(data).map(Categories({"a": buckets, "b": listed})))
+    places = [[*listed, word or ""].index(word or "") for word in words[cut:]]
+    assert_same_tree(found, {"a": hashed(words[cut:], buckets), "b": np.int32(places)})
+
+
+def test_the_hash_is_pinned():
+    """The first two are among the function's published test values."""
+    fox = "The quick brown fox jumps over the lazy dog"
+    pinned = {"": 0, fox: 0x2E4FF723, "68fd1e64": 1096960161, "é語": 1202622837}
+    assert {word: Categories({"x": 2**31})({"x": word})["x"] for word in pinned} == pinned
+
+
+def from_files(folder, suffix, **options):
+    frame = pd.DataFrame({"n": range(len(WORDS)), "site": WORDS, "colour": WORDS})
+    path = folder / f"a.{suffix}"
+    if suffix == "csv":
+        frame.to_csv(path, index=False)
+    elif suffix == "jsonl":
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows()))
+    else:
+        pq.write_table(pa.table(frame.astype({"colour": "category"})), path, row_group_size=50)
+    return jdl.FileDataset(path, **options)
+
+
+def rows():
+    return [{"n": n, "site": word, "colour": word} for n, word in enumerate(WORDS)]
+
+
+def from_hugging_face(_):
+    import datasets
+
+    return datasets.Dataset.from_list(rows())
+
+
+def from_save(folder):
+    jdl.as_dataset(rows()).save(folder / "save")
+    return jdl.FileDataset(folder / "save")
+
+
+SOURCES = {
+    "csv": lambda folder: from_files(folder, "csv"),
+    "uncounted csv": lambda folder: from_files(folder, "csv", count=False),
+    "parquet": lambda folder: from_files(folder, "parquet"),
+    "jsonl": lambda folder: from_files(folder, "jsonl"),
+    "save": from_save,
+    "rows": lambda _: rows(),
+    "stream": lambda _: Items(len(WORDS), rows().__getitem__),
+    "pandas": lambda _: pd.DataFrame(rows()).astype({"site": "string", "colour": "category"}),
+    "polars": lambda _: pl.DataFrame(rows()),
+    "hugging face": from_hugging_face,
+    "numpy": lambda _: {
+        "n": np.arange(len(WORDS)),
+        "site": np.array([word or "" for word in WORDS]),
+        "colour": np.array([(word or "").encode() for word in WORDS]),
+    },
+}
+
+
+def assert_right(batch):
+    words = [WORDS[n] for n in batch["n"]]
+    colours = np.int32([{"green": 0, "red": 1}.get(word, 2) for word in words])
+    assert_same_tree(batch, {"n": batch["n"], "site": hashed(words, 1000), "colour": colours})
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_every_source_gives_the_same_numbers(tmp_path, source):
+    dataset = jdl.as_dataset(SOURCES[source](tmp_path)).map(BOTH)
+    batches = list(jdl.DataLoader(dataset, batch_size=55, shuffle=True))
+    assert [len(batch["n"]) for batch in batches] == [55, 55, 10]
+    for batch in batches:
+        assert_right(batch)
+
+
+def test_each_backend_gives_the_same_batches(tmp_path, backend):
+    assert_right(whole(from_files(tmp_path, "csv").map(BOTH), backend, shuffle=True))
+
+
+def test_in_worker_processes(tmp_path):
+    dataset = from_files(tmp_path, "csv", count=False).map(BOTH)
+    assert_right(whole(dataset, num_workers=1, worker_type="process"))
+
+
+@pytest.mark.parametrize("count", [True, False])
+def test_no_python_string_is_made(tmp_path, count, monkeypatch):
+    dataset = from_files(tmp_path, "csv", count=count).map(BOTH)
+    monkeypatch.setattr(Texts, "values", property(lambda _: pytest.fail("it made strings")))
+    for batch in jdl.DataLoader(dataset, batch_size=60, shuffle=True, shuffle_buffer=1000):
+        assert_right(batch)
+
+
+def test_whole_numbers_count_as_their_digits_and_fields_may_be_nested():
+    data = {"user": {"id": np.array([7, -12])}, "ad": np.array([7.0, np.nan])}
+    found = whole(jdl.as_dataset(data).map(Categories({"user.id": 1000, "ad": ["", 7]})))
+    assert_same_tree(found, {"user": {"id": hashed(["7", "-12"], 1000)}, "ad": np.int32([1, 0])})
+
+
+@pytest.mark.parametrize("value", [0.5, True, ["a"], float(2**60)])
+def test_another_value_names_its_row_and_field(value):
+    dataset = jdl.as_dataset([{"x": "a"}, {"x": value}]).map(Categories({"x": 9}))
+    with pytest.raises(ValueError, match="row 1.*field 'x'.*text or a whole number"):
+        whole(dataset)
+
+
+def test_a_mistyped_field():
+    with pytest.raises(ValueError, match="no field 'y'"):
+        whole(jdl.as_dataset([{"x": "a"}]).map(Categories({"y": 9})))
+
+
+@pytest.mark.parametrize("given", [0, True, 2**31 + 1, 1e5, "red", {"red"}, [], ["a", "a"], None])
+def test_bad_categories(given):
+    with pytest.raises((TypeError, ValueError), match="'x'"):
+        Categories({"x": given})
