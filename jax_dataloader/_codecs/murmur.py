@@ -39,11 +39,16 @@ def murmur3(data: bytes, starts: Array, lengths: Array) -> Array:
     hashes = np.zeros(len(starts), np.uint32)
     words = lengths >> 2
     rows = np.flatnonzero(words)
-    step = 0
+    done = 0  # words of each of the rows
     while len(rows):
-        hashes[rows] = _mixed(hashes[rows], word_at[starts[rows] + 4 * step])
-        step += 1
-        rows = rows[words[rows] > step]
+        shortest = int(words[rows].min())
+        running = hashes[rows]
+        firsts = starts[rows]
+        for step in range(done, shortest):
+            running = _mixed(running, word_at[firsts + 4 * step])
+        hashes[rows] = running
+        done = shortest
+        rows = rows[words[rows] > done]
     if (spare := lengths & 3).any():
         hashes ^= _scrambled(word_at[starts + 4 * words] & _LOW_BYTES[spare])
 

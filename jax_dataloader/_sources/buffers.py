@@ -7,6 +7,7 @@ here, once, from all the rows that the dataset uses.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 
 _CELLS_PER_TAKE = 16  # one call of Arrow's `take` costs as much as reading this many cells singly
+_MOST_JOINED = 8 << 20  # bytes of one column
 _THIS_AND_NEXT = np.array([[0], [1]])
 Masks: TypeAlias = "Sequence[Array | None]"  # for each chunk, the entries in use; None for all
 
@@ -70,6 +72,9 @@ class Strings(ColumnReader):
             return super().take(chunk, position)
         if len(self.chunks) == 1:
             return Texts(self._taken(0, position))
+        if self._joined:
+            joined, starts = self._joined
+            return Texts(joined.take(starts.take(chunk) + position))
         if len(chunk) < _CELLS_PER_TAKE * np.count_nonzero(np.bincount(chunk)):
             return super().take(chunk, position)
         groups = list(group_by(chunk))
@@ -77,6 +82,16 @@ class Strings(ColumnReader):
         places = np.empty(len(chunk), np.intp)
         places[np.concatenate([picks for _, picks in groups])] = np.arange(len(chunk))
         return Texts(taken.take(places))
+
+    @cached_property
+    def _joined(self) -> tuple[pa.Array, Array] | None:
+        "A copy of a small column in one piece, and where each chunk starts in it."
+        import pyarrow as pa
+
+        is_coded = pa.types.is_dictionary(self.chunks[0].type)
+        if is_coded or sum(chunk.get_total_buffer_size() for chunk in self.chunks) > _MOST_JOINED:
+            return None
+        return pa.concat_arrays(self.chunks), np.cumsum([0, *map(len, self.chunks)])
 
     def _taken(self, number: int, position: Array) -> pa.Array:
         taken = self.chunks[number].take(position)

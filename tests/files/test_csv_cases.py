@@ -236,7 +236,9 @@ def test_the_work_of_counting_does_not_grow_with_columns_times_chunks(tmp_path):
 
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.dictionary(pa.int32(), "str")])
 @pytest.mark.parametrize("group", [10, 500, 2000])
-def test_text_is_gathered_from_any_chunks(tmp_path, kind, group):
+@pytest.mark.parametrize("most_joined", [0, 10**6])
+def test_text_is_gathered_from_any_chunks(tmp_path, kind, group, most_joined, monkeypatch):
+    monkeypatch.setattr("jax_dataloader._sources.buffers._MOST_JOINED", most_joined)
     words = [None if n % 7 == 0 else f"é{n % 50}" for n in range(2000)]
     table = pa.table({"n": range(2000), "word": pa.array(words).cast(kind)})
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=group)
