@@ -161,8 +161,10 @@ class BaseDataLoader:
         if not self._current().plan.traits.endless:
             busy = any(each.usable for each in self._iterators)
             iterator = self._begin()
-            # A restore couldn't repeat a pass that was begun within another and then kept.
-            iterator.may_be_look = not (busy and iterator.kept_after_look)
+            iterator.may_be_look = True
+            if busy and iterator.kept_after_look:  # a restore couldn't repeat a pass within another
+                iterator.kept_after_look = None
+                iterator.undone_after_look = self._current().registry.passes
             # A Poisson draw that was given twice would spend more privacy than is accounted for.
             iterator.looks_are_free = not isinstance(self.batch_sampler, PoissonBatchSampler)
             self._iterators.add(iterator)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Self, TypeAlias
 
+from jax_dataloader._adapters.passes import Passes
 from jax_dataloader._base.failures import Failure
 from jax_dataloader._plans.open_epoch import OpenEpoch
 from jax_dataloader._plans.position import Position, Progress
@@ -29,6 +30,7 @@ class EpochIterator:
         self.may_be_look = False
         self.looks_are_free = True
         self.kept_after_look: OpenEpoch | None = None
+        self.undone_after_look: list[Passes] = []
 
     def __iter__(self) -> Self:
         return self
@@ -79,6 +81,8 @@ class EpochIterator:
             self.progress.opened = kept
         elif self.resources:
             self.resources.release()
+        if looked:
+            self._undo_passes()
         self.batches = iter(())
         self.resources = self.kept_after_look = None
         self.at = Position(0)
@@ -89,6 +93,11 @@ class EpochIterator:
         before = self.at.before
         used = not (self.usable and before and before.handed_over == self.at.handed_over)
         return (self.looks_are_free or not used) and self.progress.drop(self.at, used)
+
+    def _undo_passes(self) -> None:
+        for passes in self.undone_after_look:
+            if begun := passes.of_epoch(self.at.epoch):
+                passes.rewind(begun)
 
     def __del__(self) -> None:
         self.close()

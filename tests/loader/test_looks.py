@@ -100,17 +100,38 @@ def test_a_look_at_the_last_batch(backend, kind):
     assert rows_of(loader) == rows_of(unbroken)
 
 
-def test_a_look_in_every_epoch_changes_neither_batches_nor_states(backend):
+@pytest.mark.parametrize("kind", ["array", "filter", "torch sampler", "Hugging Face"])
+def test_a_look_in_every_epoch_changes_neither_batches_nor_states(backend, kind):
     def run(looks):
-        loader, seen = make("array", backend), []
-        for _ in range(3):
+        loader, seen = make(kind, backend), []
+        for _ in range(2):
             for step, batch in enumerate(loader):
                 if looks and step in (2, 9):
                     next(iter(loader))
-                seen.append((batch.tolist(), saved(loader)))
+                if step in (2, 9):
+                    restored = make(kind, backend)
+                    restored.load_state_dict(saved(loader))
+                    seen += rows_of(restored), rows_of(restored)
+                seen.append(batch.tolist())
         return seen
 
     assert run(looks=True) == run(looks=False)
+
+
+class Plain:
+    def __iter__(self):
+        return iter(range(18))
+
+
+@pytest.mark.parametrize("stream", [Plain, Counting])
+def test_a_look_amid_an_epoch_of_a_stream(stream):
+    loader, restored = (jdl.DataLoader(stream(), batch_size=2) for _ in range(2))
+    first(batches := iter(loader), 4)
+    next(iter(loader))
+    assert (loader.step, loader.epoch) == (4, 1)
+    restored.load_state_dict(saved(loader))
+    assert rows_of(batches) == rows_of(restored) == np.arange(8, 18).reshape(5, 2).tolist()
+    assert rows_of(loader) == rows_of(restored) == np.arange(18).reshape(9, 2).tolist()
 
 
 def test_an_iterator_that_is_never_used_is_no_look():
