@@ -1,6 +1,7 @@
 """Workloads of masks, video, speech and robots. The peers run under torch's loader with two processes."""
 
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -81,10 +82,12 @@ def resized(frames: Any) -> Any:
 
 
 class ClipsWithTorchcodec(Files):
+    seek_mode = "approximate"
+
     def __getitem__(self, row: int) -> Any:
         from torchcodec.decoders import VideoDecoder
 
-        decoder = VideoDecoder(self.files[row], seek_mode="approximate", num_ffmpeg_threads=1)
+        decoder = VideoDecoder(self.files[row], seek_mode=self.seek_mode, num_ffmpeg_threads=1)
         start = np.random.randint(len(decoder) - 60)
         frames = decoder.get_frames_in_range(start, start + 61, 4).data
         draws = np.random.random(CLIP_CROP.draws).tolist()
@@ -92,10 +95,10 @@ class ClipsWithTorchcodec(Files):
         return resized(frames[..., top:bottom, left:right])
 
 
-def write_clips(folder: Path) -> list[str]:
+def write_clips(folder: Path, count: int = 8) -> list[str]:
     import av
 
-    files = [str(folder / f"{i}.mp4") for i in range(8)]
+    files = [str(folder / f"{i}.mp4") for i in range(count)]
     for path in files:
         with av.open(path, "w") as file:
             stream = file.add_stream("libx264", 30, width=340, height=256)
@@ -133,14 +136,18 @@ class SpeechWithSoundfile(Files):
         return samples[np.random.randint(len(samples) - 64_000) :][:64_000]
 
 
+def voice(seconds: int, rate: int) -> np.ndarray:
+    time = np.arange(seconds * rate) / rate
+    tone = np.sin(2 * np.pi * rng.uniform(100, 300) * time + 40 * np.sin(5 * time))
+    return tone * np.sin(9 * time) / 3 + rng.normal(0, 0.03, len(time))
+
+
 def write_speech(folder: Path) -> list[str]:
     import soundfile
 
     files = [str(folder / f"{i}.mp3") for i in range(32)]
-    time = np.arange(12 * 48_000) / 48_000
     for path in files:
-        voice = np.sin(2 * np.pi * rng.uniform(100, 300) * time + 40 * np.sin(5 * time))
-        soundfile.write(path, voice * np.sin(9 * time) / 3 + rng.normal(0, 0.03, len(time)), 48_000)
+        soundfile.write(path, voice(12, 48_000), 48_000)
     return files
 
 
@@ -206,4 +213,80 @@ def robot(folder: Path) -> Race:
     return Race(16, contenders, cut_after=30)
 
 
-ALL = {"segments": segments, "clips": clips, "speech": speech, "robot": robot}
+class SegmentsWithSoundfile(Files):
+    def __getitem__(self, row: int) -> np.ndarray:
+        import soundfile
+
+        path, start = self.files[row]
+        return soundfile.read(path, 5 * 16_000, round(start * 16_000), dtype="float32")[0]
+
+
+def write_long_audio(folder: Path) -> list[str]:
+    """An hour at 16 kHz, in which one minute repeats."""
+    import soundfile
+
+    files = [str(folder / f"hour.{suffix}") for suffix in ("wav", "flac")]
+    minute = np.int16(voice(60, 16_000) * 32767)
+    for path in files:
+        with soundfile.SoundFile(path, "w", 16_000, 1) as file:
+            for _ in range(60):
+                file.write(minute)
+    return files
+
+
+def long_audio(folder: Path) -> Race:
+    files = write_long_audio(folder) * 512
+    starts = rng.integers(0, 3595 * 100, len(files)) / 100
+    table = {"file_name": np.array(files), "start": starts, "end": starts + 5}
+    rows = jdl.audio.AudioFolder(folder, metadata=table, segments=("start", "end"))
+    sounds = rows.map(jdl.audio.Decode(16_000), field="audio").select_columns("audio")
+    contenders = {
+        **ours(sounds, 16, num_workers=2),
+        "soundfile": in_processes(SegmentsWithSoundfile(list(zip(files, starts))), 16),
+    }
+    return Race(16, contenders, cut_after=30)
+
+
+def write_long_video(folder: Path) -> list[str]:
+    """An hour, in which the packets of ten seconds repeat."""
+    import av
+
+    files = []
+    for short in write_clips(folder, 2):
+        files.append(short.replace(".mp4", "-hour.mp4"))
+        with av.open(short) as source, av.open(files[-1], "w") as file:
+            stream = file.add_stream_from_template(source.streams.video[0])
+            span = source.streams.video[0].duration
+            packets = [packet for packet in source.demux() if packet.size]
+            for turn, packet in product(range(360), packets):
+                copy = av.Packet(bytes(packet))
+                copy.pts, copy.dts = packet.pts + turn * span, packet.dts + turn * span
+                copy.duration, copy.time_base = packet.duration, packet.time_base
+                copy.is_keyframe, copy.stream = packet.is_keyframe, stream
+                file.mux(copy)
+    return files
+
+
+class ClipsWithExactTorchcodec(ClipsWithTorchcodec):
+    seek_mode = "exact"
+
+
+def long_video(folder: Path) -> Race:
+    files = write_long_video(folder) * 16
+    videos = jdl.as_dataset(files).map(jdl.video.RandomClip(16, stride=4, crop=CLIP_CROP))
+    contenders = {
+        **ours(videos, 4, num_workers=2),
+        "torchcodec": in_processes(ClipsWithExactTorchcodec(files), 4),
+        "torchcodec, approximate": in_processes(ClipsWithTorchcodec(files), 4),
+    }
+    return Race(4, contenders, cut_after=30)
+
+
+ALL = {
+    "segments": segments,
+    "clips": clips,
+    "speech": speech,
+    "robot": robot,
+    "long-audio": long_audio,
+    "long-video": long_video,
+}

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from jax_dataloader._base.checks import require
-from jax_dataloader._codecs.headers import Header, cut_short
+from jax_dataloader._codecs.encoded import RemoteFile
+from jax_dataloader._codecs.headers import Header, check_elements, cut_short
 
 # Their headers give the duration. Of some others, FFmpeg guesses it from the bit rate.
-_WITH_DURATION = {"matroska,webm", "au", "caf", "w64", "nistsphere", "wv", "tta", "ape"}
+_WITH_DURATION = {"matroska,webm", "nistsphere", "wv", "tta", "ape"}
 
 
 @contextmanager
@@ -35,6 +36,7 @@ def open_container(file: BinaryIO, header: Header) -> Any:
         header.format,
         container_options={"protocol_whitelist": "none"},
         metadata_errors="replace",
+        buffer_size=8192 if isinstance(file, RemoteFile) else 32_768,  # a search reads many places
     )
     if is_mp4(container):
         lasts = [each.index_entries[-1] for each in container.streams if len(each.index_entries)]
@@ -53,23 +55,37 @@ def states_duration(container: Any, header: Header) -> bool:
     return has_one and not header.open_ended
 
 
-def packets_of(container: Any, stream: Any, header: Header) -> Iterator[Any]:
+def _pass_over_others(container: Any, stream: Any) -> None:
+    "The other streams' bytes are then not read."
+    for other in container.streams:
+        if other.index != stream.index:
+            other.discard = type(other.discard).all
+
+
+def _check_end(missing: float, file: BinaryIO, header: Header) -> None:
+    "`missing` are the seconds by which the packets end before the header says."
+    if missing <= 0.5:
+        return
+    if not header.open_ended:
+        raise cut_short()
+    check_elements(file)  # what is cut into a pipe keeps its original's duration
+
+
+def packets_of(container: Any, stream: Any, file: BinaryIO, header: Header) -> Iterator[Any]:
     "From the container's position on. If they are read to the end, that must be where it belongs."
-    has_duration = states_duration(container, header)
-    if is_mp4(container):  # the other streams' bytes are then not read
-        for other in container.streams:
-            if other.index != stream.index:
-                other.discard = type(other.discard).all
+    has_duration = container.format.name in _WITH_DURATION and container.duration
+    in_blocks = stream.codec_context.name.startswith("pcm_") or header.open_ended
+    if is_mp4(container):
+        _pass_over_others(container, stream)
     ends: dict[Any, int] = {}
     for packet in container.demux():
         if has_duration and packet.pts is not None:
             end = packet.pts + (packet.duration or 0)
             ends[packet.stream] = max(ends.get(packet.stream, end), end)
         if packet.size and packet.stream is stream:
-            if packet.is_corrupt and is_mp4(container):
-                raise cut_short()
+            if packet.is_corrupt and not in_blocks:  # of which the last may well be short
+                raise ValueError("the file is damaged or cut short.")
             yield packet
     if ends:
         reached = max(end * each.time_base for each, end in ends.items())
-        if reached < container.duration / 1e6 - 0.5:
-            raise cut_short()
+        _check_end(container.duration / 1e6 - reached, file, header)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import math
 import numbers
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -18,6 +17,7 @@ from jax_dataloader._base.secrets import without_secrets
 T = TypeVar("T")
 LEEWAY = 0.01  # seconds by which a segment may end after its file, as tables round their times
 SMALL_FILE = 256 << 10  # bytes, up to which one request for all is quicker than several
+_LONGEST = 10**7  # seconds
 _LEAST_REQUEST = 16 << 10
 _MOST_REQUEST = 4 << 20
 _KEPT_REQUESTS = 12
@@ -43,7 +43,7 @@ def check_segment(start: object, end: object) -> Segment:
             f"a segment's start and end must be seconds, but are {start!r:.40} and {end!r:.40}."
         )
     segment = Segment(float(start), float(end))
-    if not (0 <= segment.start < math.inf and math.isfinite(segment.end)):
+    if not (0 <= segment.start < _LONGEST and segment.end < _LONGEST):
         raise ValueError(f"{segment} lies outside the file.")
     if segment.end <= segment.start:
         raise ValueError(f"{segment} is empty.")

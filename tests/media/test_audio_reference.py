@@ -109,7 +109,10 @@ class Case:
         self.check_crop(whole, rate, 1e-3)
         self.check_crop(whole, rate, 1e-3)
         self.check_segment(whole, rate, 1e-3)
-        with patch("jax_dataloader._codecs.audio.ffmpeg.NEAR", 0):  # as far into a long file
+        with (  # as far into a long file
+            patch("jax_dataloader._codecs.audio.ffmpeg.NEAR", 0),
+            patch("jax_dataloader._codecs.audio.sndfile.FAR", 0),
+        ):
             self.check_crop(whole, rate, AFTER_A_SEEK.get(self.encoder, 1e-3))
             self.check_segment(whole, rate, AFTER_A_SEEK.get(self.encoder, 1e-3))
 

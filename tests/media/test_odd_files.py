@@ -64,7 +64,9 @@ def test_damage_in_the_middle(name, sounds):
         Decode(8000)(data)
 
 
-@pytest.mark.parametrize("name", ["flac from a pipe", "flac in ogg", "avi", "webm", "wma", "AIFF"])
+@pytest.mark.parametrize(
+    "name", ["flac from a pipe", "flac in ogg", "avi", "webm", "wma", "AIFF", "AU", "CAF", "W64"]
+)
 def test_half_of_a_file_and_what_is_left_of_it(name, sounds, tmp_path):
     data = (sounds / name).read_bytes() if name in SOUNDS else recording(sweep(9, 8000), 8000, name)
     (tmp_path / "half").write_bytes(data[: len(data) // 2])
@@ -113,6 +115,18 @@ def test_joined_files_of_different_rates(sounds, tmp_path):
     found = Decode(rate)(tmp_path / "both.mp3")
     assert len(found) == len(expected) > 19.9 * rate
     np.testing.assert_allclose(found[: 9 * rate], expected[: 9 * rate], atol=1e-4)
+
+
+@pytest.mark.parametrize("count", [2, 60])
+def test_flac_files_that_were_joined_by_copying(count, tmp_path):
+    samples = np.int16(np.random.default_rng(0).integers(-99, 99, 40_000))
+    soundfile.write(tmp_path / "one.flac", samples, 8000)
+    (tmp_path / "list").write_text("file one.flac\n" * count)
+    run(Job(tmp_path / "list", tmp_path / "all.flac", "-c copy", "-f concat"))
+    expected = np.float32(np.tile(samples, count) / 32768)
+    assert_same_tree(Decode(8000)(tmp_path / "all.flac"), expected)
+    last = {"path": tmp_path / "all.flac", "start": 5 * count - 1, "end": 5 * count}
+    assert_same_tree(Decode(8000)(last), expected[-8000:])
 
 
 def test_an_array_may_have_its_channels_first():
@@ -172,6 +186,15 @@ def test_each_frame_is_ffmpegs(name, videos):
     for found in (singly, CenterClip(count, stride=None)(videos / name)):
         assert found.shape == expected.shape
         assert np.abs(found.astype(int) - expected).mean((1, 2, 3)).max() < 1
+
+
+def test_matroska_from_a_pipe_may_overstate_its_duration(videos, tmp_path):
+    run(Job(videos / "source", tmp_path / "whole.mkv", "-c copy"))
+    run(Job(tmp_path / "whole.mkv", tmp_path / "end", "-ss 0.8 -f matroska", piped=True))
+    data = (tmp_path / "end").read_bytes()
+    assert len(set(CenterClip(50, times=True)(data)["times"])) == 26
+    with pytest.raises(ValueError, match="cut short"):
+        CenterClip(1)(data[:-500])
 
 
 def test_a_turn_that_is_no_right_angle_is_refused_with_a_way_out(videos, tmp_path):

@@ -35,10 +35,11 @@ def _kind(frame: Any) -> tuple[int, str, str]:
 
 
 class AnyRecording(Recording):
+    container: Any = None
+
     def __init__(self, file: BinaryIO, header: Header) -> None:
         self.file = file
         self.header = header
-        self.container: Any = None
         self.kept: Array | None = None
         frames = self._from_start()
         first = next(frames, None)
@@ -52,7 +53,7 @@ class AnyRecording(Recording):
         self.seconds = (self.container.duration or 0) / 1e6
         if self.stream.duration:
             self.seconds = float(self.stream.duration * self.stream.time_base)
-        self.clock = self._clock()
+        self.clock = None if self.origin is None else self._clock()
         if self.container.streams.video and None not in (first.time, self.container.start_time):
             late = first.time - self.container.start_time / 1e6
             self.delay = round(late * self.rate) if late > _COARSE else 0
@@ -61,9 +62,9 @@ class AnyRecording(Recording):
         "How well the frames' times tell their positions."
         name = self.container.format.name
         codec = self.stream.codec_context.codec.canonical_name
-        if self.origin is None:
-            return None
-        if name == "flac" or name in _BARE:
+        if name == "flac":
+            return None if self.header.open_ended else "exact"
+        if name in _BARE:
             return "exact"
         # After a seek, FFmpeg gives FLAC in Ogg wrong times.
         is_ogg = name == "ogg" and codec != "flac" and not self.header.open_ended
@@ -91,7 +92,7 @@ class AnyRecording(Recording):
         "FFmpeg passes over damage in Ogg and FLAC, so that the rest would come too early."
         name = self.container.format.name
         due = math.inf
-        for packet in packets_of(self.container, self.stream, self.header):
+        for packet in packets_of(self.container, self.stream, self.file, self.header):
             if name == "ogg" and packet.pos is not None:
                 check_pages(self.file, packet.pos if page is None else page, packet.pos)
                 page = packet.pos
@@ -100,6 +101,8 @@ class AnyRecording(Recording):
                     raise ValueError("the recording is damaged: some of its frames are missing.")
                 due = packet.pts + packet.duration
             yield packet
+        if name == "ogg" and page is not None:
+            check_pages(self.file, page, self.header.last_page + 1)
 
     def _frames(self, page: int | None = None) -> Iterator[Any]:
         "From the container's position on. `page` is where that is, if it is known."
@@ -112,7 +115,7 @@ class AnyRecording(Recording):
             try:
                 yield from decoder.decode(packet)
             except invalid as error:
-                if self.container.format.name not in _BARE:
+                if self.container.format.name not in _BARE or bytes(packet).startswith(b"\xff"):
                     raise
                 # Their parsers give tags, and whatever follows the last frame, as packets.
                 if not bytes(packet).startswith(_TAGS):
@@ -120,6 +123,8 @@ class AnyRecording(Recording):
         yield from decoder.decode(None)
 
     def _position(self, frame: Any) -> int | None:
+        if frame.pts is None:
+            return None
         position = round((frame.pts - self.origin) * self.stream.time_base * self.rate)
         if self.clock == "exact":
             return int(position)
@@ -134,7 +139,10 @@ class AnyRecording(Recording):
         back = lead + 0.5
         while (seconds := start / self.rate - back) > 0:
             stamp = self.origin + int(seconds / self.stream.time_base)
-            self.container.seek(stamp, stream=self.stream)
+            try:
+                self.container.seek(stamp, stream=self.stream)
+            except require("av", "audio").FFmpegError:
+                return None
             frames = self._frames()
             next(frames, None)  # its time may be a guess
             first, second = next(frames, None), next(frames, None)  # the last may be short

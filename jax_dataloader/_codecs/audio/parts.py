@@ -74,7 +74,7 @@ def open_recording(value: object) -> Iterator[Recording]:
             recording = Samples(value)
         else:
             header = read_header(file)
-            recording = open_plain(file) if header.plain else None
+            recording = open_plain(file, header) if header.plain else None
             recording = recording or AnyRecording(file, header)
         with closing(recording):
             yield recording if segment is None else _Part(recording, segment)

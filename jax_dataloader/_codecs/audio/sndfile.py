@@ -10,11 +10,14 @@ from functools import cache
 from typing import Any, BinaryIO
 
 from jax_dataloader._base.checks import Array, require
+from jax_dataloader._codecs.audio.even_mp3 import excerpt
 from jax_dataloader._codecs.audio.recording import Recording, check_length
 from jax_dataloader._codecs.encoded import RemoteFile, size_of
+from jax_dataloader._codecs.headers import Header, Xing
 
 _EXACT = {"PCM_S8", "PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW", "ALAW"}
 _MP3 = "MPEG_LAYER_III"
+FAR = 20  # seconds into an MP3 file
 
 
 @cache
@@ -41,23 +44,43 @@ def _for_libsndfile(file: BinaryIO) -> int | BinaryIO:
         return os.dup(copy.fileno())
 
 
+def _next_frames(sound: Any, count: int) -> Array:
+    samples: Array = sound.read(count, "float32", always_2d=True)
+    return samples
+
+
 class PlainRecording(Recording):
-    def __init__(self, sound: Any, file: BinaryIO) -> None:
+    def __init__(self, sound: Any, file: BinaryIO, xing: Xing | None) -> None:
         self.sound = sound
+        self.xing = xing
         self.file = file
         self.rate = sound.samplerate
 
     def _first(self, start: int) -> int:
         """Where decoding begins. The data of an MP3 frame may start 511 bytes before it, or below
-        32 kHz 255. At the lowest bit rates, that is 9 frames of 1,152 samples, or 85 of 576."""
+        32 kHz 255. At the lowest bit rates, that is 9 frames of 1,152 samples, or 2.1 seconds."""
         if self.sound.subtype != _MP3:
             return start
         if self.rate >= 32_000:
             return max(start - 10 * 1152, 0)
-        return start - 88 * 576 if start > 1000 * 576 else 0  # after a seek, mpg123 may complain
+        first = start - self.rate * 5 // 2
+        return first if first > FAR * self.rate else 0  # after a seek, mpg123 may complain
 
     def count(self) -> int:
         return int(self.sound.frames)
+
+    def _decode(self, start: int, stop: int) -> Array:
+        if self.xing and start > FAR * self.rate:  # libsndfile would read all that comes before
+            found = excerpt(self.file, self.xing, self.rate, start, stop)
+            if found is not None:
+                data, first = found
+                with _sound_file()(_for_libsndfile(io.BytesIO(data))) as part:
+                    return _next_frames(part, stop - first)[start - first :]
+        if start < stop:
+            self.sound.seek(start)
+        if isinstance(self.file, RemoteFile):
+            self.file.expected = size_of(self.file) * (stop - start) // max(self.count(), 1)
+        return _next_frames(self.sound, stop - start)
 
     def read(self, start: int, stop: int | None) -> Array:
         frames = self.count()
@@ -66,11 +89,7 @@ class PlainRecording(Recording):
         first = self._first(start) if start < stop else stop
         check_length((stop - start) * self.sound.channels)
         try:
-            if first < stop:
-                self.sound.seek(first)
-            if isinstance(self.file, RemoteFile):
-                self.file.expected = size_of(self.file) * (stop - first) // max(frames, 1)
-            samples: Array = self.sound.read(stop - first, "float32", always_2d=True)
+            samples = self._decode(first, stop)
         except require("soundfile", "audio").LibsndfileError as error:
             raise ValueError(
                 f"the recording is damaged or cut short: {error.error_string}"
@@ -92,7 +111,7 @@ def _ends_as_promised(sound: Any) -> bool:
         return False
 
 
-def open_plain(file: BinaryIO) -> PlainRecording | None:
+def open_plain(file: BinaryIO, header: Header) -> PlainRecording | None:
     "`None` if it is left to FFmpeg."
     try:
         sound = _sound_file()(_for_libsndfile(file))
@@ -100,6 +119,6 @@ def open_plain(file: BinaryIO) -> PlainRecording | None:
         return None
     is_known = sound.subtype in _EXACT or (sound.format, sound.subtype) == ("MP3", _MP3)
     if is_known and (sound.format != "FLAC" or _ends_as_promised(sound)):
-        return PlainRecording(sound, file)
+        return PlainRecording(sound, file, header.xing)
     sound.close()
     return None

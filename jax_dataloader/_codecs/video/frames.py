@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._base.failures import Misuse
-from jax_dataloader._codecs.containers import as_damage_to as as_damage_to
 from jax_dataloader._codecs.images.picture import Picture
 
 MOST_SECONDS = 24 * 3600

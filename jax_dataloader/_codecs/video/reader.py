@@ -22,10 +22,11 @@ class Unreliable(Exception):
 class Reader:
     "A *stamp* is a time in the stream's own unit."
 
+    container: Any = None
+
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
         self.header = read_header(file)
-        self.container: Any = None
         self.lenient = False
         self._open()
         self.shape = self.stream.height, self.stream.width
@@ -58,7 +59,7 @@ class Reader:
 
     def _packets(self) -> Iterator[Any]:
         self.at_start = False
-        return packets_of(self.container, self.stream, self.header)
+        return packets_of(self.container, self.stream, self.file, self.header)
 
     def from_start(self) -> Iterator[Any]:
         if not self.at_start:

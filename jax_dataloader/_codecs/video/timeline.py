@@ -100,6 +100,19 @@ def by_packets(reader: Reader, segment: Segment | None) -> Timeline:
     return Timeline(ordered, _ending(ordered, duration), stamps != ordered.tolist())
 
 
+def _even_steps(entries: Any) -> tuple[int, int]:
+    "The step between an index's entries, and how many of them are shown."
+    listed = []
+    count = 0
+    for entry in entries:
+        listed.append(entry.timestamp)
+        count += not entry.is_discard
+    step = listed[1] - listed[0]
+    if step <= 0 or (np.diff(listed) != step).any():
+        raise Unreliable
+    return step, count
+
+
 def by_index(reader: Reader) -> Timeline:
     """Of a long MP4 file at a constant rate. Its index has only the times of decoding, so the stamps
     are held against the packets when those are read."""
@@ -108,11 +121,7 @@ def by_index(reader: Reader) -> Timeline:
     is_listed = is_mp4(reader.container) and min(stream.frames, len(entries)) >= LONG
     if not is_listed or reader.decoder.name not in _COUNTABLE - {"vp8", "mpeg4"}:
         raise Unreliable
-    listed = np.fromiter((entry.timestamp for entry in entries), np.int64, len(entries))
-    step = int(listed[1] - listed[0])
-    if step <= 0 or (np.diff(listed) != step).any():
-        raise Unreliable
-    count = sum(not entry.is_discard for entry in entries)
+    step, count = _even_steps(entries)
     head = list(islice(reader.from_start(), _HEAD))
     starts_whole = head[0].is_keyframe and all(p.pts >= head[0].pts or p.is_discard for p in head)
     if not starts_whole or abs(count * step - (stream.duration or 0)) > step:
