@@ -82,6 +82,18 @@ def _is_even(ragged: Ragged) -> bool:
     return all((lengths == lengths[:1]).all() for lengths in axis_lengths(ragged))
 
 
+def _checked_values(pad_value: Any) -> tuple[Any, dict[str, Any]]:
+    "The value of most fields, and those of the fields that are named."
+    default, named = pad_value, {}
+    if isinstance(pad_value, Mapping):
+        default, named = 0, {str(name): value for name, value in pad_value.items()}
+    if not all(
+        isinstance(v, int | float | np.number | np.bool_) for v in (default, *named.values())
+    ):
+        raise TypeError(f"pad_value must be a number or a dict of numbers, but got {pad_value!r}.")
+    return default, named
+
+
 def _lookup(names: Any, path: Path) -> str | None:
     "The most specific of `names` that covers `path`."
     return next(
@@ -124,16 +136,7 @@ class PadCollate(Collate):
         self.keep_end = check_choice("truncate_side", truncate_side, ("right", "left")) == "left"
         if self.keep_end and max_length is None:
             raise ValueError("truncate_side has no effect without max_length. Pass that too.")
-        by_field = isinstance(pad_value, Mapping)
-        self.values = {str(name): value for name, value in pad_value.items()} if by_field else {}
-        self.default = 0 if by_field else pad_value
-        if not all(
-            isinstance(v, int | float | np.number | np.bool_)
-            for v in (self.default, *self.values.values())
-        ):
-            raise TypeError(
-                f"pad_value must be a number or a dict of numbers, but got {pad_value!r}."
-            )
+        self.default, self.values = _checked_values(pad_value)
         if fields is None:
             self.fields = None
         else:

@@ -118,12 +118,20 @@ def _mask_in_save(file: File) -> str | None:
     return None
 
 
-def token_files(listing: Listing) -> list[File]:
-    "Those of the files that hold tokens. One that is named by itself may have any other suffix."
-    Saved.check_listing(listing)
-    saves = list(filter(Saved.claims, listing.files))
-    first = listing.files[0]
-    flat = [file for file in listing.files if file.suffix in _FLAT and not file.compression]
+def _refuse_masks(file: File) -> None:
+    if Saved.claims(file) and (name := _mask_in_save(file)):
+        raise ValueError(
+            f"its rows have {name!r}, so the tokens that it hides would be learnt. Read it with "
+            "FileDataset and pack, which take a mask, or pass loss_mask=False to learn every token."
+        )
+    if file.suffix == "ds" and file.store.info(f"{file.path}.loss"):
+        raise ValueError(
+            f"{file.name}.loss hides some of its tokens, which would be learnt. Pass "
+            "loss_mask=False to learn every token."
+        )
+
+
+def _check_one_kind(saves: list[File], flat: list[File]) -> None:
     if saves and flat:
         raise ValueError(
             f"There is a save, {saves[0].url}, beside other token files such as {flat[0].url}. Pass "
@@ -135,6 +143,15 @@ def token_files(listing: Listing) -> list[File]:
             f"Beside {flat[0].url} lie files of several formats: {listed}. Say which hold the tokens: "
             f"pass a glob such as '*.{flat[0].suffix}', or a list of globs."
         )
+
+
+def token_files(listing: Listing) -> list[File]:
+    "Those of the files that hold tokens. One that is named by itself may have any other suffix."
+    Saved.check_listing(listing)
+    saves = list(filter(Saved.claims, listing.files))
+    first = listing.files[0]
+    flat = [file for file in listing.files if file.suffix in _FLAT and not file.compression]
+    _check_one_kind(saves, flat)
     other = format_of(first) or first.compression or first.suffix == "idx"
     if not (files := saves or flat or [first] * (listing.of == "file" and not other)):
         raise ValueError(
@@ -159,16 +176,8 @@ class Tokens(RandomFormat):
         self.identity = f"checked tokens of {dtype} in rows of {cut.length}, {ignores_masks=}"
 
     def count(self, file: File) -> Entry:
-        if not self.ignores_masks and Saved.claims(file) and (name := _mask_in_save(file)):
-            raise ValueError(
-                f"its rows have {name!r}, so the tokens that it hides would be learnt. Read it with "
-                "FileDataset and pack, which take a mask, or pass loss_mask=False to learn every token."
-            )
-        if file.suffix == "ds" and not self.ignores_masks and file.store.info(f"{file.path}.loss"):
-            raise ValueError(
-                f"{file.name}.loss hides some of its tokens, which would be learnt. Pass "
-                "loss_mask=False to learn every token."
-            )
+        if not self.ignores_masks:
+            _refuse_masks(file)
         if (declared := _declared(file)) is not None:
             dtype = np.dtype(declared[0] or self.dtype or "i4")
             runs = declared[1]

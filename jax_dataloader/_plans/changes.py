@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from jax_dataloader._base.tasks import Lane
 from jax_dataloader._plans.base import Plan, SteadyPlan
@@ -14,6 +14,7 @@ from jax_dataloader._steps.mix.recipe import Change, Recipe, Recipes, Switch
 from jax_dataloader._steps.mix.remix import Remix
 from jax_dataloader._streams.cursor import Mark
 
+_Pairs: TypeAlias = dict[tuple[str, ...], tuple[Recipe, Recipe]]  # by path: as saved, and as now
 _FIRST_NEW_PLACE = 10_000  # of a new source's steps, whose draws must be like no other step's
 
 
@@ -84,32 +85,46 @@ class Changes(NamedTuple):
     message: str
 
 
+def _check_order(old: Recipe, new: Recipe) -> None:
+    if any(name != there and name in old.names for name, there in zip(new.names, old.names)):
+        raise ValueError(
+            f"The state is for another loader: the sources are {new.names} here but {old.names} "
+            "in the state. Build the mixture as it was, or pass strict=False."
+        )
+
+
+def _all_differences(both: _Pairs, plan: Plan, row: int) -> dict[tuple[str, ...], list[str]]:
+    "Of each mixture that has any."
+    found = {}
+    for path, (old, new) in both.items():
+        _check_data(old, new, {inner[-1] for inner in both if inner and inner[:-1] == path})
+        is_direct = not path and plan.reads_mixture_directly
+        if differences := _differences(old, new, row if is_direct else None):
+            found[path] = differences
+    return found
+
+
+def _message(step: int, found: dict[tuple[str, ...], list[str]]) -> str:
+    texts = [f"in {'/'.join(p)}, {text}" if p else text for p in found for text in found[p]]
+    return f"The mixture changes at step {step}: {'; '.join(texts)}."
+
+
 def find_changes(state: dict[str, Any], plan: Plan, strict: bool) -> Changes:
     saved = saved_recipes(state)
     both = {path: (saved[path], new) for path, new in plan.recipes.items() if path in saved}
     recipes = {path: old for path, (old, _) in both.items() if old.change}
+    if strict:
+        for old, new in both.values():
+            _check_order(old, new)
+        return Changes(recipes, [], "")
     row = saved_row(state)
-    found = {}
-    for path, (old, new) in both.items():
-        if not strict:
-            _check_data(old, new, {inner[-1] for inner in both if inner and inner[:-1] == path})
-            is_direct = not path and plan.reads_mixture_directly
-            found[path] = _differences(old, new, row if is_direct else None)
-        elif any(name != there and name in old.names for name, there in zip(new.names, old.names)):
-            raise ValueError(
-                f"The state is for another loader: the sources are {new.names} here but {old.names} "
-                "in the state. Build the mixture as it was, or pass strict=False."
-            )
+    found = _all_differences(both, plan, row)
     # A mixture changes with any inside it.
-    changed = [path for path, differences in found.items() if differences]
-    fresh = [path for path in both if any(inner[: len(path)] == path for inner in changed)]
+    fresh = [path for path in both if any(inner[: len(path)] == path for inner in found)]
     for path in fresh:
         direct = not path and plan.reads_mixture_directly
         recipes[path] = _carried_over(*both[path], state["epoch"], row, direct)
-    texts = [f"in {'/'.join(p)}, {text}" if p else text for p in changed for text in found[p]]
-    return Changes(
-        recipes, fresh, f"The mixture changes at step {state['step']}: {'; '.join(texts)}."
-    )
+    return Changes(recipes, fresh, _message(state["step"], found))
 
 
 def remix(state: dict[str, Any], plan: Plan, changes: Changes) -> dict[str, Any]:

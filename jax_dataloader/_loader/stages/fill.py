@@ -53,15 +53,21 @@ def _blank_row(leaf: Any, _: Path) -> Any:
     return type(leaf)() if isinstance(leaf, str | bytes | int | float | list) else None
 
 
+def _grown(two: Any, three: Any, size: int) -> tuple[int, ...] | None:
+    "The shape for `size` rows, from those for two and three. `None` if no axis holds the rows."
+    axes = [axis for axis, (a, b) in enumerate(zip(two, three)) if a != b]
+    if not axes or any(3 * two[axis] != 2 * three[axis] for axis in axes):
+        return None
+    return tuple(n // 2 * size if axis in axes else n for axis, n in enumerate(two))
+
+
 def _blank(two: Any, three: Any, size: int, path: Path = ()) -> Any:
     "A batch of `size` rows of zeros, laid out like these batches of two and of three rows."
     if two is None:
         return None
     if is_array(two):
-        axes = [axis for axis, (a, b) in enumerate(zip(two.shape, three.shape)) if a != b]
-        if axes and all(3 * two.shape[axis] == 2 * three.shape[axis] for axis in axes):
-            shape = [n // 2 * size if axis in axes else n for axis, n in enumerate(two.shape)]
-            return _zeros(two, tuple(shape))
+        if shape := _grown(two.shape, three.shape, size):
+            return _zeros(two, shape)
     elif type(two) in (list, tuple) and (len(two), len(three)) == (2, 3):
         return type(two)(tree_map(_blank_row, two[0]) for _ in range(size))
     elif (fields := _fields(two)) is not None and set(fields) == set(others := _fields(three)):
@@ -136,30 +142,34 @@ class Fill(Stage):
 
     def _arrange(self, node: Any, path: Path, count: int, work: Work) -> Any:
         "Repeat the `count` rows up to the batch's size, and part them into microbatches."
-        parts = self.microbatches
-        size = work.size
         if is_array(node):
-            if node.ndim and node.shape[0] != count:
-                raise ValueError(
-                    f"{'microbatches' if parts else 'pad_batches'} can't fill {field_name(path)}: "
-                    f"its shape is {tuple(node.shape)}, but the batch has {count} rows. Make "
-                    "collate_fn return arrays with the rows on their first axis."
-                )
-            if not node.ndim or (size == count and not parts):
-                return node
-            if parts and size == count and isinstance(node, np.ndarray):
-                return node.reshape(parts, size // parts, *node.shape[1:])
-        elif (
-            type(node) not in (list, tuple)
-            or len(node) != count
-            or not self._holds_rows(node, path, work)
-        ):
-            if (fields := _fields(node)) is None:
-                return node
-            return rebuild(
-                node, {k: self._arrange(v, (*path, k), count, work) for k, v in fields.items()}
+            return self._arrange_array(node, path, count, work.size)
+        may_be_rows = type(node) in (list, tuple) and len(node) == count
+        if may_be_rows and self._holds_rows(node, path, work):
+            return self._arrange_rows(node, count, work.size)
+        if (fields := _fields(node)) is None:
+            return node
+        return rebuild(
+            node, {k: self._arrange(v, (*path, k), count, work) for k, v in fields.items()}
+        )
+
+    def _arrange_array(self, array: Any, path: Path, count: int, size: int) -> Any:
+        parts = self.microbatches
+        if not array.ndim:
+            return array
+        if array.shape[0] != count:
+            raise ValueError(
+                f"{'microbatches' if parts else 'pad_batches'} can't fill {field_name(path)}: "
+                f"its shape is {tuple(array.shape)}, but the batch has {count} rows. Make "
+                "collate_fn return arrays with the rows on their first axis."
             )
-        elif size == count and not parts:
+        if parts and size == count and isinstance(array, np.ndarray):
+            return array.reshape(parts, size // parts, *array.shape[1:])
+        return self._arrange_rows(array, count, size)
+
+    def _arrange_rows(self, node: Any, count: int, size: int) -> Any:
+        parts = self.microbatches
+        if size == count and not parts:
             return node
         rows = np.arange(size) % count
         return _pick(node, rows.reshape(parts, -1) if parts else rows)
