@@ -18,7 +18,7 @@ from jax_dataloader._base.checks import (
     check_optional_int,
     check_widths,
 )
-from ._codecs.text.beside import values_beside_tokens, widened
+from ._columns.beside_tokens import values_beside_tokens, widened
 from ._columns.columns import Ragged, as_columns, find_field, stack, transpose
 from ._columns.dtypes import check_fits
 from ._columns.ragged import as_ragged, lists_of_arrays, truncate

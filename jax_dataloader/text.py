@@ -308,9 +308,8 @@ class PackedDataset(DatasetView):
             if not len(some):
                 break
             inputs, targets = self.shift(_read(source, some, self.shift.fields), self.length)
-            check.see(
-                len(some), targets.values != self.ignore_index, lambda: check.documents == len(rows)
-            )
+            learnt = np.asarray(targets.values) != self.ignore_index
+            check.see(len(some), learnt, lambda: check.documents == len(rows))
             if check.passed:
                 packed = self.shift.rows(inputs, targets, np.ones_like(some), self.length)
                 return Padding(self.shift.padding).shape_like(packed)

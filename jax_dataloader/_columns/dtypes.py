@@ -82,6 +82,15 @@ def checked_cast(array: Array, dtype: Any, path: Path, fix: str) -> Array:
     return out
 
 
+def holding(tokens: Array, *values: int, copy: bool = True) -> Array:
+    "`tokens` in the narrowest dtype, from its own upwards, that also holds `values`."
+    for dtype in (tokens.dtype, np.int16, np.int32):
+        fits = np.iinfo(dtype).min <= min(values) <= max(values) <= np.iinfo(dtype).max
+        if np.can_cast(tokens.dtype, dtype) and fits:
+            return tokens.astype(dtype, copy=copy)
+    return checked_cast(tokens, np.int64, ("input_ids",), "Token ids must fit in int64.")
+
+
 @lru_cache(256)
 def check_fits(value: Any, dtype: Any, path: Path) -> None:
     "Refuse a `pad_value` that a field's dtype would change."

@@ -216,6 +216,7 @@ class SomePasses(StreamStep):
 
     def open(self, run: Run, size: int, state: Any) -> Blocks:
         counted = self.traits.counted
+        resumed: Any
         if counted:
             first, resumed = self._locate(run.lane, state)
         else:

@@ -233,7 +233,7 @@ def test_so_many_passes(tmp_path, backend, kind):
     assert list(dataset) == 3 * list(range(20))
     loader = jdl.DataLoader(dataset, backend, 7, True, generator=0)
     if kind in ("indexed", "files"):
-        assert (len(dataset), len(loader)) == (60, 9)
+        assert (len(dataset), len(dataset.map(int)), len(loader)) == (60, 60, 9)
     passes = np.concatenate([np.concatenate(list(loader)) for _ in range(2)]).reshape(6, 20)
     assert (np.sort(passes) == np.arange(20)).all() and len(np.unique(passes, axis=0)) == 6
     endless = jdl.DataLoader(DATA[kind](tmp_path).repeat(), "jax", 60, True, generator=0)

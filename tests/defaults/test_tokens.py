@@ -33,7 +33,32 @@ def test_the_padding_token_is_required(way):
         WAYS[way]([[1, 2, 3]], "jax")
 
 
-@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize("way", WAYS)
+def test_a_field_named_loss_mask_is_used(way):
+    rows = [{"input_ids": [1, 2, 3], "loss_mask": [0, 0, 1]}]
+    assert WAYS[way](rows, "jax", pad_token_id=9).tolist() == [[-100, 3, 9]]
+    assert WAYS[way](rows, "jax", pad_token_id=9, loss_mask=False).tolist() == [[2, 3, 9]]
+
+
+@pytest.mark.filterwarnings("ignore:A document has no target")
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("hidden", "others"), [(3, 0), (1000, 50)])
+def test_data_with_no_targets_is_refused(way, hidden, others):
+    def rows(count, mask):
+        return count * [{"input_ids": [1, 2, 3], "loss_mask": mask}]
+
+    def read(data):
+        if way == "collate":
+            return list(jdl.DataLoader(data, batch_size=2, collate_fn=jdl.CausalLMCollate(9)))
+        packed = jdl.as_dataset(data).pack(3, 9) if way == "pack" else jdl.PackedDataset(data, 3, 9)
+        return list(jdl.DataLoader(packed, batch_size=500))
+
+    with pytest.raises(ValueError, match="None of the first .* has a target.*ChatTokens"):
+        read(rows(hidden + others, [0, 0, 0]) + rows(others, [1, 1, 1]))
+    assert read(rows(hidden - 1, [0, 0, 0]) + rows(1, [1, 1, 1]))
+
+
+@pytest.mark.parametrize("name", [name for name in MASKS if name != "loss_mask"])
 @pytest.mark.parametrize("way", WAYS)
 def test_an_unused_mask_is_refused(backend, way, name):
     rows = [{"input_ids": [1, 2, 3], name: MASKS[name]}]

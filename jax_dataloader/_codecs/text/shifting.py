@@ -12,7 +12,7 @@ from jax_dataloader._base.checks import Array, check_flag, check_int, check_opti
 from jax_dataloader._base.failures import Misuse
 from jax_dataloader._base.runs import ranges
 from jax_dataloader._columns.columns import Ragged, find_field, split, stack
-from jax_dataloader._columns.dtypes import checked_cast
+from jax_dataloader._columns.dtypes import holding
 from jax_dataloader._columns.ragged import as_ragged, pad, truncate
 
 LossMask: TypeAlias = str | Literal[False] | None
@@ -28,15 +28,6 @@ def required_token(pad_token_id: int | None) -> int:
             "pad_token_id is required. Pass your tokenizer's padding or end token; GPT-2's is 50256."
         )
     return pad_token_id
-
-
-def holding(tokens: Array, *values: int, copy: bool = True) -> Array:
-    "`tokens` in the narrowest dtype, from its own upwards, that also holds `values`."
-    for dtype in (tokens.dtype, np.int16, np.int32):
-        fits = np.iinfo(dtype).min <= min(values) <= max(values) <= np.iinfo(dtype).max
-        if np.can_cast(tokens.dtype, dtype) and fits:
-            return tokens.astype(dtype, copy=copy)
-    return checked_cast(tokens, np.int64, ("input_ids",), "Token ids must fit in int64.")
 
 
 def _flat(field: object, name: str, kinds: str) -> Ragged | None:

@@ -46,7 +46,7 @@ def _checksums(documents: Block) -> list[int]:
     for picks, part in documents.by_part():
         field = select(cast(Columns, part.parts[0]).tree[0], part.table[:, ROW])
         found[picks] = [zlib.crc32(values.tobytes()) for values in field.tolist()]
-    return cast("list[int]", found.tolist())
+    return list(found.tolist())
 
 
 def _names(documents: Block) -> list[Hashable]:

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jax_dataloader._codecs.text.shifting import holding
 from jax_dataloader._columns.columns import Ragged
+from jax_dataloader._columns.dtypes import holding
 from jax_dataloader._columns.tree import Path
 
 _TOKENS = "input_ids"
 _NO_LABEL = -100
 
 
-def is_tokens(path: Path) -> bool:
+def _is_tokens(path: Path) -> bool:
     "It may have a prefix, as `chosen_input_ids` has."
     return bool(path) and str(path[-1]).endswith(_TOKENS)
 
@@ -30,7 +30,7 @@ def _value(name: str, field: Ragged, prefix: str, tokens: Ragged) -> int | None:
 def values_beside_tokens(fields: Mapping[Path, Ragged]) -> dict[Path, int]:
     "The padding of those of a batch's sequences that must not be padded with a token."
     values = {}
-    for tokens in filter(is_tokens, fields):
+    for tokens in filter(_is_tokens, fields):
         prefix = str(tokens[-1]).removesuffix(_TOKENS)
         for path, field in fields.items():
             if path[:-1] != tokens[:-1]:
