@@ -19,9 +19,10 @@ from jax_dataloader._base.checks import (
     check_widths,
 )
 from ._columns.beside_tokens import values_beside_tokens, widened
-from ._columns.columns import Ragged, as_columns, find_field, stack, transpose
+from ._columns.columns import Ragged, as_columns, find_field, stack
 from ._columns.dtypes import check_fits
-from ._columns.ragged import as_ragged, lists_of_arrays, truncate
+from ._columns.ragged import as_ragged, truncate
+from ._columns.sequences import as_sequences
 from jax_dataloader._columns.shapes import (
     axis_lengths,
     check_axes,
@@ -62,10 +63,6 @@ class Widths:
                 "Add a bucket, or truncate with a maximum length."
             )
         return smallest_fitting(self.buckets, longest, path)
-
-
-def _sequences(columns: object) -> Any:
-    return transpose(columns, leaf_for=lists_of_arrays)
 
 
 def _innermost(ragged: Array | Ragged) -> Array:
@@ -237,7 +234,7 @@ class PadCollate(Collate):
         return tree_map(pad_leaf, columns), masks
 
     def apply(self, data: Any, known: dict[Path, Array] | None = None) -> Any:
-        columns = _sequences(data)
+        columns = as_sequences(data)
         if not self.return_mask:
             return self.pad_columns(columns, None)[0]
         batch, masks = self.pad_columns(columns, known or {})
@@ -264,7 +261,7 @@ class PadCollate(Collate):
         return [self.rule.buckets]
 
     def real_cells(self, data: Any) -> tuple[int, int]:
-        masks = self.pad_columns(_sequences(data), {})[1].values()
+        masks = self.pad_columns(as_sequences(data), {})[1].values()
         return sum(int(mask.sum()) for mask in masks), sum(mask.size for mask in masks)
 
 
@@ -280,7 +277,7 @@ class _PadAgain(Compose):
         masks: dict[Path, Array] = {}
         for step in self.steps[:-1]:
             if isinstance(step, PadCollate):
-                batch, masks = step.pad_columns(_sequences(data), masks)
+                batch, masks = step.pad_columns(as_sequences(data), masks)
             else:
                 batch = step.apply(stack(data))
             data = as_columns(batch)

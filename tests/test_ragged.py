@@ -168,6 +168,7 @@ def test_sequence_lengths():
 
 @given(st.lists(st.lists(st.integers(0, 9), max_size=9), min_size=1, max_size=20))
 def test_packing_keeps_every_document(documents):
+    documents = [*documents, [1]]  # so that some has a target
     found = []
     for row in jdl.PackedDataset(documents, 6, pad_token_id=9, truncate=True):
         assert (row["targets"][row["segment_ids"] == 0] == -100).all()
@@ -178,7 +179,8 @@ def test_packing_keeps_every_document(documents):
             )
             assert positions == list(range(len(inputs)))
             found.append((inputs, targets))
-    assert sorted(found) == sorted((d[:6], [*d[1:], 9][:6]) for d in documents if d)
+    expected = [(d[:6], [*d[1:], -100 if d[-1] == 9 else 9][:6]) for d in documents if d]
+    assert sorted(found) == sorted(expected)
 
 
 def test_packed_batches(backend):

@@ -24,7 +24,7 @@ def _value(name: str, field: Ragged, prefix: str, tokens: Ragged) -> int | None:
         return _NO_LABEL if np.array_equal(field.lengths, tokens.lengths) else None
     if name.endswith("special_tokens_mask"):  # padding is a special token
         return 1
-    return 0 if name.endswith(("mask", "masks", "token_type_ids")) else None
+    return 0 if name.endswith(("mask", "masks", "token_type_ids", "offset_mapping")) else None
 
 
 def values_beside_tokens(fields: Mapping[Path, Ragged]) -> dict[Path, int]:

@@ -56,6 +56,13 @@ def test_labels_and_masks_are_padded_as_transformers_pads_them(backend, tokenize
     assert batch["labels"][1, 1:].tolist() == [-100, -100]
 
 
+@pytest.mark.parametrize("texts", [["one two three", "four"], ["one two", "three four"]])
+def test_offsets_are_padded_as_the_tokenizer_pads_them(tokenizer, texts):
+    rows = [dict(tokenizer(text, return_offsets_mapping=True)) for text in texts]
+    expected = tokenizer(texts, return_offsets_mapping=True, padding=True, return_tensors="np")
+    assert_same_tree(whole(rows, collate_fn=jdl.PadCollate(50256)), dict(expected))
+
+
 def padding_of(collate, **fields):
     short = {name: values[:1] for name, values in fields.items()}
     return {name: array[1, -1] for name, array in collate([fields, short]).items()}

@@ -19,10 +19,11 @@ from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.failures import Misuse
 from jax_dataloader._base.naming import Rows, Where, name_rows
 from jax_dataloader._base.runs import group_by, ranges
-from jax_dataloader._columns.columns import Ragged, transpose, unstack
+from jax_dataloader._columns.columns import Ragged, unstack
 from jax_dataloader._columns.dtypes import check_fits, common_dtype
 from jax_dataloader._columns.joining import take_rows
-from jax_dataloader._columns.ragged import as_ragged, lists_of_arrays, regular, select, truncate
+from jax_dataloader._columns.ragged import as_ragged, regular, select, truncate
+from jax_dataloader._columns.sequences import as_sequences
 from jax_dataloader._columns.shapes import axis_lengths
 from jax_dataloader._columns.tree import dotted, leaves
 from jax_dataloader._sources.base import Source, Want
@@ -84,8 +85,7 @@ class TakeFields(BlockWork):
         self.truncate = truncate
 
     def _fields(self, columns: object, rows: Rows | None) -> Iterator[Ragged]:
-        tree = transpose(columns, leaf_for=lists_of_arrays)
-        found = {dotted(path): leaf for leaf, path in leaves(tree)}
+        found = {dotted(path): leaf for leaf, path in leaves(as_sequences(columns))}
         if missing := [name for name in self.lengths if name not in found]:
             raise Misuse(
                 f"A {_document(rows, 0)} has no field {missing[0]!r}. Its fields are {list(found)}."

@@ -22,7 +22,7 @@ from jax_dataloader._base.permute import hash_key, permutation
 from jax_dataloader._base.runs import group_by
 from jax_dataloader._sources.filler import Padding
 from jax_dataloader._sources.held import Columns
-from jax_dataloader._steps.filter import Processed
+from jax_dataloader._steps.filter import BlockWork, Processed
 from jax_dataloader._steps.packing.passes import Passes, find_passes
 from jax_dataloader._steps.packing.placing import Placement, cut, fitted
 from jax_dataloader._streams.base import Blocks, Run, StreamStep
@@ -96,6 +96,7 @@ def _weight(values: Array, length: int) -> int:
 class Packed(StreamStep):
     "Rows that each hold several of a stream's documents."
 
+    inner: Processed
     inner_key = "documents"
 
     def __init__(
@@ -133,7 +134,7 @@ class Packed(StreamStep):
     @property
     def drops_long_documents(self) -> bool:
         "Whether the length may decide which documents there are, as under `on_error='skip'`."
-        return cast(Any, self.inner).job.first.skip and not self.packer.split
+        return cast(BlockWork, self.inner.job.first).skip and not self.packer.split
 
     def _sizes(self, documents: Block) -> tuple[Array, Array]:
         "Each document's size by each limit, and what it counts for in a window."
@@ -196,6 +197,7 @@ class Packed(StreamStep):
         while cursor.has_rows():
             start = cursor.mark()
             window, placed, passes = self._window(cursor, offset)
+            self.inner.expect(window.documents.size)
             rows = self.packer.rows(window.documents, placed, run)
             self.filler.shape_like(rows)
             if state is None:
