@@ -8,11 +8,23 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import corpora, episodes, files, images, media, prepared, report, scaling, workloads
+from benchmarks import (
+    ceilings,
+    corpora,
+    episodes,
+    files,
+    images,
+    media,
+    pairs,
+    prepared,
+    report,
+    scaling,
+    workloads,
+)
 from benchmarks.targets import scorecard
 from benchmarks.timing import race
 
-MODULES = workloads, files, corpora, images, media, prepared, episodes, scaling
+MODULES = workloads, files, corpora, pairs, images, media, prepared, episodes, scaling, ceilings
 SUITES = {name: make for module in MODULES for name, make in module.ALL.items()}
 
 HF_HOME = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))

@@ -38,11 +38,16 @@ TARGETS = [
     ("parquet-tokens", "jdl jax", BEST, 3),
     ("csv", "jdl jax", "Hugging Face streaming", 5),
     ("csv", "jdl jax", "floor", 0.5),
+    ("open-csv", "jdl, wide", "pandas, wide", 0.33),
+    ("open-csv", "jdl, long", "pandas, long", 0.33),
+    ("clicks", "jdl jax", "tf.data", 1),
     ("uncounted", "count=False", "counted", 0.9),
     ("first-batch", "bytes stored", "bytes fetched", 100),
     ("buckets", "lanes", "known lengths", 0.93),  # about six points less
     ("hdf5", "jdl jax", "floor", 0.8),
     ("text", "jdl jax", "floor", 0.8),
+    ("pairs", "jdl jax", "Grain", 3),
+    ("pairs-fill", "jdl jax", "Grain", 1),
     ("tar-jpeg", "jdl jax", "WebDataset", 1),
     ("s3", "30 ms delay", "no delay", 0.5),
     ("s3", "warm cache", "local files", 0.9),
@@ -52,6 +57,7 @@ TARGETS = [
     ("imagenet", "jdl jax", "one core", 1.8),
     ("photos", "jdl jax", "Pillow", 2.3),
     ("photos", "jdl jax", BEST, 1),
+    ("augment", "jdl jax", "Pillow", 2),
     ("segments", "jdl jax", "Albumentations", 1),
     ("clips", "jdl jax", "torchcodec", 1.3),
     ("speech", "jdl jax", BEST, 1.5),
@@ -79,6 +85,15 @@ TARGETS = [
     ("shards", "1,024 shards", "1 shard", 0.5),
     ("sources", "1,000 sources", "3 sources", 0.1),
     ("transport", "shared memory", "pipe", 1),
+    ("ceiling-folders", "busiest thread", "all", 128),
+    ("ceiling-tar", "busiest thread", "all", 48),
+    ("ceiling-filter", "busiest thread", "all", 32),
+    ("ceiling-parquet", "busiest thread", "all", 32),
+    ("ceiling-save", "busiest thread", "all", 24),
+    ("ceiling-text", "busiest thread", "all", 23),
+    ("scheduling", "one", "first", 1 / 3),
+    ("scheduling", "one", "held", 1 / 6),
+    ("scheduling", "one", "waiting", 25),
 ]
 
 
@@ -101,7 +116,9 @@ def scorecard(results: dict[str, Rates]) -> str:
             continue
         against = best_peer(results[name]) if other == BEST else other
         low, ratio, high = quartiles(results[name], contender, against)
-        figures = f"{ratio:.2f} | {low:.2f} to {high:.2f} | {least} | {verdict(low, high, least)}"
+        figures = (
+            f"{ratio:.2f} | {low:.2f} to {high:.2f} | {least:.3g} | {verdict(low, high, least)}"
+        )
         lines.append(f"| {name} | {contender} | {against} | {figures} |")
 
     lines += ["", "| Workload | Per second |", "|---|---|"]

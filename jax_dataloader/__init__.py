@@ -88,6 +88,7 @@ from .random import Config, Generator, get_config, get_rng, manual_seed
 from .samplers import BucketBatchSampler, BudgetBatchSampler, PoissonBatchSampler, WeightedSampler
 from .showing import show
 from .subsets import ConcatDataset, Subset, random_split
+from .tables import Categories
 from .text import CausalLMCollate, ChatTokens, PackedDataset, sequence_lengths
 from .utils import asnumpy
 from .windows import WindowDataset
@@ -117,6 +118,7 @@ __all__ = [
     "BucketBatchSampler",
     "BudgetBatchSampler",
     "Cast",
+    "Categories",
     "CausalLMCollate",
     "ChatTokens",
     "Compose",

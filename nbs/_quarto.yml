@@ -25,7 +25,7 @@ website:
       - core.ipynb
       - show.ipynb
       - section: Your data
-        contents: [datasets.ipynb, files.ipynb, huggingface.ipynb, records.ipynb, streams.ipynb]
+        contents: [datasets.ipynb, files.ipynb, tables.ipynb, huggingface.ipynb, records.ipynb, streams.ipynb]
       - section: Your field
         contents: [vision.ipynb, tokens.ipynb, text.ipynb, audio.ipynb, video.ipynb, robots.ipynb, windows.ipynb]
       - section: From rows to batches

@@ -32,7 +32,7 @@ X = np.arange(10)
         ({"worker_type": "fiber", "num_workers": 1}, "worker_type"),
         ({"persistent_workers": "yes"}, "persistent_workers"),
         ({"num_workers": 100_000}, "num_workers must be at most"),
-        ({"num_lanes": 2}, "num_lanes is for"),
+        ({"num_lanes": 2}, "num_lanes has no effect"),
         ({"presplit": "hosts"}, "presplit is for"),
         ({"batch_size": None, "pad_batches": True}, "batch_size=None.*pad_batches"),
         ({"batch_size": 4, "microbatches": 2}, "microbatches needs full batches"),
