@@ -23,7 +23,7 @@ from jax_dataloader._base.checks import (
 from ._base.describing import describe_files
 from jax_dataloader._formats.detect import (
     choose_format,
-    data_files,
+    files_of_split,
     named_format,
     refuse_metadata,
     without_readme,
@@ -36,7 +36,7 @@ from ._loader.opener import Opener
 from ._sources.base import Source
 from ._storage.arguments import Storage
 from ._storage.index import Index
-from ._storage.listing import Listing, list_paths
+from ._storage.listing import Listing, in_numeric_order, list_paths
 from ._storage.splits import choose_split
 from ._storage.storage import File, Store
 from ._streams.base import Stream
@@ -103,7 +103,7 @@ def _data_and_format(
     if read is not None:
         files = choose_split([without_readme(each) for each in listings], split)
         return files, Custom(check_callable("read", read))
-    files = choose_split([data_files(each, format) for each in listings], split)
+    files = files_of_split(listings, format, split)
     return files, choose_format(files, named_format(format) if format else None, options)
 
 
@@ -137,6 +137,7 @@ class FileDataset(RowsOfFiles):
         split: str
         | Sequence[str]
         | None = None,  # Such as `"train"` or `"all"`, if there are several
+        order: str = "text",  # With `"numeric"`, a folder's or glob's `p2` comes before its `p10`
         columns: Sequence[str] | None = None,  # Read only these columns, fields or members
         defaults: Mapping[str, Any]
         | None = None,  # For JSON fields or tar members that a row lacks
@@ -163,7 +164,9 @@ class FileDataset(RowsOfFiles):
         storage = Storage(storage_options, cache, cache_bytes, retry_for)
         skip = check_choice("on_error", on_error, ("raise", "skip")) == "skip"
         kept = None if index is None else Store(index, storage if "://" in str(index) else None)
+        numeric = check_choice("order", order, ("text", "numeric")) == "numeric"
         listings = list_paths(paths, storage, kept)
+        listings = in_numeric_order(listings) if numeric else listings
         files, reader = _data_and_format(listings, split, format, read, options)
         if not count:
             # It has other methods than a dataset with row numbers, so it is of another class.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from collections.abc import Callable, Collection
 from typing import TypeAlias
 
@@ -12,6 +13,7 @@ from jax_dataloader._base.checks import Array
 
 Where: TypeAlias = Callable[[int], tuple[str, str] | None]  # an address's file, and its place there
 _MOST_NAMED = 256
+_RUNS = re.compile(r"\d+|\D")
 
 
 class FileRows:
@@ -40,6 +42,11 @@ def common_folder(paths: Collection[str]) -> str:
     low, high = min(paths), max(paths)
     same = next((i for i, (a, b) in enumerate(zip(low, high)) if a != b), len(low))
     return posixpath.dirname(low[:same])
+
+
+def numeric_key(path: str) -> list[tuple[str, int]]:
+    "Sorts `p2` before `p10`. Paths whose numbers are equally wide are sorted as text is."
+    return [("0", int(run)) if run.isdecimal() else (run, 0) for run in _RUNS.findall(path)]
 
 
 def name_files(rows: Rows | None) -> str:

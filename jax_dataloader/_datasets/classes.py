@@ -4,43 +4,97 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any, ParamSpec
 
 from jax_dataloader._base.secrets import without_secrets
-from jax_dataloader._formats.media import list_subfolders
+from jax_dataloader._formats.media import Media, list_subfolders
 from jax_dataloader._storage.retrying import may_pass
-from jax_dataloader._storage.splits import names_a_split
+from jax_dataloader._storage.split_words import SPLITS, around_word, twins
 from jax_dataloader._storage.storage import Store
 
-
-def _as_split(name: str) -> tuple[str, str] | None:
-    "The word and the digits of a name such as `val` or `train2017`."
-    found = re.fullmatch(r"([a-z]+)[-_]?(\d*)", name.lower())
-    return (found[1], found[2]) if found and names_a_split(found[1]) else None
+_P = ParamSpec("_P")
+_OF_ALL_CLASSES = ("images", "imgs", "jpegimages", "wavs", "videos")
 
 
-def refuse_splits_as_classes(url: str, subfolders: Collection[str]) -> None:
-    splits = [name for name in subfolders if _as_split(name)]
+def without_split(init: Callable[_P, None]) -> Callable[_P, None]:
+    "Tells one who passes `split=`, as to `FileDataset`, what to do."
+
+    @wraps(init)
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        if "split" in kwargs:
+            raise TypeError(
+                f"{type(args[0]).__name__} takes no split. Pass that split's folder as root, or its "
+                "table as metadata."
+            )
+        init(*args, **kwargs)
+
+    return checked
+
+
+def _bare(name: str) -> str:
+    "`val` for `Val_2017`."
+    return re.sub(r"[-_]?\d+", "", name.lower())
+
+
+def _refuse_a_wrapper(url: str, found: Mapping[str, Media]) -> None:
+    "One class may be meant, but not one whose files lie in folders that could be the classes."
+    filled = [name for name, files in found.items() if files]
+    wrappers = [name for name in filled if name.lower() in _OF_ALL_CLASSES and len(found) > 1]
+    if len(filled) == 1:
+        paths: list[Any] = found[filled[0]]
+        folders = {posixpath.dirname(getattr(path, "path", path)) for path in paths}
+        names = {posixpath.basename(folder) for folder in folders}
+        if len(folders) > 1 or names != set(filled):
+            wrappers = filled
+    if wrappers:
+        raise ValueError(
+            f"Every file in the subfolder {wrappers[0]!r} of {url} would get the same label. Pass "
+            f"that subfolder as root. If it is a class, pass classes={list(found)!r:.200}."
+        )
+
+
+def refuse_splits_as_classes(url: str, subfolders: Mapping[str, Media]) -> None:
+    paired = twins(map(_bare, subfolders))
+    splits = [name for name in subfolders if _bare(name) in SPLITS or _bare(name) in paired]
     if len(splits) > 1 or len(splits) == len(subfolders) == 1:
         raise ValueError(
             f"{url} has subfolders for the splits {splits}, which would become labels. Pass one of "
             "them as root. If they are classes, name them in classes=."
         )
+    _refuse_a_wrapper(url, subfolders)
+
+
+def _around(name: str, training: bool) -> set[str]:
+    "The rest of a name that has a word for training, or one for another split."
+    words = around_word(_bare(name))
+    return {rest for rest, word in words.items() if word.startswith("train") == training}
+
+
+def _training_twins(store: Store, parent: str, name: str) -> list[str]:
+    "The folders in `parent` that are to training what `name` is to its split. Equal digits pair."
+    own = _around(name, False)
+    is_top = not store.archive and (not parent or parent.endswith(":"))  # a bucket or a host
+    if not own or is_top:
+        return []
+    digits = {
+        path: re.findall(r"\d+", other)
+        for other, path in list_subfolders(store, parent).items()
+        if own & _around(other, True)
+    }
+    return [path for path in digits if digits[path] == re.findall(r"\d+", name)] or list(digits)
 
 
 def _training_folders(store: Store) -> list[str]:
-    "Those beside a root that is named like another split. The same digits make a pair."
+    "`train` for a root `test`, `train/train` for `test/test`, and `train/x` for `test/x`."
     parent, name = posixpath.split(store.root.rstrip("/"))
-    own = _as_split(name)
-    is_top = not store.archive and (not parent or parent.endswith(":"))  # a bucket or a host
-    if own is None or own[0].startswith("train") or is_top:
-        return []
-    digits = {}
-    for other, path in list_subfolders(store, parent).items():
-        split = _as_split(other)
-        if split and split[0].startswith("train"):
-            digits[path] = split[1]
-    return [path for path in digits if digits[path] == own[1]] or list(digits)
+    folders = _training_twins(store, parent, name)
+    if not folders:
+        for above in _training_twins(store, *posixpath.split(parent)):
+            same = [path for other, path in list_subfolders(store, above).items() if other == name]
+            folders += _training_twins(store, above, name) or same
+    return folders
 
 
 def _training_classes(store: Store) -> dict[str, list[str]]:

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import chain
 from typing import Any, cast
 
-from jax_dataloader._base.checks import check_choice
+from jax_dataloader._base.checks import check_choice, check_names
 from jax_dataloader._base.naming import common_folder
 from jax_dataloader._base.threads import in_threads
 from jax_dataloader._formats.array_record import ArrayRecord
@@ -27,6 +27,8 @@ from jax_dataloader._formats.tar import Tar
 from jax_dataloader._formats.text import Lines
 from jax_dataloader._formats.tfrecord import TFRecord
 from jax_dataloader._storage.listing import DOCUMENTS, Listing
+from jax_dataloader._storage.split_words import SPLITS, whole_words
+from jax_dataloader._storage.splits import NoSuchSplit, choose_split
 from jax_dataloader._storage.storage import File, threads_for
 
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.(md|txt|rst|html|pdf))?", re.IGNORECASE)
@@ -222,6 +224,37 @@ def data_files(listing: Listing, format: str | None) -> list[File]:
     if reader and issubclass(reader, Records):
         reader.check_listing(listing)
     return files
+
+
+def _refuse_a_passed_over_split(listed: list[File], data: list[File], names: list[str]) -> None:
+    "A small `test.csv` beside `train.parquet` is no side file to one who asks for its split."
+    present = {word for file in data for word in whole_words(file.relative.lower())}
+    for file in _without_metadata(listed):
+        stem = file.name.partition(".")[0].lower()
+        words = {stem} & SPLITS.keys() if "all" in names else whole_words(file.relative.lower())
+        asked = "all" in names or stem in names or words & set(names)
+        if asked and (words - present or stem in names) and (kind := _kind_of(file)):
+            raise ValueError(
+                f"{file.url} is of another format than {data[0].name}, and would be passed over. "
+                f"Pass format={kind!r} to read it, and format={_kind_of(data[0])!r} for the others, "
+                "in a dataset for each."
+            ) from None
+
+
+def files_of_split(listings: list[Listing], format: str | None, split: Any) -> list[File]:
+    "The data files of a split. `format` and `split` are the user's."
+    groups = [data_files(each, format) for each in listings]
+    data = list(chain.from_iterable(groups))
+    kept = set(data)
+    others = [file for each in listings for file in each.files if file not in kept]
+    names = [name.lower() for name in check_names("split", split) or ()]
+    if "all" in names and not format:
+        _refuse_a_passed_over_split(others, data, names)
+    try:
+        return choose_split(groups, split)
+    except NoSuchSplit:
+        _refuse_a_passed_over_split(others, data, names)
+        raise
 
 
 def choose_format(files: list[File], given: type[Format] | None, options: dict[str, Any]) -> Format:

@@ -32,6 +32,7 @@ from jax_dataloader._sources.skipping import Unreadable
 from jax_dataloader._sources.traits import Files
 from jax_dataloader._sources.views import Selected
 from jax_dataloader._storage.index import Index
+from jax_dataloader._storage.listing import numeric_order
 from jax_dataloader._storage.storage import File, threads_for
 
 _OPEN_CHUNKS = 16  # that reads by number keep their place in
@@ -135,6 +136,9 @@ class FileSource(Source):
 
     def file_starts(self) -> Array:
         return self.firsts[:-1]
+
+    def numeric_order(self) -> list[int]:
+        return numeric_order(self.listed)
 
     def chunks(self) -> Chunks:
         stored = sum(file.size for file in self.listed) // max(self.size, 1)

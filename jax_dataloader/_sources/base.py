@@ -120,6 +120,10 @@ class Source(Shared):
         "The first row of each file, if it reads files of rows itself."
         return np.zeros(1, np.int64)
 
+    def numeric_order(self) -> list[int]:
+        "Its files, as they would come if each folder or glob were sorted by the numbers in its paths."
+        return list(range(len(self.file_starts())))
+
     def layouts(self) -> list[Any]:
         "Its columns with no rows, if their types are known without running the user's code."
         return [self.reader(Want("columns"))(np.arange(0), None)] if self.traits.pure else []

@@ -16,6 +16,7 @@ import numpy as np
 from jax_dataloader._base.checks import Array, check_flag
 from jax_dataloader._base.runs import ranges
 from jax_dataloader._sources.base import Source
+from jax_dataloader._sources.file_order import check_file_order
 from jax_dataloader._sources.keys import runs_of_keys
 from jax_dataloader._sources.origins import Origins
 
@@ -85,10 +86,9 @@ def _run_that_comes_back(origins: Origins, bounds: Array, numbers: Array, length
 
 def _by_values(origins: Origins, by: object, gather: bool | None, length: int) -> Division:
     bounds, values = runs_of_keys(origins.source, by)
-    if gather is False:
-        return Division(bounds)
     numbers = _numbered(values)
-    if (numbers == np.arange(len(numbers))).all():
+    check_file_order(origins, bounds, numbers, bool(gather))
+    if gather is False or (numbers == np.arange(len(numbers))).all():
         return Division(bounds)
     if gather:
         return _gathered(bounds, numbers)
@@ -118,4 +118,6 @@ def divide(source: Source, by: object, gather: bool | None, length: int) -> Divi
     _check_ascending(origins, division)
     if by is None:
         _check_one_series(origins)
+    elif by is False:
+        check_file_order(origins, np.array([0, source.size]), np.zeros(1), False)
     return division

@@ -19,6 +19,10 @@ from jax_dataloader._sources.origins import Origins
 from jax_dataloader._sources.visits import first_visit
 
 _BLOCK = 65536
+_ONE_COLUMN = (
+    "by takes one column. For several, pass an array that numbers their combinations, such as "
+    "pandas' frame.groupby(columns).ngroup()."
+)
 
 
 def _column(source: Source, name: str) -> Iterator[Any]:
@@ -81,7 +85,11 @@ def _blocks(source: Source, by: object, relative: bool) -> Iterable[Any]:
             f"by must be a column's name, an array, '__file__' or '__part__', but got {by!r:.60}."
         )
     if len(by) != source.size:
-        raise ValueError(f"by has {len(by):,} values, but the dataset has {source.size:,} rows.")
+        are_names = isinstance(by, list | tuple) and all(isinstance(each, str) for each in by)
+        hint = f" If these are names of columns: {_ONE_COLUMN}" if are_names else ""
+        raise ValueError(
+            f"by has {len(by):,} values, but the dataset has {source.size:,} rows.{hint}"
+        )
     return [by] if source.size else []
 
 
@@ -92,7 +100,9 @@ def read_keys(source: Source, by: object, relative: bool) -> Iterator[Array]:
         keys = to_numpy(block) if is_array_like(block) else np.array(block, object)
         keys = keys[:, 0] if keys.shape[1:] == (1,) else keys
         if keys.ndim != 1 or np.ndim(keys[0]):
-            raise ValueError(f"by must give each row one value, but gives {block[0]!r:.60}.")
+            raise ValueError(
+                f"by must give each row one value, but gives {keys[0]!r:.60}. {_ONE_COLUMN}"
+            )
         # pandas' NA can't be compared, so objects are looked at one by one.
         if keys.dtype == object:
             absent = [v is None or (v == v) is not True for v in _plain(keys)]

@@ -75,6 +75,18 @@ class Origins:
         files = (first + source.file_starts() for first, source in self._stored())
         return np.unique(np.concatenate([self.part_starts, *files]))
 
+    @cached_property
+    def numeric_shifts(self) -> Array:
+        "For each file or table, how far its places would move if files were sorted by their numbers."
+        shifts = np.zeros(len(self.table_starts), np.int64)
+        for first, source in self._stored():
+            order = np.array(source.numeric_order(), np.int64)
+            sizes = np.diff(source.file_starts(), append=source.size)[order]
+            starts = source.file_starts()[order]
+            moves = sizes.cumsum() - sizes - starts
+            shifts[self.table_starts.searchsorted(first + starts[sizes > 0])] = moves[sizes > 0]
+        return shifts
+
     def places(self, rows: Array) -> Array:
         source = self.source
         if isinstance(source, Joined):

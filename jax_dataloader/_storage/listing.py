@@ -14,11 +14,12 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from importlib import import_module
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
+from jax_dataloader._base.naming import numeric_key
 from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._base.threads import in_threads
 from jax_dataloader._storage.arguments import Storage
@@ -228,6 +229,22 @@ def list_files(store: Store) -> Listing:
     return Listing(files if asks_for_markers else _without_markers(files), "pattern")
 
 
+def numeric_order(files: list[File]) -> list[int]:
+    "Sorts the files of each path that the user gave. The paths themselves keep their order."
+    of_each_path = groupby(range(len(files)), lambda i: id(files[i].store))
+    return [
+        i
+        for _, each in of_each_path
+        for i in sorted(each, key=lambda i: numeric_key(files[i].path))
+    ]
+
+
+def in_numeric_order(listings: list[Listing]) -> list[Listing]:
+    if len(listings) > 1 and all(listing.of == "file" for listing in listings):
+        raise ValueError("A list of files keeps its order. Sort it and omit order, or pass a glob.")
+    return [Listing([files[i] for i in numeric_order(files)], of) for files, of in listings]
+
+
 def _without_index(listing: Listing, index: Store) -> Listing:
     is_the_data = listing.of == "file" and listing.files[0].path == index.root
     if is_the_data or not index.root.endswith(".json"):
@@ -259,6 +276,9 @@ def list_paths(paths: object, storage: Storage, index: Store | None = None) -> l
     for path, listing in zip(each, in_threads(list_files, stores, threads, "jdl-list")):
         listings.append(_without_index(listing, index) if index else listing)
         if not listings[-1].files:
-            raise FileNotFoundError(f"{without_secrets(os.fspath(path))!r} matches no file.")
+            raise FileNotFoundError(
+                f"{without_secrets(os.fspath(path))!r} matches no file. Folders that start with '_' "
+                "or '.' are passed over, unless a glob spells that out, as 'data/_*' does."
+            )
     _check_storage([file for listing in listings for file in listing.files], storage, index)
     return listings

@@ -13,18 +13,16 @@ from typing import NamedTuple
 
 from jax_dataloader._base.checks import check_names
 from jax_dataloader._base.naming import common_folder
+from jax_dataloader._storage.split_words import SPLITS, whole_words, words_of
 from jax_dataloader._storage.storage import File
 
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval"), "test"),
-}
-_WORD = re.compile(f"(?<![a-z])({'|'.join(SPLITS)})(?:set|data)?(?![a-z])")
+_KEY = re.compile(r"([^/=]+)=([^/]*)/")  # a partition's folder
+_FLAGS = {"true", "false", "0", "1", "yes", "no"}
+_HUB_SHARD = re.compile(r"([a-z]+)([_.][\w.]+)?-\d+-of-\d+")
 
 
-def names_a_split(word: str) -> bool:
-    return word.lower() in SPLITS
+class NoSuchSplit(ValueError):
+    pass
 
 
 class _Named(NamedTuple):
@@ -37,14 +35,39 @@ class _Named(NamedTuple):
         return frozenset(SPLITS[word] for word in self.words)
 
 
+def _without_keys(paths: list[str]) -> list[str]:
+    "In `test_id=3/`, the word is part of a column's name, if all the files have that column."
+    keys = set.intersection(*({key for key, _ in _KEY.findall(path)} for path in paths))
+    if not keys:
+        return paths
+    return [_KEY.sub(lambda m: f"{m[2]}/" if m[1] in keys else m[0], path) for path in paths]
+
+
 def _named(files: list[File]) -> list[_Named]:
     "A folder that all the files share counts only if nothing below it names a split."
     paths = [file.relative.lower() for file in files]
     shared = common_folder(paths)
-    while shared and not any(_WORD.search(path, len(shared)) for path in paths):
+    while True:
+        below = [path[len(shared) :].lstrip("/") for path in paths]
+        words = words_of(_without_keys(below))
+        if any(words) or not shared:
+            return list(map(_Named, files, below, words))
         shared = shared.rpartition("/")[0]
-    below = [path[len(shared) :].lstrip("/") for path in paths]
-    return [_Named(file, path, frozenset(_WORD.findall(path))) for file, path in zip(files, below)]
+
+
+def _refuse_flags(files: list[_Named]) -> None:
+    "Of `is_test=false/` and `is_test=true/`, the words don't say which is which."
+    values: dict[str, set[str]] = {}
+    for each in files:
+        for key, value in _KEY.findall(each.path):
+            values.setdefault(key, set()).add(value)
+    for key, found in values.items():
+        if len(found) > 1 and found <= _FLAGS and whole_words(key):
+            choices = " or ".join(f"split='{key}={value}'" for value in sorted(found))
+            raise ValueError(
+                f"The folders of the column {key!r} seem to be splits, which would be mixed. Pass "
+                f"{choices}. For all the files, pass split='all'."
+            )
 
 
 def _words(files: Iterable[_Named]) -> list[str]:
@@ -54,8 +77,9 @@ def _words(files: Iterable[_Named]) -> list[str]:
 def _refuse_two_splits(files: list[_Named]) -> None:
     if both := next((each for each in files if len(each.splits) > 1), None):
         raise ValueError(
-            f"The path of {both.file.url} has words of two splits, {sorted(both.words)}. Omit split, "
-            "and pass a glob of the files that you want. For all the files, pass split='all'."
+            f"The path of {both.file.url} has words of two splits, {sorted(both.words)}. To take "
+            "all the files that the folder or glob gives, pass split='all'. To take only some, pass "
+            "that with a narrower glob, or pass a list of files."
         )
 
 
@@ -88,12 +112,12 @@ def _refuse_a_mix(files: list[_Named]) -> None:
     )
 
 
-def _no_such_split(name: str, files: list[_Named]) -> ValueError:
+def _no_such_split(name: str, files: list[_Named]) -> NoSuchSplit:
     if words := _words(files):
         advice = f"The paths name the splits {words}. Pass one of those, or split='all'."
     else:
         advice = "The paths under the folder name no split. Omit split."
-    return ValueError(f"No file is of split={name!r}. {advice}")
+    return NoSuchSplit(f"No file is of split={name!r}. {advice}")
 
 
 def _of_word(word: str, files: list[_Named]) -> list[_Named]:
@@ -112,7 +136,9 @@ def _of_word(word: str, files: list[_Named]) -> list[_Named]:
 
 def _of_own_name(name: str, files: list[_Named]) -> list[_Named]:
     "A name of the dataset's own, such as `test_matched`, must stand in the path as it is."
-    pattern = re.compile(f"(?<![a-z]){re.escape(name)}(?![a-z])")
+    before = "[a-z0-9]" if name[:1].isdigit() else "[a-z]"
+    after = "[a-z0-9]" if name[-1:].isdigit() else "[a-z]"  # `fold1` is not `fold10`
+    pattern = re.compile(f"(?<!{before}){re.escape(name)}(?!{after})")
     found = [each for each in files if pattern.search(each.path)]
     if len({each.splits for each in found if each.words}) > 1:
         raise ValueError(
@@ -144,6 +170,21 @@ def _refuse_a_lost_synonym(group: list[_Named], chosen: set[File], names: list[s
         )
 
 
+def _refuse_variants(word: str, found: list[_Named], names: list[str]) -> None:
+    "On the Hub, `train_sft-00000-of-00003` and `train_gen-00000-of-00003` are two splits."
+    if len({id(each.file.store) for each in found}) > 1:  # the user has listed them
+        return
+    shards = filter(None, (_HUB_SHARD.match(each.file.name.lower()) for each in found))
+    series = sorted({shard[1] + (shard[2] or "") for shard in shards if shard[1] in SPLITS})
+    others = [name for name in series if name not in SPLITS and name not in names]
+    if len(series) > 1 and others:
+        plain = f" For {word!r} alone, pass a glob of '{word}-*'." if word in series else ""
+        raise ValueError(
+            f"split={word!r} would join the splits {series}. Pass one, such as split={others[0]!r}, "
+            f"or split={series} for all of them.{plain}"
+        )
+
+
 def _of_names(names: list[str], groups: list[list[_Named]]) -> set[File]:
     files = list(chain.from_iterable(groups))
     chosen = set[File]()
@@ -151,6 +192,8 @@ def _of_names(names: list[str], groups: list[list[_Named]]) -> set[File]:
         found = _of_word(name, files) if name in SPLITS else _of_own_name(name, files)
         if not found:
             raise _no_such_split(name, files)
+        if name in SPLITS:
+            _refuse_variants(name, found, names)
         chosen.update(each.file for each in found)
     for group in groups:
         _refuse_a_lost_synonym(group, chosen, names)
@@ -162,6 +205,9 @@ def choose_split(groups: list[list[File]], split: str | Sequence[str] | None) ->
     files = list(chain.from_iterable(groups))
     named = list(map(_named, groups))
     names = [name.lower() for name in check_names("split", split) or ()]
+    if not any(name == "all" or "=" in name for name in names):
+        for group in named:
+            _refuse_flags(group)
     if names and "all" not in names:
         chosen = _of_names(names, named)
         return [file for file in files if file in chosen]

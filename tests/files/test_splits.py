@@ -101,3 +101,84 @@ def test_uncounted_files_and_tokens(tmp_path):
     for split, expected in [("train", [[0, 0]]), ("all", [[0, 0], [1, 1]])]:
         tokens = jdl.TokenDataset(folder.parent, 2, dtype="u2", split=split)
         assert whole(tokens)["inputs"].tolist() == expected
+
+
+KDD = "KDDTest+.csv KDDTrain+.csv"
+FLAGS = "is_test=false/p.parquet is_test=true/p.parquet"
+SFT, GEN = (f"data/train_{name}-00000-of-00001.parquet" for name in ("sft", "gen"))
+LANGUAGES = "de/train-00000-of-00001.parquet en/train-00000-of-00001.parquet"
+
+
+@pytest.mark.parametrize(
+    "files, split, expected",
+    [
+        ("fold1.csv fold10.csv fold2.csv", "fold1", "fold1.csv"),
+        ("train_1.csv train_10.csv", "train_1", "train_1.csv"),
+        ("1k.csv 11k.csv", "1k", "1k.csv"),
+        ("fold1.csv fold2.csv other.csv", "fold", "fold1.csv fold2.csv"),
+        (KDD, "train", "KDDTrain+.csv"),
+        ("testA/0.csv trainA/0.csv", "test", "testA/0.csv"),
+        ("DevOps.csv HumanEval.csv train.csv", None, "DevOps.csv HumanEval.csv train.csv"),
+        ("train.csv trainval.csv val.csv", "train", "train.csv"),
+        ("test_id=1/a.csv test_id=2/a.csv", None, "test_id=1/a.csv test_id=2/a.csv"),
+        ("eval_set=test/a.csv eval_set=train/a.csv", "train", "eval_set=train/a.csv"),
+        (LANGUAGES, "train", LANGUAGES),
+        (f"{SFT} data/test_sft-00000-of-00001.parquet", "train", SFT),
+    ],
+)
+def test_numbers_joined_words_and_columns(tmp_path, files, split, expected):
+    assert chosen(lay_out(tmp_path, files), split=split) == expected
+
+
+@pytest.mark.parametrize(
+    "held_out", ["evaluation/a.csv", "holdout.csv", "held_out.csv", "heldout.csv", "trainval.csv"]
+)
+def test_more_words_for_held_out_files(tmp_path, held_out):
+    lay_out(tmp_path, f"{held_out} training/a.csv")
+    one, _ = offered(lambda: chosen(tmp_path), "split")
+    assert chosen(tmp_path, split=one) == "training/a.csv"
+    assert chosen(tmp_path, split=held_out.split("/")[0].removesuffix(".csv")) == held_out
+
+
+@pytest.mark.parametrize(
+    "files, split, results",
+    [
+        (KDD, None, ["KDDTrain+.csv", KDD]),
+        (FLAGS, None, [*FLAGS.split(), FLAGS]),
+        (FLAGS, "test", [*FLAGS.split(), FLAGS]),
+        (f"{GEN} {SFT}", "train", [GEN, f"{GEN} {SFT}"]),
+    ],
+)
+def test_splits_that_would_be_joined(tmp_path, files, split, results):
+    test_a_doubt_is_refused_with_advice_that_works(tmp_path, files, split, results)
+
+
+@pytest.mark.parametrize("split", ["test", "all"])
+def test_a_split_in_another_format(tmp_path, split):
+    lay_out(tmp_path, "train.parquet test.csv")
+    small, large = offered(lambda: chosen(tmp_path, split=split), "format")
+    assert chosen(tmp_path, split=split, format=small) == "test.csv"
+    assert chosen(tmp_path, format=large) == chosen(tmp_path, split="train") == "train.parquet"
+
+
+def test_a_glob_whose_paths_have_words_of_two_splits(tmp_path):
+    lay_out(tmp_path, "c/train-0.csv c/test-0.csv unit-test/train-0.csv")
+    (split,) = offered(lambda: chosen(tmp_path, "/*/train-*"), "split")
+    assert chosen(tmp_path, "/*/train-*", split=split) == "c/train-0.csv unit-test/train-0.csv"
+
+
+def test_folders_with_an_underscore(tmp_path):
+    lay_out(tmp_path, "_year=1/p.parquet")
+    with pytest.raises(FileNotFoundError, match=r"start with '_'.*/_\*"):
+        jdl.FileDataset(tmp_path)
+    assert list(jdl.FileDataset(tmp_path / "_*")) == [{"n": 1, "_year": 1}]
+
+
+def test_token_files_of_two_formats(tmp_path):
+    np.full(3, 1, "u2").tofile(tmp_path / "a.bin")
+    np.save(tmp_path / "b.npy", np.full(3, 2, "u2"))
+    with pytest.raises(ValueError, match=r"several formats: 1 \.bin, 1 \.npy.*'\*\.bin'"):
+        jdl.TokenDataset(tmp_path, 2, dtype="u2")
+    for globs, expected in [(["*.bin"], [[1, 1]]), (["*.bin", "*.npy"], [[1, 1], [2, 2]])]:
+        tokens = jdl.TokenDataset([tmp_path / each for each in globs], 2, dtype="u2")
+        assert whole(tokens)["inputs"].tolist() == expected

@@ -1,6 +1,7 @@
 """A window holds only rows that belong together, in their order."""
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -171,3 +172,49 @@ def test_a_shuffled_batch_of_offsets_is_one_read_of_each_field(tmp_path):
     around = jdl.WindowDataset(data, offsets={"x": range(8)}, by="id")
     next(batches := iter(jdl.DataLoader(around, "jax", 128, True)))
     assert count_calls(lambda: next(batches)) < 1000
+
+
+@pytest.mark.parametrize("options", [{"by": False}, {"by": "id"}, {"by": "id", "gather": True}])
+def test_months_that_are_sorted_as_text(tmp_path, options, backend):
+    table = pd.DataFrame({"x": range(12), "month": range(1, 13), "id": 1})
+    table.to_parquet(tmp_path, partition_cols=["month"])
+    data = jdl.FileDataset(tmp_path)
+    assert whole(data)["month"].tolist() == [1, 10, 11, 12, *range(2, 10)]
+    with pytest.raises(ValueError, match="month=10/.* comes before month=2/"):
+        jdl.WindowDataset(data, offsets={"x": [0, 1]}, **options)
+    (order,) = offered(lambda: jdl.WindowDataset(data, 2, **options), "order")
+    ordered = jdl.FileDataset(tmp_path, order=order)
+    assert whole(ordered)["month"].tolist() == [*range(1, 13)]
+    assert windows(ordered, 2, backend, **options) == [[x, x + 1] for x in range(11)]
+
+
+def numbered_files(folder, ids):
+    for name, id in ids.items():
+        pq.write_table(pa.table({"id": [id] * 2, "x": [name] * 2}), folder / f"p{name}.parquet")
+    return jdl.FileDataset(folder)
+
+
+def test_an_order_of_files_that_changes_no_episode(tmp_path):
+    data = numbered_files(tmp_path, {1: "a", 2: "b", 3: "b", 10: "c"})
+    assert windows(data, by="__file__") == [[1, 1], [10, 10], [2, 2], [3, 3]]
+    for gather in (None, True):
+        assert windows(data, by="id", gather=gather) == [[1, 1], [10, 10], [2, 2], [2, 3], [3, 3]]
+    assert windows(data[4:], by=False) == [[2, 2], [2, 3], [3, 3]]
+    assert windows(jdl.FileDataset(data.files), 8, by=False) == [[1, 1, 10, 10, 2, 2, 3, 3]]
+    with pytest.raises(ValueError, match="keeps its order"):
+        jdl.FileDataset(data.files, order="numeric")
+
+
+def test_an_episode_that_a_later_file_would_cut_in_two(tmp_path):
+    data = numbered_files(tmp_path, {1: "a", 2: "a", 10: "b"})
+    for each in (data, jdl.ConcatDataset([{"id": np.array(["c"]), "x": np.array([0])}, data])):
+        with pytest.raises(ValueError, match="order='numeric'"):
+            jdl.WindowDataset(each, 2, by="id")
+
+
+def test_by_with_several_columns():
+    table = pd.DataFrame({"s": [1] * 4, "f": [1, 1, 2, 2], "x": range(4)})
+    for by in (["s", "f"], table[["s", "f"]]):
+        with pytest.raises(ValueError, match="one column.*ngroup"):
+            jdl.WindowDataset(table, 2, by=by)
+    assert windows(table, by=table.groupby(["s", "f"]).ngroup()) == [[0, 1], [2, 3]]

@@ -153,3 +153,39 @@ def test_a_signed_tiff(dtype):
         with pytest.raises(ValueError, match=f"signed values of {bits} bits.*mode=None"):
             Decode()(image)
         assert Decode(None)(image).tolist() == [[-100, 0, 100]]
+
+
+@pytest.mark.parametrize(
+    "names", ["seg_test seg_train", "test_images train_images", "X12_img_train X12_img_val"]
+)
+def test_splits_with_longer_names(tmp_path, names):
+    write(tmp_path, *names.split())
+    with pytest.raises(ValueError, match="for the splits"):
+        ImageFolder(tmp_path)
+
+
+@pytest.mark.parametrize("names", ["bullet_train freight_train test_tube", "faces", "eve valley"])
+def test_classes_that_only_hold_such_words(root, names):
+    write(root, *names.split())
+    assert ImageFolder(root).classes == names.split()
+
+
+def test_a_wrapper_is_no_class(root):
+    write(root, "a/seg/forest", "a/seg/sea", "yolo/images")
+    write(root, "yolo/labels", suffix="txt")
+    for folder, inner in [("a", "seg"), ("yolo", "images")]:
+        with pytest.raises(ValueError, match=f"subfolder '{inner}'.*as root.*classes="):
+            ImageFolder(f"{root}/{folder}")
+    assert ImageFolder(f"{root}/a/seg").labels.tolist() == [0, 1]
+    assert ImageFolder(f"{root}/a", classes=["seg"]).labels.tolist() == [0, 0]
+    assert ImageFolder(f"{root}/yolo/images").labels is None
+
+
+@pytest.mark.parametrize("form", ["{0}/{0}", "seg_{0}", "seg_{0}/seg_{0}", "{0}/photos"])
+def test_a_nested_split_that_lacks_a_class(root, form):
+    train, test = form.format("train"), form.format("test")
+    write(root, f"{train}/ant", f"{train}/bee", f"{test}/bee")
+    with pytest.raises(ValueError, match=r"lacks \['ant'\]"):
+        ImageFolder(f"{root}/{test}")
+    classes = ImageFolder(f"{root}/{train}").classes
+    assert ImageFolder(f"{root}/{test}", classes=classes).labels.tolist() == [1]
