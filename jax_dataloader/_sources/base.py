@@ -79,6 +79,7 @@ class Source(Shared):
     traits = Traits()
     listed: Sequence[Any] = ()  # the files that it reads itself, whose versions a save records
     reopen: Any = None  # how a worker process gets it: a function and its arguments
+    rows_are_listed_files = False  # as those of a folder of images, which are sorted as text
 
     def reader(self, want: Want) -> Reader:
         raise NotImplementedError

@@ -118,6 +118,6 @@ def divide(source: Source, by: object, gather: bool | None, length: int) -> Divi
     _check_ascending(origins, division)
     if by is None:
         _check_one_series(origins)
-    elif by is False:
+    if one_series:
         check_file_order(origins, np.array([0, source.size]), np.zeros(1), False)
     return division

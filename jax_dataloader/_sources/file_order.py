@@ -12,13 +12,14 @@ from jax_dataloader._sources.origins import Origins
 _BLOCK = 2**20
 
 
-def _first_rows(origins: Origins) -> Array:
+def _first_rows(origins: Origins, starts: Array) -> Array:
     "Of each run of rows that lie in one file."
     size = origins.source.size
     firsts = [np.zeros(1, np.int64)]
     for start in range(0, size, _BLOCK):
         rows = np.arange(start, min(start + _BLOCK + 1, size))
-        firsts.append(rows[1:][np.diff(origins.tables(rows)) != 0])
+        files = starts.searchsorted(origins.places(rows), "right")
+        firsts.append(rows[1:][np.diff(files) != 0])
     return np.concatenate(firsts)
 
 
@@ -29,15 +30,16 @@ def _joins(order: Array, heads: Array, tails: Array) -> set[tuple[int, int]]:
 
 def check_file_order(origins: Origins, bounds: Array, episodes: Array, gather: bool) -> None:
     "The rows from each of `bounds` to the next are of one of `episodes`."
-    if not origins.numeric_shifts.any():
+    starts, shifts = origins.numeric_shifts()
+    if not shifts.any():
         return
-    firsts = _first_rows(origins)
+    firsts = _first_rows(origins, starts)
     if gather:
         firsts = np.union1d(firsts, bounds[:-1])
     lasts = np.append(firsts[1:], bounds[-1]) - 1
     heads, tails = (episodes[bounds.searchsorted(rows, "right") - 1] for rows in (firsts, lasts))
     listed = origins.places(firsts)
-    numeric = listed + origins.numeric_shifts[origins.tables(firsts)]
+    numeric = listed + shifts[starts.searchsorted(listed, "right") - 1]
     if gather:
         as_text, as_numbers = np.lexsort((listed, heads)), np.lexsort((numeric, heads))
         differ = not np.array_equal(as_text, as_numbers)
@@ -51,5 +53,5 @@ def check_file_order(origins: Origins, bounds: Array, episodes: Array, gather: b
         raise ValueError(
             f"Windows would run from one file into the next, but the files are sorted as text{example}. "
             "Pass FileDataset order='numeric' to sort them by their numbers, or a list of the files "
-            "in the order that is meant."
+            "in the order that is meant. A folder of media takes that as metadata={'file_name': ...}."
         )

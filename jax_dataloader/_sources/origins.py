@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from jax_dataloader._base.checks import Array, is_a
+from jax_dataloader._base.naming import numeric_key
 from jax_dataloader._base.runs import group_by
 from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.joined import Joined
@@ -30,6 +31,15 @@ def _torch_part_starts(source: Source) -> list[int]:
     if dataset is not None and is_a(dataset, "torch.utils.data", "ConcatDataset"):
         return [0, *dataset.cumulative_sizes[:-1]]
     return []
+
+
+def _in_numeric_order(source: Source) -> tuple[Array, list[int]]:
+    "The first row of each file, and the order of the files by the numbers in their paths."
+    if source.rows_are_listed_files:
+        rows = np.arange(source.size)
+        if (names := source.file_names(rows, True)) is not None:
+            return rows, sorted(rows.tolist(), key=lambda row: numeric_key(names[row]))
+    return source.file_starts(), source.numeric_order()
 
 
 class Origins:
@@ -75,17 +85,18 @@ class Origins:
         files = (first + source.file_starts() for first, source in self._stored())
         return np.unique(np.concatenate([self.part_starts, *files]))
 
-    @cached_property
-    def numeric_shifts(self) -> Array:
-        "For each file or table, how far its places would move if files were sorted by their numbers."
-        shifts = np.zeros(len(self.table_starts), np.int64)
+    def numeric_shifts(self) -> tuple[Array, Array]:
+        """The first place of each file or table, and how far it would move if files were sorted by
+        their numbers."""
+        firsts, shifts = [], []
         for first, source in self._stored():
-            order = np.array(source.numeric_order(), np.int64)
-            sizes = np.diff(source.file_starts(), append=source.size)[order]
-            starts = source.file_starts()[order]
-            moves = sizes.cumsum() - sizes - starts
-            shifts[self.table_starts.searchsorted(first + starts[sizes > 0])] = moves[sizes > 0]
-        return shifts
+            starts, order = _in_numeric_order(source)
+            sizes = np.diff(starts, append=source.size)
+            moved = np.empty_like(starts)
+            moved[order] = sizes[order].cumsum() - sizes[order]
+            firsts.append(first + starts[sizes > 0])
+            shifts.append((moved - starts)[sizes > 0])
+        return np.concatenate(firsts), np.concatenate(shifts)
 
     def places(self, rows: Array) -> Array:
         source = self.source
