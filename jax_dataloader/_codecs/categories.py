@@ -52,9 +52,11 @@ def _cells(column: Any) -> list[bytes]:
 
 
 def _runs_in_arrow(array: Any) -> tuple[bytes, Array, Array]:
+    import pyarrow as pa
+
     array = array.fill_null("") if array.null_count else array
     _, offsets, data = array.buffers()
-    width = np.int64 if array.type == "large_string" else np.int32
+    width = np.int64 if pa.types.is_large_string(array.type) else np.int32
     bounds = np.frombuffer(offsets, width, array.offset + len(array) + 1)[array.offset :]
     bounds = bounds.astype(np.intp)
     first, last = int(bounds[0]), int(bounds[-1])
@@ -72,7 +74,9 @@ def _runs(column: Any) -> tuple[bytes, Array, Array]:
 
 
 def _hashed(buckets: int, column: Any) -> Array:
-    return (murmur3(*_runs(column)) % np.uint32(buckets)).astype(np.int32)
+    hashes = murmur3(*_runs(column))
+    hashes -= hashes // np.uint32(buckets) * np.uint32(buckets)  # NumPy's `%` is much slower
+    return hashes.view(np.int32)
 
 
 def _looked_up(places: dict[bytes, int], column: Any) -> Array:

@@ -35,22 +35,24 @@ def _mixed(hashes: Array, words: Array) -> Array:
 
 def murmur3(data: bytes, starts: Array, lengths: Array) -> Array:
     "The uint32 hash of each of these runs of `data`."
-    word_at = np.ndarray(len(data) + 1, "<u4", data + bytes(4), strides=(1,))
+    # The four bytes from each offset. Gathers from this aligned copy are five times as quick.
+    word_at = np.ndarray(len(data) + 1, "<u4", data + bytes(4), strides=(1,)).copy()
     hashes = np.zeros(len(starts), np.uint32)
     words = lengths >> 2
-    rows = np.flatnonzero(words)
-    done = 0  # words of each of the rows
+    done = 0  # words of each row that has so many
+    rows = np.flatnonzero(words > done)
     while len(rows):
-        shortest = int(words[rows].min())
-        running = hashes[rows]
-        firsts = starts[rows]
+        counts = words.take(rows)
+        shortest = int(counts.min())
+        running = hashes.take(rows)
+        firsts = starts.take(rows)
         for step in range(done, shortest):
-            running = _mixed(running, word_at[firsts + 4 * step])
+            running = _mixed(running, word_at[4 * step :].take(firsts))
         hashes[rows] = running
         done = shortest
-        rows = rows[words[rows] > done]
+        rows = rows[counts > done]
     if (spare := lengths & 3).any():
-        hashes ^= _scrambled(word_at[starts + 4 * words] & _LOW_BYTES[spare])
+        hashes ^= _scrambled(word_at.take(starts + 4 * words) & _LOW_BYTES.take(spare))
 
     hashes ^= lengths.astype(np.uint32)
     hashes ^= hashes >> np.uint32(16)

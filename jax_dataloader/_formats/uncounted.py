@@ -35,6 +35,7 @@ from jax_dataloader._base.runs import ranges
 from jax_dataloader._base.threads import Outcome
 from jax_dataloader._formats.format import Format
 from jax_dataloader._formats.source import files_digest, size_up_cache
+from jax_dataloader._sources.arrow import trimmed
 from jax_dataloader._sources.base import Piece, Source
 from jax_dataloader._sources.held import whole
 from jax_dataloader._sources.skipping import Unreadable
@@ -304,7 +305,8 @@ class Uncounted(Stream):
         return [_Track(line, at, taken, end, fewest) for (at, taken), end in zip(starts, cuts[1:])]
 
     def _block(self, run: Run, count: int, taken: list[tuple[int, Piece]]) -> Block:
-        block = Block.join([Block.of(*piece) for _, piece in taken])
+        pieces = [trimmed(piece) if len(taken) > 1 else piece for _, piece in taken]
+        block = Block.join([Block.of(*piece) for piece in pieces])
         sizes = [len(rows) for _, (_, rows) in taken]
         block.table[:, ADDRESS] = np.repeat([self.address + number for number, _ in taken], sizes)
         block.table[:, CHECK] = block.table[:, ADDRESS] - self.address

@@ -191,14 +191,14 @@ class ArrowSource(ColumnSource):
         )
 
 
-def _has_small_chunks(table: pa.Table) -> bool:
+def _has_small_chunks(table: pa.Table, nbytes: int) -> bool:
     "Whether to copy the chunks into one is cheaper than to prepare each for reading."
     import pyarrow as pa
 
     # Joining the chunks of nested and dictionary columns can overflow their offsets or codes.
     is_flat = all(pa.types.is_primitive(kind) or kind == pa.string() for kind in table.schema.types)
     chunks = sum(column.num_chunks for column in table.columns)
-    return is_flat and bool(table.get_total_buffer_size() < _SMALL_CHUNK * chunks)
+    return is_flat and bool(nbytes < _SMALL_CHUNK * chunks)
 
 
 class Table(ArrowSource, Held):
@@ -250,7 +250,7 @@ class Table(ArrowSource, Held):
         import pyarrow as pa
 
         table = pa.concat_tables([each.table for each in alike], promote_options="permissive")
-        if _has_small_chunks(table):
+        if _has_small_chunks(table, sum(each.row_bytes * each.size for each in alike)):
             table = table.combine_chunks()
         return Table(table, self.decoders, self.known)
 
@@ -265,6 +265,18 @@ class Table(ArrowSource, Held):
         taken = [b.take(g - start) for b, g, start in zip(batches, groups, bounds) if len(g)]
         table = pa.Table.from_batches(taken, self.table.schema)
         return Table(table, self.decoders, self.known), order.argsort()
+
+
+def trimmed(piece: Piece) -> Piece:
+    "Consecutive rows of a table, as a slice of it: merging then copies no other rows."
+    source, rows = piece
+    if type(source) is not Table or not 0 < len(rows) < source.size:
+        return piece
+    if (np.diff(rows) != 1).any():
+        return piece
+    part = Table(source.table.slice(int(rows[0]), len(rows)), source.decoders, source.known)
+    part.row_bytes = source.row_bytes  # it shares the buffers of all the rows
+    return whole(part)
 
 
 def holds_objects(series: Any) -> bool:
