@@ -8,14 +8,13 @@ from __future__ import annotations
 import math
 from functools import partial
 from numbers import Real
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from ._base.checks import Array, check_flag, check_int, check_optional_int, require
 from ._base.failures import Misuse
 from ._codecs.encoded import open_encoded, split_segment
-from ._codecs.images.picture import Picture
 from ._codecs.images.transform import ImageTransform, check_crop, is_clip
 from ._codecs.media import MediaTransform, refuse_row
 from jax_dataloader._codecs.video.choosing import (
@@ -95,9 +94,6 @@ class _Clip(MediaTransform):
         starts = self._first_times(shown, (self.frames - 1) / self.fps, draws)
         return by_rate(shown, np.maximum(starts, shown.times[0]), self.frames, self.fps)
 
-    def _draw(self, draws: Array, picture: Picture) -> Array:
-        return cast(Array, self._crop.of_frames([picture], draws)[0])
-
     def _of_images(self, images: Any, for_crop: Array, own: Array) -> Array:
         if not (is_clip(images) and len(images)):
             refuse_row(images, "a video")
@@ -114,8 +110,8 @@ class _Clip(MediaTransform):
         with open_encoded(value) as file:
             if file is None:
                 return self._of_images(value, for_crop, own)
-            request = Request(segment, partial(self._choose, own), partial(self._draw, for_crop))
-            clip = decode_clip(file, request)
+            draw = partial(self._crop.of_frames, draws=for_crop)
+            clip = decode_clip(file, Request(segment, partial(self._choose, own), draw))
         return clip._asdict() if self.times else clip.frames
 
 

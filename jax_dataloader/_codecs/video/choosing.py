@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -57,13 +56,11 @@ def one_of_each_part(count: int, draws: Array) -> Array:
     return numbers
 
 
-def room_for(shape: tuple[int, ...], frame: Array) -> Array:
-    "An array of frames like this one."
-    size = math.prod(shape) * frame.nbytes
+def check_room(count: int, frame: Array) -> None:
+    size = count * frame.nbytes
     if size > MOST_BYTES:
         raise ValueError(
-            f"{math.prod(shape):,} frames of {frame.shape[0]:,} x {frame.shape[1]:,} take "
+            f"{count:,} frames of {frame.shape[0]:,} x {frame.shape[1]:,} take "
             f"{size / 2**30:,.0f} GiB, and a row may take {MOST_BYTES >> 30}. Take fewer, or pass a "
             "crop that makes them smaller."
         )
-    return np.empty((*shape, *frame.shape), frame.dtype)

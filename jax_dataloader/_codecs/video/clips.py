@@ -8,9 +8,11 @@ don't come as those times say, the whole video is decoded, and its frames are co
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from functools import partial
+from itertools import islice
 from typing import Any, BinaryIO, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -19,7 +21,7 @@ from jax_dataloader._base.checks import Array, require
 from jax_dataloader._codecs.containers import as_damage_to, is_mp4, states_duration
 from jax_dataloader._codecs.encoded import Segment, open_encoded
 from jax_dataloader._codecs.images.picture import Picture
-from jax_dataloader._codecs.video.choosing import Shown, room_for
+from jax_dataloader._codecs.video.choosing import Shown, check_room
 from jax_dataloader._codecs.video.frames import as_picture
 from jax_dataloader._codecs.video.reader import Reader, Unreliable
 from jax_dataloader._codecs.video.timeline import (
@@ -32,8 +34,9 @@ from jax_dataloader._codecs.video.timeline import (
 )
 
 _FAR = 10  # seconds ahead, from which on a seek is better than reading on
+_MOST_DRAWN = 2**17  # pixels of the frames that are cropped together
 _MOST_HELD = 2**26  # pixels of the frames that are held while they are counted
-Found: TypeAlias = Iterable[tuple[int, Any]]  # frames with their numbers
+Found: TypeAlias = Iterable[Any]  # the wanted frames, in order
 
 
 class Clip(NamedTuple):
@@ -44,7 +47,7 @@ class Clip(NamedTuple):
 class Request(NamedTuple):
     segment: Segment | None
     choose: Callable[[Shown], Array]  # the numbers of the wanted frames, in any shape
-    draw: Callable[[Picture], Array]
+    draw: Callable[[list[Picture]], Array]
 
 
 class _Run:
@@ -61,23 +64,27 @@ class _Run:
         self.seen: list[int] = []
 
     def _checked(self, frames: list[Any]) -> Iterator[Any]:
+        "Those of these frames that are wanted."
         for frame in frames:
-            if frame.pts is None or (self.seen and frame.pts <= self.seen[-1]):
+            stamp = frame.pts
+            if stamp is None or (self.seen and stamp <= self.seen[-1]):
                 raise Unreliable
-            if frame.pts >= self.start:
+            if stamp >= self.start:
                 if frame.is_corrupt:
                     raise ValueError("the video is damaged.")
-                self.seen.append(frame.pts)
-                yield frame
+                self.seen.append(stamp)
+                if stamp in self.wanted:
+                    yield frame
 
     def feed(self, packets: list[Any]) -> Iterator[Any]:
         decoder = self.reader.decoder
+        codec = decoder.name
+        self.fed.update(p.pts for p in packets if is_frame(codec, p) and p.pts >= self.start)
         for packet in packets:
             if self.skips:
                 decoder.skip_frame = "DEFAULT" if packet.pts in self.wanted else "NONREF"
-            if is_frame(decoder.name, packet) and packet.pts >= self.start:
-                self.fed.add(packet.pts)
-            yield from self._checked(decoder.decode(packet))
+            if frames := decoder.decode(packet):
+                yield from self._checked(frames)
 
     def finish(self) -> Iterator[Any]:
         yield from self._checked(self.reader.drain())
@@ -104,7 +111,7 @@ def _up_to(packets: Iterator[Any], stamp: int) -> tuple[list[Any], bool]:
 
 
 def _runs(reader: Reader, timeline: Timeline, wanted: set[int]) -> Iterator[Any]:
-    "The frames of these stamps, among others."
+    "The frames of these stamps."
     run = None
     now = 0
     for stamp in sorted(wanted):
@@ -130,15 +137,16 @@ def _runs(reader: Reader, timeline: Timeline, wanted: set[int]) -> Iterator[Any]
 
 def _by_time(reader: Reader, timeline: Timeline, numbers: list[int]) -> Found:
     stamps = timeline.stamps
-    by_stamp = dict(zip(stamps[numbers].tolist(), numbers))
-    wanted = set(by_stamp)
+    due = deque(stamps[numbers].tolist())
+    wanted = set(due)
     if not timeline.reordered:
         # The stamps may be those of decoding, as AVI has them. The next frame then comes too early.
         wanted.update(stamps.take(np.add(numbers, 1), mode="clip").tolist())
     for frame in _runs(reader, timeline, wanted):
-        if frame.pts in by_stamp:
-            yield by_stamp.pop(frame.pts), frame
-    if by_stamp:
+        if due and frame.pts == due[0]:
+            due.popleft()
+            yield frame
+    if due:
         raise Unreliable
 
 
@@ -152,13 +160,24 @@ def _clip(
         request.segment.check_within(max(end, reader.stated_seconds))
         first, shown = shown.within(request.segment)
     numbers = first + request.choose(shown)
-    frames = None
-    for number, frame in find(np.unique(numbers).tolist()):
-        pixels = request.draw(as_picture(frame, *reader.shape))
-        if frames is None:
-            frames = room_for(numbers.shape, pixels)
-        frames[numbers == number] = pixels
-    return Clip(cast(Array, frames), times[numbers])
+    wanted, places = np.unique(numbers, return_inverse=True)
+    pictures = (as_picture(frame, *reader.shape) for frame in find(wanted.tolist()))
+    at_once = max(_MOST_DRAWN // max(math.prod(reader.shape), 1), 1)
+    drawn = np.empty(0)
+    done = 0
+    while some := list(islice(pictures, at_once)):
+        piece = request.draw(some)
+        some.clear()  # the next frames then use their memory
+        if not done:
+            check_room(numbers.size, piece[0])
+            drawn = np.empty((len(wanted), *piece.shape[1:]), piece.dtype)
+        drawn[done : done + len(piece)] = piece
+        done += len(piece)
+    if done < len(wanted):
+        raise ValueError("the video is damaged: it has fewer frames than it lists.")
+    if not np.array_equal(places.ravel(), np.arange(numbers.size)):
+        drawn = drawn[places.ravel()]
+    return Clip(drawn.reshape(*numbers.shape, *drawn.shape[1:]), times[numbers])
 
 
 def _timed(reader: Reader, request: Request, timeline: Timeline) -> Clip:
@@ -187,7 +206,7 @@ def _counted(reader: Reader, request: Request) -> Clip:
             if frame.is_corrupt:
                 raise ValueError("the video is damaged.")
             if number in wanted:
-                yield number, frame
+                yield frame
 
     reader.relax()
     timeline = remembered(reader, partial(by_decoding, reader, hold), "decoding")
