@@ -15,6 +15,7 @@ from jax_dataloader._columns.columns import unstack
 from jax_dataloader._datasets.classes import (
     refuse_other_classes_than_training,
     refuse_splits_as_classes,
+    without_split,
 )
 from jax_dataloader._datasets.metadata import find_column, read_metadata
 from jax_dataloader._formats.media import Media, MediaFiles, find_files, list_classes
@@ -42,6 +43,7 @@ class MediaFolder(DatasetView):
     _extra: str  # that installs what it needs
     _source_type = MediaFiles
 
+    @without_split
     def __init__(
         self,
         root: str | os.PathLike[str],  # A folder, local or any fsspec URL
@@ -79,6 +81,7 @@ class MediaFolder(DatasetView):
         self.labels: Array | None = None
         if metadata is None:
             self._source = self._by_classes(store, classes, skips)
+            self._source.rows_are_listed_files = True
         else:
             columns = read_metadata(store, metadata, csv)
             self._source = self._by_metadata(store, columns, path_column, other_paths)

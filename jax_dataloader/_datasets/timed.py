@@ -12,6 +12,7 @@ import numpy as np
 from jax_dataloader._base.checks import Array, check_flag
 from jax_dataloader._codecs.encoded import SMALL_FILE, Local, Unread
 from jax_dataloader._columns.columns import unstack
+from jax_dataloader._datasets.classes import without_split
 from jax_dataloader._datasets.folder import MediaFolder
 from jax_dataloader._formats.format import Entry, Format
 from jax_dataloader._formats.media import MediaFiles, read_files, read_remote
@@ -93,6 +94,7 @@ class TimedFolder(MediaFolder):
     _source_type = TimedFiles
     _seconds_of: Callable[[object], float]
 
+    @without_split
     def __init__(
         self,
         root: str | os.PathLike[str],  # A folder, local or any fsspec URL

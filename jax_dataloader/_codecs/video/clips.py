@@ -34,7 +34,7 @@ from jax_dataloader._codecs.video.timeline import (
 )
 
 _FAR = 10  # seconds ahead, from which on a seek is better than reading on
-_MOST_DRAWN = 2**17  # pixels of the frames that are cropped together
+_MOST_DRAWN = 2**19  # pixels of the frames that are cropped together
 _MOST_HELD = 2**26  # pixels of the frames that are held while they are counted
 Found: TypeAlias = Iterable[Any]  # the wanted frames, in order
 
