@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
+from ._adapters.passes import Claim
 from jax_dataloader._base.checks import (
     check_callable,
     check_flag,
@@ -234,6 +235,11 @@ def _unchanged(opener: Opener, dataset: object) -> Source | Stream:
     return opener.open(dataset)
 
 
+def _claimed(claim: Claim, opener: Opener, dataset: object) -> Source | Stream:
+    "As `_unchanged`. The step keeps the claim on an iterator alive."
+    return opener.open(dataset)
+
+
 def _map(
     fn: Callable[[Any], object], batched: bool, field: str | None, opener: Opener, dataset: object
 ) -> Source | Stream:
@@ -279,6 +285,7 @@ def _flat_map(fn: Any, together: bool, opener: Opener, dataset: object) -> Strea
     stream = opener.within(expanded=counts_rows).stream(dataset)
     work = Expand(opener.step(fn, False, "flat_map"))
     expansions = opener.processed(stream, work, "flat_map", True)
+    together = together or stream.traits.together
     # Groups whose inputs are shuffled whole need no buffer.
     is_mixed = not together or (counts_rows and stream.traits.uses_buffer)
     buffer = scope.buffer_for(0) if is_mixed else None
@@ -361,4 +368,5 @@ def as_dataset(data: object) -> Composable:
     if isinstance(data, DatasetView | DatasetStream):
         return data
     kind = IndexedDataset if isinstance(Opener().open(data), Source) else StreamedDataset
-    return kind(data, _unchanged, describe_call("as_dataset", data))
+    step = partial(_claimed, Claim.of(data)) if isinstance(data, Iterator) else _unchanged
+    return kind(data, step, describe_call("as_dataset", data))

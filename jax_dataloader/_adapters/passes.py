@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, cast
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -33,6 +34,32 @@ def _generators(value: object) -> list[Any]:
     "The `torch.Generator` of a sampler, or of the one that it batches."
     found = [getattr(each, "generator", None) for each in (value, getattr(value, "sampler", None))]
     return [generator for generator in found if is_a(generator, "torch", "Generator")]
+
+
+class Claim:
+    """Whether an iterator's one pass has begun, for as long as a dataset holds this. Readers read
+    ahead, so a second one would find neither the first rows nor those that come next."""
+
+    _by_id: WeakValueDictionary[int, Claim] = WeakValueDictionary()
+
+    def __init__(self, iterator: object) -> None:
+        self.iterator = iterator  # so that its id stays its own
+        self.reader: object = None
+
+    @classmethod
+    def of(cls, iterator: object) -> Claim:
+        return cls._by_id.setdefault(id(iterator), cls(iterator))
+
+    @classmethod
+    def begin(cls, iterator: object, reader: object) -> None:
+        claim = cls.of(iterator)
+        if claim.reader not in (None, reader):
+            raise RuntimeError(
+                "The dataset is used up: like a generator, it can be iterated only once, and another "
+                "loader or loop has begun it. To read it again, or to cut it with take and skip, "
+                "pass an object whose __iter__ starts afresh, or make a new generator for each part."
+            )
+        claim.reader = reader
 
 
 @dataclass
@@ -68,6 +95,7 @@ class Passes:
         iterator = isinstance(self.iterable, Iterator)
         self.one_shot = iterator and not hasattr(type(self.iterable).__iter__, "__code__")
         self.unchanging = adapter.on_a_copy or type(self.iterable) in _UNCHANGING
+        self.name_in_claim = object()
         self.count = 0
         self.gave_items = False
         self.starts: set[int] = set()  # checksums of how its passes began, up to two that differ
@@ -116,6 +144,8 @@ class Passes:
     ) -> tuple[Pass, Iterator[Source]]:
         if self.one_shot and (self.count or self.gave_items):
             raise self._used_up()
+        if self.one_shot:
+            Claim.begin(self.iterable, self.name_in_claim)
         given_epoch = self.steering.steer(
             self.iterable, run.epoch if given_epoch is None else given_epoch
         )

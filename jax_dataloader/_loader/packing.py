@@ -13,6 +13,7 @@ from jax_dataloader._loader.opener import Opener
 from jax_dataloader._steps.packing.fields import FieldPacker, TakeFields
 from jax_dataloader._steps.packing.tokens import ShiftDocuments, TokenPacker
 from jax_dataloader._steps.packing.windows import Packed
+from jax_dataloader._streams.groups import for_packing
 
 _PASSES_APART = 5  # the format of states that came with it
 
@@ -45,7 +46,7 @@ class Pack:
     def __call__(self, opener: Opener, dataset: object) -> Packed:
         limit = None if self.split else self.length
         work = ShiftDocuments(self.shift, limit, self.truncate, self.keep)
-        documents = opener.processed(opener.stream(dataset), work, "pack", False)
+        documents = opener.processed(for_packing(opener.stream(dataset)), work, "pack", False)
         if "__row__" in self.keep and not documents.traits.indexed:
             raise ValueError(
                 "keep has '__row__', but the documents come from a stream. Keep a field of theirs."
@@ -94,7 +95,9 @@ class PackFields:
 
     def __call__(self, opener: Opener, dataset: object) -> Packed:
         work = TakeFields(self.lengths, self.truncate)
-        documents = opener.processed(opener.stream(dataset), work, "pack_fields", False)
+        documents = opener.processed(
+            for_packing(opener.stream(dataset)), work, "pack_fields", False
+        )
         addresses = opener.registry.addresses
         packer = FieldPacker(self.lengths, self.padding, self.max_segments, addresses)
         return Packed(documents, packer, opener.scope.shuffle, passes_apart=True)

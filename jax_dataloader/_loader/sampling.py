@@ -233,8 +233,9 @@ class Sampling:
         if not (stream.traits.endless or stream.traits.has_lanes):
             return None
         saved = scope.restored.lanes
-        if stream.traits.together and (self.num_lanes or saved or 1) == 1:
-            return 1  # all shards read it, so that a group may lie across their slices
+        undivided = stream.traits.together or stream.traits.one_lane
+        if undivided and (self.num_lanes or saved or 1) == 1:
+            return 1  # all shards read it, so a group may lie across their slices
         lanes = self.num_lanes or saved or shard.total
         if lanes % shard.total or (batch and batch % lanes):
             where = " in the state" if lanes == saved else ""

@@ -234,7 +234,8 @@ class FlatMapped(StreamStep):
             meter = BufferMeter(self.buffer) if self.buffer and self.limited else None
             block = reader.window(self.buffer or _UNSHUFFLED, meter)
             block.table[:, POSITION] = run.positions(count, block.size)
-            block.table[:, GROUP] = block.table[:, CHECK] + 1 if self.traits.together else 0
+            if not self.inner.traits.together:  # else the rows stay in their input's group
+                block.table[:, GROUP] = block.table[:, CHECK] + 1 if self.traits.together else 0
             if self.buffer:
                 block = self._shuffled(block, run, count)
             count += block.size

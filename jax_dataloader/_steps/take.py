@@ -61,6 +61,7 @@ class Part(StreamStep):
             inner,
             endless=False,
             packed=False,
+            one_lane=False,
             uses_buffer=uses_buffer,
             presplit=presplit,
             **REGROUPED,
@@ -167,21 +168,24 @@ class Rest(Part):
 
 
 class RestOfEndless(StreamStep):
-    "Endless data in the loader's order, of which each lane leaves out its share of `count` rows."
+    "Endless data after the rows that `Taken` gives, which are the first of one lane's order."
 
     inner_key = "inner"
 
     def __init__(self, inner: Stream, count: int) -> None:
-        super().__init__(inner, **REGROUPED)
+        super().__init__(inner, one_lane=not inner.traits.presplit, **REGROUPED)
         self.count = count
 
     def describe(self) -> str:
         return f"after {self.count} rows, {self.inner.describe()}"
 
     def open(self, run: Run, size: int, state: TakeCheckpoint | None) -> Blocks:
-        share = len(range(run.lane.number, self.count, run.lane.total))
-        count = self.count if self.traits.presplit else share
-        cursor = _cursor_after(self.inner, run, _UNSHUFFLED, count, state)
+        if self.traits.one_lane and run.lane.total > 1:
+            raise ValueError(
+                f"On {run.lane.total} lanes, skip of endless data would leave out other rows than "
+                "take gives. Omit num_lanes, or call skip before repeat or the mixture."
+            )
+        cursor = _cursor_after(self.inner, run, _UNSHUFFLED, self.count, state)
         while True:
             checkpoint = TakeCheckpoint(inner=cursor.mark())
             yield cursor.take(_UNSHUFFLED), checkpoint

@@ -100,6 +100,7 @@ class StreamTraits:
     packed: bool = False  # the last row of a pass is partly padding
     runs_code: bool = False  # reading its blocks runs the user's code
     together: bool = False  # its rows come in groups; see `groups`
+    one_lane: bool = False  # it counts the rows of one lane's order, so all hosts read that lane
     presplit: bool = False  # all its rows are this host's own already
     can_skip: bool = True  # `on_error` can leave out some of its rows
     uses_buffer: bool = False  # some of its rows are mixed in the loader's `shuffle_buffer`

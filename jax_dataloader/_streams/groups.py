@@ -1,6 +1,7 @@
 """Keep the rows that `flat_map(together=True)` gives for one input next to each other.
 
 Each row of a block has its group's number, which is its input's position plus 1. Other rows have 0.
+A later `flat_map` passes an input's number on to its rows.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import numpy as np
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.permute import permutation
+from jax_dataloader._streams.base import Blocks, Run, Stream, StreamStep
 from jax_dataloader._streams.block import BUCKET, Block
 from jax_dataloader._streams.cursor import Cursor
 
@@ -17,6 +19,17 @@ GROUP = BUCKET  # buckets refuse groups, so one column serves both
 
 def parted(cause: str, fix: str) -> ValueError:
     return ValueError(f"{cause} would part the rows that flat_map keeps together. {fix}")
+
+
+class _RefusedForPacking(StreamStep):
+    "It refuses only when it is read, since a state from before groups were kept may be loaded first."
+
+    def open(self, run: Run, size: int, state: object) -> Blocks:
+        raise parted("Packing", "Omit together, or join each group into one document with map.")
+
+
+def for_packing(documents: Stream) -> Stream:
+    return _RefusedForPacking(documents) if documents.traits.together else documents
 
 
 def shuffled_rows(window: Block, key: Array) -> Block:

@@ -26,7 +26,9 @@ class Data:
     known: int = ORDER  # unshuffled
     known_shuffled: int = COUNTS
     first_pass: tuple[int, ...] = ()  # of endless data: on one lane these come first, in some order
-    group: int = 0  # the rows of each input that stay together
+    groups: frozenset[tuple[int, ...]] = (
+        frozenset()
+    )  # rows that stay together; no two share a value
 
 
 def finite(rows, **facts):
@@ -45,7 +47,9 @@ def expanded(data, fn, **facts):
 
     values = frozenset(of(data.values))
     rows = (lambda: of(data.rows())) if values else (lambda: iter(()))
-    return replace(data, rows=rows, values=values, first_pass=tuple(of(data.first_pass)), **facts)
+    kept = frozenset(tuple(of(group)) for group in data.groups) - {()}
+    facts |= {"first_pass": tuple(of(data.first_pass)), "groups": kept}
+    return replace(data, rows=rows, values=values, **facts)
 
 
 def changed(row):
@@ -77,41 +81,51 @@ def filter_(data, modulus):
 
 def flat_map(data, most):
     """Its buffer mixes the ends of passes."""
-    data = expanded(data, lambda row: children(row, most), indexed=False, group=0)
+    data = expanded(data, lambda row: children(row, most), indexed=False)
     return replace(data, first_pass=())
 
 
 def groups(data, size):
-    data = expanded(data, lambda row: [row] * size, indexed=False, group=size)
+    data = replace(data, groups=data.groups or frozenset((row,) for row in data.values))
+    data = expanded(data, lambda row: [row] * size, indexed=False)
     return replace(data, first_pass=())
+
+
+def _cut_between_groups(data, count):
+    """A cut that may fall within a group leaves nothing to check of them."""
+    sizes = set(map(len, data.groups))
+    is_between = len(sizes) == 1 and count % min(sizes) == 0
+    return data if is_between else replace(data, groups=frozenset())
 
 
 def _cut(data, rows):
     """A part of the unshuffled rows of finite data, which a shuffle then mixes."""
     if data.known == ORDER:
-        return with_rows(data, list(data.rows())[rows], known_shuffled=COUNTS, group=0)
-    return replace(data, known=VALUES, known_shuffled=VALUES, group=0)
+        return with_rows(data, list(data.rows())[rows], known_shuffled=COUNTS)
+    return replace(data, known=VALUES, known_shuffled=VALUES)
 
 
 def take(data, count):
+    data = _cut_between_groups(data, count)
     if not data.endless:
         return _cut(data, slice(count))
     rows = list(islice(data.rows(), count))
     known = ORDER if data.known == ORDER else VALUES
-    facts = {"known": known, "known_shuffled": VALUES, "first_pass": (), "group": 0}
+    facts = {"known": known, "known_shuffled": VALUES, "first_pass": ()}
     return replace(data, rows=lambda: iter(rows), endless=False, **facts)
 
 
 def skip(data, count):
+    data = _cut_between_groups(data, count)
     if not data.endless:
         return _cut(data, slice(count, None))
-    return replace(data, rows=lambda: islice(data.rows(), count, None), first_pass=(), group=0)
+    return replace(data, rows=lambda: islice(data.rows(), count, None), first_pass=())
 
 
 def pack(data, split):
     """Packed into rows of tokens, and unpacked again. Only `split` keeps the order."""
     known = data.known if split else min(data.known, VALUES if data.endless else COUNTS)
-    return replace(data, indexed=False, known=known, first_pass=(), group=0)
+    return replace(data, indexed=False, known=known, first_pass=())
 
 
 def repeat(data):
@@ -186,8 +200,8 @@ def check(data, got, size, drop_last, shuffle, lanes):
         assert list(map(len, got)) == list(map(len, expected))
         assert Counter(rows) <= Counter(data.rows())
         assert known < ORDER or lanes > 1 or got == expected
-    if data.group and size:
-        _check_groups(rows, data.group)
+    if data.groups and size:
+        _check_groups(rows, data.groups)
 
 
 def _check_endless(data, got, size, known, lanes):
@@ -199,6 +213,9 @@ def _check_endless(data, got, size, known, lanes):
         assert Counter(rows[: len(data.first_pass)]) <= Counter(data.first_pass)
 
 
-def _check_groups(rows, size):
-    for group in batches(rows, size, drop_last=False):
-        assert len(set(group)) == 1, f"a group is torn in {rows}"
+def _check_groups(rows, groups):
+    by_first = {group[0]: list(group) for group in groups}
+    while rows:
+        group = by_first.get(rows[0])
+        assert group and rows[: len(group)] == group[: len(rows)], f"a group is torn at {rows}"
+        rows = rows[len(group) :]

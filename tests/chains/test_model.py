@@ -22,6 +22,14 @@ from tests.support import Items, Rows, examples, saved
 
 OTHER = list(range(100_001, 100_031))
 ENDLESS_STEPS = 7
+# Real windows would take hundreds of passes over a few rows, and a case would never leave its first.
+SMALL_WINDOWS = {
+    "packing.windows._WINDOW": 12,
+    "buckets.windows._WINDOW": 32,
+    "buckets.windows._SAMPLE": 32,
+    "buckets.windows._FEWEST_BATCHES": 2,
+    "mix.mixture._DEALT": 64,
+}
 
 
 def row(number):
@@ -63,6 +71,8 @@ SOURCES = [*IN_MEMORY, *SUFFIXES, *(f"uncounted {suffix}" for suffix in SUFFIXES
 
 def source(kind, size, files):
     """The dataset and its model."""
+    if kind == "generator":
+        return jdl.as_dataset(map(row, range(size))), model.finite(list(range(size)))
     indexed = kind != "iterable" and not kind.startswith("uncounted")
     data = model.finite(list(range(size)), indexed=indexed)
     if kind in IN_MEMORY:
@@ -163,12 +173,17 @@ class Case:
 
 
 def draw_steps(random):
-    steps = []
+    names = []
     for place in range(random.randint(0, 4)):
         late = [name for name in STEPS if name not in ("subset", "concat")]
         name = random.choice([*(late if place > 1 else STEPS), "repeat"])
-        steps.append((name, *map(random.choice, STEPS[name][0])))
-    return steps
+        names.append(name)
+    # Pairs that chance would seldom try: any step after groups, and a cut of endless data.
+    if names and random.random() < 0.1:
+        names.insert(len(names) - 1, "groups")
+    elif random.random() < 0.1:
+        names[2:] = [random.choice(["repeat", "mix"]), random.choice(["take", "skip"])]
+    return [(name, *map(random.choice, STEPS[name][0])) for name in names]
 
 
 def draw_case(random):
@@ -188,10 +203,10 @@ def draw_case(random):
         look=random.choice(FLAG),
         stop=random.randint(0, 5),
     )
-    # A window of these steps would take hundreds of passes over a few rows.
+    # These steps read ahead, which would take many passes over a few rows.
     has_windows = case.has("pack", "pack_fields", "filter") or case.sampler == "buckets"
     if has_windows and case.has("repeat", "mix"):
-        return replace(case, size=300)
+        return replace(case, size=90)
     return case
 
 
@@ -261,8 +276,11 @@ def has_true_cause(error, case, options):
         and lanes > 1,
         "is shuffled whole. Omit it": options.get("shuffle_buffer")
         and "uncounted" not in case.kind,
+        "skip of endless data": repeats and case.has("skip") and lanes_are_given,
         "would part the rows that flat_map": case.has("groups")
-        and (case.has("mix") or case.sampler == "buckets" or lanes_are_given),
+        and (
+            case.has("mix", "pack", "pack_fields") or case.sampler == "buckets" or lanes_are_given
+        ),
     }
     return any(true and words in str(error) for words, true in causes.items())
 
@@ -291,12 +309,24 @@ def check_resume(case, make, data, expected):
     assert read(second, data)[: len(expected) - stop] == expected[stop:]
 
 
-def check_take_of_endless(case, files, options, got):
-    """It gives the first rows of the order that the data has without it."""
+def check_cut_of_endless(case, files, options, got):
+    """On any hosts, `take` and `skip` cut the order that the data has on one lane."""
+    name, count = case.steps[-1]
+    start = count if name == "skip" else 0
     ds, data = build(replace(case, steps=case.steps[:-1]), files)
     if data.endless and "batch_size" in options:
-        alone = {"num_shards": 1, "batch_size": len(got), "pad_batches": False, "presplit": None}
-        assert got == numbers(next(jdl.DataLoader(ds, **options | alone, shard_index=0)))
+        alone = {"num_shards": 1, "batch_size": start + len(got), "pad_batches": False}
+        loader = jdl.DataLoader(ds, **options | alone, shard_index=0)
+        assert got == numbers(next(loader))[start:]
+
+
+def check_generator(case, files, options, expected):
+    """It gives what the iterable does, and then neither it nor a part of it is read again."""
+    ds, data = build(replace(case, kind="generator"), files)
+    assert read(jdl.DataLoader(ds, **options, shard_index=0), data) == expected
+    for again in (ds, ds.take(3), ds.skip(3)) if expected else ():
+        with pytest.raises(RuntimeError, match="used up"):
+            list(again)
 
 
 def check(case, files, ds, data, options):
@@ -319,8 +349,18 @@ def check(case, files, ds, data, options):
         )
     if got:
         check_resume(case, make, data, shards[case.stop % case.shards])
-    if got and case.steps and case.steps[-1][0] == "take" and "presplit" not in options:
-        check_take_of_endless(case, files, options, list(itertools.chain(*got)))
+    if case.kind == "iterable" and not case.has("repeat", "repeat count", "mix"):
+        check_generator(case, files, options, shards[0])
+    if got and case.steps and case.steps[-1][0] in ("take", "skip") and "presplit" not in options:
+        check_cut_of_endless(case, files, options, list(itertools.chain(*got)))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_windows():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, size in SMALL_WINDOWS.items():
+            patch.setattr(f"jax_dataloader._steps.{name}", size)
+        yield
 
 
 @pytest.mark.filterwarnings("ignore:The files will be read at random", "ignore:A window of buckets")

@@ -58,8 +58,40 @@ def test_take_and_skip_of_endless_data_count_the_loaders_order(backend):
     assert flat(taken) == expected[:30] and max(expected[:30]) > 500
     assert set(flat(taken)) != set(expected[:30])
     assert flat(first(jdl.DataLoader(endless.skip(30), backend, **options), 3)) == expected[30:]
-    both = global_rows(hosts(endless, 2, batch_size=5), 5)
-    assert global_rows(hosts(endless.skip(20), 2, batch_size=5), 3) == both[20:]
+
+
+@pytest.mark.parametrize("count", [1, 2, 4])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_take_and_skip_of_endless_data_are_complementary_on_any_hosts(count, shuffle):
+    endless = jdl.as_dataset(np.arange(100)).filter(lambda n: n % 5).repeat()
+    options = {"batch_size": 8 // count, "shuffle": shuffle}
+    taken = global_rows(hosts(endless.take(40), count, **options), 5)
+    rest = global_rows(hosts(endless.skip(40), count, **options), 5)
+    assert sorted(taken + rest) == [n for n in range(100) if n % 5]
+    mixed = jdl.MixedDataset([endless.skip(40), np.full(9, -1)], [1, 1])
+    assert [n for n in global_rows(hosts(mixed, count, **options), 4) if n >= 0] == [
+        n for n in global_rows(hosts(mixed, 1, batch_size=8, shuffle=shuffle), 4) if n >= 0
+    ]
+
+
+def test_skip_of_endless_data_on_lanes_is_refused():
+    with pytest.raises(ValueError, match="Omit num_lanes, or call skip before repeat"):
+        next(jdl.DataLoader(numbers().repeat().skip(8), batch_size=8, num_lanes=2))
+    loaders = hosts(numbers().skip(8).repeat(), 2, batch_size=4, num_lanes=4)
+    assert sorted(global_rows(loaders, 4)) == list(range(8, 40))
+
+
+@pytest.mark.parametrize("make", [lambda: (n for n in range(10)), lambda: iter(range(10))])
+def test_a_generator_gives_one_of_its_parts_and_refuses_the_other(make):
+    expected = {"take": [0, 1, 2], "skip": list(range(3, 10))}
+    for one, other in itertools.permutations(expected):
+        source = make()
+        parts = {name: getattr(jdl.as_dataset(source), name)(3) for name in expected}
+        assert flat(jdl.DataLoader(parts[one], batch_size=10)) == expected[one]
+        for reader in parts[other], jdl.DataLoader(parts[other]), parts[other].dataset:
+            with pytest.raises(RuntimeError, match="a new generator for each part"):
+                list(reader)
+        assert list(getattr(jdl.as_dataset(make()), other)(3)) == expected[other]
 
 
 def test_take_and_skip_of_a_presplit_stream_count_the_hosts_own_rows():
@@ -128,6 +160,30 @@ def test_groups_are_whole_across_buffers(dataset):
     assert_whole_groups(
         flat(jdl.DataLoader(dataset, batch_size=7, shuffle=True, shuffle_buffer=20))
     )
+
+
+@pytest.mark.parametrize("source", [numbers, stream])
+@pytest.mark.parametrize("together", [False, True])
+def test_a_later_flat_map_keeps_the_groups(backend, source, together):
+    sixes = groups(source()).flat_map(lambda n: [2 * n, 2 * n + 1], together=together)
+    assert_whole_groups(global_rows(hosts(sixes.repeat(), 2, backend, batch_size=4), 12), 6)
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda ds: ds.pack(8, 0),
+        lambda ds: ds.pack(8, 0, split=True),
+        lambda ds: ds.map(lambda tokens: {"inputs": tokens}).pack_fields({"inputs": 8}),
+    ],
+)
+def test_packing_refuses_groups(pack):
+    prompts = jdl.as_dataset([1, 2])
+    with pytest.raises(ValueError, match="Packing would part the rows"):
+        list(pack(prompts.flat_map(lambda n: [[n], [n]], together=True)))
+    for advised in prompts.flat_map(lambda n: [[n], [n]]), prompts.map(lambda n: [n, n]):
+        (row,) = pack(advised)
+        assert sorted(row["inputs"][row["inputs"] > 0]) == [1, 1, 2, 2]
 
 
 @pytest.mark.parametrize("name", REFUSED)

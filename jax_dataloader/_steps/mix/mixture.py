@@ -80,6 +80,7 @@ class Mixture(Stream):
             indexed=any(traits.indexed for traits in each),
             runs_code=any(traits.runs_code for traits in each),
             together=any(traits.together for traits in each),
+            one_lane=any(traits.one_lane for traits in each),
             presplit=all(traits.presplit for traits in each),
             can_skip=any(traits.can_skip for traits in each),
             uses_buffer=any(traits.uses_buffer for traits in each),
