@@ -28,7 +28,11 @@ SMALL_WINDOWS = {
     "buckets.windows._WINDOW": 32,
     "buckets.windows._SAMPLE": 32,
     "buckets.windows._FEWEST_BATCHES": 2,
-    "mix.mixture._DEALT": 64,
+    "mix.mixture._DEALT": 32,
+    "filter.BlockWork.block_rows": 16,
+    "flat_map.Expand.block_rows": 8,
+    "flat_map._UNSHUFFLED": 16,
+    "take._UNSHUFFLED": 16,
 }
 
 
@@ -205,8 +209,9 @@ def draw_case(random):
     )
     # These steps read ahead, which would take many passes over a few rows.
     has_windows = case.has("pack", "pack_fields", "filter") or case.sampler == "buckets"
+    has_windows |= case.has("flat_map") and case.kind not in IN_MEMORY
     if has_windows and case.has("repeat", "mix"):
-        return replace(case, size=90)
+        return replace(case, size=60)
     return case
 
 
@@ -233,7 +238,11 @@ def build(case, files):
 def options_for(case, data):
     """The loader's options, and the model of what its sampler draws."""
     options = {"generator": 3, "with_info": True, "num_shards": case.shards}
+    # A small buffer is quicker to fill from endless data.
+    expands = case.shuffle and case.has("flat_map", "pack", "pack_fields")
+    small = case.buffer or (20 if case.has("repeat", "mix") else None)
     if case.sampler == "buckets":
+        options["shuffle_buffer"] = small if expands else None
         by = jdl.BucketBatchSampler(
             lambda r: r["id"] % 5, case.batch_size, boundaries=[2, 4], shuffle=case.shuffle
         )
@@ -248,9 +257,8 @@ def options_for(case, data):
         sampler = jdl.WeightedSampler(np.arange(size) + 1, replacement=False)
         return options | {"sampler": sampler}, replace(data, known=model.COUNTS)
     options["shuffle"] = case.shuffle
-    # A small buffer is quicker to fill from endless data.
-    if case.shuffle and case.has("flat_map", "pack", "pack_fields"):
-        options["shuffle_buffer"] = case.buffer or (50 if case.has("repeat", "mix") else None)
+    if expands:
+        options["shuffle_buffer"] = small
     elif case.shuffle and case.kind not in ("arrays", "list", "class", "table"):
         options["shuffle_buffer"] = case.buffer
     if data.endless and case.lanes_each:
