@@ -16,6 +16,7 @@ import sklearn.datasets
 import soundfile
 from PIL import Image
 
+from examples.algoperf_data import write_algoperf
 from examples.robot_folder import made, write_reaching, write_video
 
 PHOTOS = sorted(Path(sklearn.datasets.__file__).parent.glob("images/*.jpg"))
@@ -94,8 +95,13 @@ def robot(data: Path) -> None:
     write_reaching(data / "robot", episodes=4)
 
 
+def algoperf(data: Path) -> None:
+    write_algoperf(data)
+
+
 WRITERS = {
-    each.__name__: each for each in (table, photos, flowers, web, chats, speech, videos, robot)
+    each.__name__: each
+    for each in (table, photos, flowers, web, chats, speech, videos, robot, algoperf)
 }
 
 

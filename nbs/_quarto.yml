@@ -27,7 +27,7 @@ website:
       - section: Your data
         contents: [datasets.ipynb, files.ipynb, tables.ipynb, huggingface.ipynb, records.ipynb, streams.ipynb]
       - section: Your field
-        contents: [vision.ipynb, tokens.ipynb, text.ipynb, audio.ipynb, video.ipynb, robots.ipynb, windows.ipynb]
+        contents: [vision.ipynb, tokens.ipynb, text.ipynb, audio.ipynb, video.ipynb, robots.ipynb, windows.ipynb, recipes.ipynb]
       - section: From rows to batches
         contents:
           [chains.ipynb, subsets.ipynb, mixing.ipynb, samplers.ipynb, collate.ipynb, padding.ipynb, ragged.ipynb, random.ipynb]

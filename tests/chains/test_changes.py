@@ -47,9 +47,7 @@ def hosts(shape, weights, count=1, **options):
 
 
 def take(loaders, steps):
-    return [
-        np.concatenate(step).ravel().tolist() for step in zip(*(first(e, steps) for e in loaders))
-    ]
+    return [np.concatenate([next(each) for each in loaders]).ravel().tolist() for _ in range(steps)]
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -27,7 +27,7 @@ def load(size=256, count=3, **options):
 
 
 def is_intact(images, labels):
-    return (np.asarray(images).T == np.asarray(labels) % 251).all()
+    return (np.asarray(labels) % 251 == np.asarray(images).T).all()
 
 
 def shared_files():
