@@ -80,7 +80,7 @@ def _kind_of(file: File) -> str | None:
     if file.suffix == "txt":
         return "lines"
     reader = format_of(file)
-    return reader and _KINDS.get(file.suffix, reader.suffixes[0])
+    return _KINDS.get(file.suffix, reader.suffixes[0]) if reader else None
 
 
 def without_readme(listing: Listing) -> list[File]:

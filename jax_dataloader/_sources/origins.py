@@ -38,7 +38,7 @@ def _in_numeric_order(source: Source) -> tuple[Array, list[int]]:
     if source.rows_are_listed_files:
         rows = np.arange(source.size)
         if (names := source.file_names(rows, True)) is not None:
-            return rows, sorted(rows.tolist(), key=lambda row: numeric_key(names[row]))
+            return rows, sorted(rows.tolist(), key=lambda row: numeric_key(str(names[row])))
     return source.file_starts(), source.numeric_order()
 
 
