@@ -189,3 +189,19 @@ def test_a_nested_split_that_lacks_a_class(root, form):
         ImageFolder(f"{root}/{test}")
     classes = ImageFolder(f"{root}/{train}").classes
     assert ImageFolder(f"{root}/{test}", classes=classes).labels.tolist() == [1]
+
+
+@pytest.mark.parametrize("kind", KINDS.values())
+def test_a_folder_takes_no_split(tmp_path, kind):
+    with pytest.raises(TypeError, match=f"{kind.__name__} takes no split.*as root"):
+        kind(tmp_path, split="train")
+
+
+def test_windows_over_frames_that_are_sorted_as_text(tmp_path):
+    names = ["1.png", "2.png", "10.png"]
+    for name in names:
+        (tmp_path / name).write_text(name)
+    with pytest.raises(ValueError, match="10.png comes before 2.png.*metadata="):
+        jdl.WindowDataset(ImageFolder(tmp_path), 3)
+    frames = ImageFolder(tmp_path, metadata={"file_name": names})
+    assert list(jdl.WindowDataset(frames, 3)[0]["image"]) == [name.encode() for name in names]
