@@ -53,7 +53,7 @@ class DataLoader:
         with_info: bool = False,
         microbatches: int | None = None,
         device: Any = None,
-        num_workers: int = 0,
+        num_workers: int | str | None = None,
         worker_type: str | None = None,
         prefetch_factor: int | None = 2,
         worker_init_fn: Callable[[int], Any] | None = None,

@@ -6,20 +6,22 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from textwrap import fill
-from time import perf_counter
+from threading import get_ident
+from time import perf_counter, thread_time
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ._base.checks import check_int, is_a
+from ._base.checks import check_int, check_seconds, is_a
+from ._base.failures import unwrap
 from ._base.tasks import Task
-from ._base.threads import count_cores
 from ._codecs.images.transform import ImageTransform
 from ._columns.joining import take_rows
 from ._columns.tree import dotted, is_array, leaves
@@ -28,6 +30,7 @@ from ._loader.pipeline import Pipeline
 from ._loader.stages.base import Stage, Work
 from ._loader.stages.collate import Collating
 from ._loader.stages.place import Place
+from ._runners.base import Job, Results
 from .batch import Batch
 from .core import DataLoader
 
@@ -49,6 +52,21 @@ class Report:
     padding: float | None  # The share of cells that are padding or filler, where known
     advice: list[str]  # What to try
     filler: float = 0  # The share of rows that are filler
+    cores: int = 1  # About the most that workers can keep busy, beside the loader's own thread
+    work_seconds: float = 0  # That one core would take for a batch
+
+    def cores_needed(self, step_seconds: float) -> int:
+        "How many cores feed a training step that takes so long."
+        if not check_seconds("step_seconds", step_seconds):
+            raise ValueError("step_seconds must be above 0. Pass the time that your step takes.")
+        return max(1, math.ceil(self.work_seconds / step_seconds))
+
+    def _cores(self) -> list[str]:
+        needs = [f"{self.cores_needed(ms / 1e3)} for {ms:,} ms" for ms in (10, 100, 1000)]
+        return [
+            f"Cores that this pipeline can use: about {self.cores}",
+            f"Cores that a step needs: {', '.join(needs)}",
+        ]
 
     def __repr__(self) -> str:
         total = sum(self.seconds.values()) or 1
@@ -62,7 +80,7 @@ class Report:
             lines.append(
                 f"  {stage:8}{1e3 * seconds / self.steps:9.3f} ms {seconds / total:5.0%}  {bar}".rstrip()
             )
-        lines += ["", f"Shapes: {len(self.shapes)}"]
+        lines += ["", *self._cores(), "", f"Shapes: {len(self.shapes)}"]
         for shapes, count in islice(self.shapes.items(), 5):
             lines.append(
                 f"  {count:4} x " + ", ".join(f"{name} {shape}".strip() for name, shape in shapes)
@@ -82,6 +100,9 @@ class Report:
 
 
 # %% ../nbs/diagnose.ipynb #c33f3c65
+_HANDOVER = 1e-3  # seconds that the loader's thread takes to get a batch from processes
+
+
 def _shapes(batch: Any) -> Shapes:
     if isinstance(batch, Batch):
         batch = {"data": batch.data, "label": batch.label}
@@ -115,6 +136,17 @@ class _Timed(Stage):
         return result
 
 
+class _TimedJob:
+    "The job of a filter or a pack. Beside its result it gives its time, and who took it."
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def __call__(self, task: Task) -> tuple[Any, float, tuple[int, int]]:
+        start = thread_time()
+        return self.job(task), thread_time() - start, (os.getpid(), get_ident())
+
+
 class _Counting:
     "A meter that counts each task's rows, and the time that the plan takes."
 
@@ -123,12 +155,15 @@ class _Counting:
         self.totals: Counter[str] = Counter()
 
     def tasks(self, tasks: Iterator[Task]) -> Iterator[Task]:
-        start = perf_counter()
+        start, cpu = perf_counter(), thread_time()
         for task in tasks:
-            self.totals["plan"] += perf_counter() - start  # type: ignore[assignment]
+            self.totals.update({"plan": perf_counter() - start, "serial": thread_time() - cpu})
             self.rows.append(task.rows.size)
             yield task
-            start = perf_counter()
+            start, cpu = perf_counter(), thread_time()
+
+    def job(self, run: Callable[..., Results], job: Job, tasks: Iterator[Task]) -> Results:
+        return run(job, tasks)
 
     def stages(self, remote: list[Stage], local: list[Stage]) -> tuple[list[Stage], list[Stage]]:
         return remote, local
@@ -139,6 +174,13 @@ class _Timing(_Counting, Stage):
 
     def stages(self, remote: list[Stage], local: list[Stage]) -> tuple[list[Stage], list[Stage]]:
         return list(map(_Timed, remote)), [*map(_Timed, local), self]
+
+    def job(self, run: Callable[..., Results], job: Job, tasks: Iterator[Task]) -> Results:
+        for task, outcome in run(Job([_TimedJob(job)], pinned=job.pinned), tasks):
+            result, seconds, thread = unwrap(outcome)
+            here = thread == (os.getpid(), get_ident())
+            self.totals.update({"jobs": seconds, "serial": -seconds if here else 0})
+            yield task, result
 
     def __call__(self, work: Work) -> Work:
         log = work.log
@@ -154,6 +196,13 @@ class _Timing(_Counting, Stage):
         log["filled"] = work.size
         self.totals.update(log)
         return work
+
+
+def _count_cores(totals: Counter[str], steps: int) -> tuple[int, float]:
+    "By Amdahl's law; and the seconds of all the work on a batch."
+    shared = totals["read"] + totals["collate"] + totals["jobs"]
+    serial = max(totals["serial"], 0) + totals["place"]
+    return max(1, int(shared / (serial + _HANDOVER * steps))), (shared + serial) / steps
 
 
 def _measure(loader: BaseDataLoader, steps: int) -> tuple[Report, Pipeline]:
@@ -177,10 +226,11 @@ def _measure(loader: BaseDataLoader, steps: int) -> tuple[Report, Pipeline]:
     if pipeline.builtin_only:
         skip = 0
     else:
-        skip = min(max(1, pipeline.options.num_workers), max(0, len(times) - 2))
+        skip = min(max(1, pipeline.options.fixed_workers), max(0, len(times) - 2))
     rate = sum(counting.rows[skip : len(times) - 1]) / max(times[-1] - times[skip], 1e-9)
     filler = 1 - totals["rows"] / totals["filled"] if totals["filled"] else 0
     report = Report(shapes.total(), rate, seconds, dict(shapes.most_common()), padding, [], filler)
+    report.cores, report.work_seconds = _count_cores(totals, report.steps)
     return report, pipeline
 
 
@@ -233,16 +283,11 @@ def _speed_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
             )
         if pipeline.read.want.form == "samples" and plan.traits.stacked:
             yield "collate_fn takes columnar data one sample at a time. Rewrite it for jdl.on_batch(fn)."
-        if transforms:
-            yield (
-                f"To decode images faster, use a worker for each core (num_workers={count_cores()}), "
-                "or save them once at a smaller size."
-            )
-        elif workers is None:
-            yield (
-                "Reading and collating take over a millisecond a batch. Try num_workers=2 or more, "
-                "with worker_type='process' if that work is pure Python."
-            )
+        if workers is None:
+            yield "Reading and collating take over a millisecond a batch. Pass num_workers='auto'."
+        elif transforms:
+            more = "" if workers.auto else "pass num_workers='auto', or "
+            yield f"To decode images faster, {more}save them once at a smaller size."
         elif workers.kind == "thread":
             yield "If more threads don't help, the work holds the GIL: try worker_type='process'."
         if (
@@ -259,7 +304,7 @@ def _speed_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
     ):
         yield (
             "The stream or sampler itself is slowest, and workers don't run it. Move its work into "
-            "jdl.as_dataset(stream).map(fn) with num_workers=2, or pass presplit='workers' if it "
+            "jdl.as_dataset(stream).map(fn) with num_workers='auto', or pass presplit='workers' if it "
             "splits itself."
         )
 

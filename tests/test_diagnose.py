@@ -82,3 +82,12 @@ def test_a_chain_in_processes():
     with jdl.DataLoader(chain, batch_size=2, num_workers=1, worker_type="process") as loader:
         report = jdl.diagnose(loader, steps=5)
         assert (report.steps, report.padding, loader.step) == (5, 0.25, 0)
+
+
+def test_cores():
+    slow = jdl.diagnose(jdl.DataLoader(Rows(40, lambda i: time.sleep(0.01) or i), batch_size=10))
+    assert slow.cores > 10 and slow.cores_needed(0.05) >= 3 and slow.cores_needed(60) == 1
+    assert f"can use: about {slow.cores}" in str(slow)
+    assert jdl.diagnose(jdl.DataLoader(np.arange(400), batch_size=10)).cores == 1
+    filtered = jdl.as_dataset(range(128)).filter(lambda _: sum(range(100_000)))
+    assert jdl.diagnose(jdl.DataLoader(filtered, batch_size=64)).cores > 5

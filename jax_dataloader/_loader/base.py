@@ -67,7 +67,7 @@ class BaseDataLoader:
         dataset: Any,
         batch_size: int | None = 1,
         shuffle: bool | None = False,
-        num_workers: int | str | None = 0,
+        num_workers: int | str | None = None,
         drop_last: bool = False,
         generator: Any = None,
         collate_fn: Callable[[Any], Any] | None = None,

@@ -64,6 +64,8 @@ class Meter(Protocol):
 
     def tasks(self, tasks: Iterator[Task]) -> Iterator[Task]: ...
 
+    def job(self, run: Callable[..., Results], job: Job, tasks: Iterator[Task]) -> Results: ...
+
     def stages(
         self, remote: list[Stage], local: list[Stage]
     ) -> tuple[list[Stage], list[Stage]]: ...
@@ -327,6 +329,7 @@ class Pipeline:
         local = self.local
         resources = context.resources
         if meter:
+            resources.meter = meter.job
             tasks = meter.tasks(tasks)
             remote, local = meter.stages(self.remote, local)
             job = job if remote is self.remote else Job(remote, job.group)

@@ -56,7 +56,10 @@ class _InSmallBlocks(Chain):
 
 def _fitting_rows(dataset: object, on_error: str) -> int:
     with warnings.catch_warnings(action="ignore"):  # the pass itself will give them
-        probe = next(iter(BaseDataLoader(dataset, 8, collate_fn=Encode(), on_error=on_error)), None)
+        probe = next(
+            iter(BaseDataLoader(dataset, 8, num_workers=0, collate_fn=Encode(), on_error=on_error)),
+            None,
+        )
     if probe is None:
         return 1
     fitting = _READ_BYTES * len(probe.batch) // max(probe.batch.nbytes, 1)

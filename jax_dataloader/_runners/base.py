@@ -170,6 +170,7 @@ class EpochResources(Start):
         self.key = key
         self.temporary = temporary
         self.runner: Runner | None = None
+        self.meter: Callable[..., Results] | None = None  # runs the jobs of filters and the like
         self.pools: dict[int, Threads] = {}
         self.note_settings()
 
@@ -188,7 +189,8 @@ class EpochResources(Start):
         return payload is self.payload or not (self.runner and self.loader_resources.workers)
 
     def map(self, job: Job, tasks: Iterator[Task]) -> Results:
-        return (self.runner or self.loader_resources.take(self)).map(job, tasks)
+        run = (self.runner or self.loader_resources.take(self)).map
+        return self.meter(run, job, tasks) if self.meter and not job.group else run(job, tasks)
 
     def threads(self, count: int) -> Threads:
         "Threads that decode files for this epoch."

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -102,21 +102,39 @@ def seeded_by(fn: Callable[[], object]) -> list[str]:
     return [name for name, generator in named.items() if generator in changed]
 
 
+class _Copy(NamedTuple):
+    "A generator that came with the user's code."
+
+    generator: Any
+    name: str
+    arrival: tuple[bool, int]  # whether it came with the dataset, and a digest of its state then
+
+
 class Seeding:
     "The generators of one worker process."
 
     def __init__(self) -> None:
         self.seeders: list[Callable[[int], object]] = []  # of the global ones
-        # By id, those that came with the user's code, each with its seeder and its salt.
-        self.copies: dict[int, tuple[Any, Callable[[int], object], int]] = {}
+        self.copies: dict[int, _Copy] = {}  # by id
+        self.salts: list[tuple[Callable[[int], object], int]] = []  # with each copy's seeder
         self.own_states: list[tuple[Any, Any]] = []
         self.has_theirs = False  # some are the user's to manage
 
     def add(self, generators: Iterable[Any], place: str) -> None:
-        "Two that the user has seeded alike stay alike, as for an image and its mask."
-        for generator in generators:
-            salt = hash_seed(place, _digest(generator))
-            self.copies.setdefault(id(generator), (generator, _seeder(generator), salt))
+        "Those of a module's setting, or with an empty `place` those of the dataset."
+        for number, generator in enumerate(generators):
+            copy = _Copy(generator, f"{place} {number}", (not place, _digest(generator)))
+            self.copies.setdefault(id(generator), copy)
+
+    def settle(self) -> None:
+        """Name the copies. Two that the user has seeded alike get one name, and so stay alike, as for
+        an image and its mask. No seed depends on a state, which a resumed run wouldn't have."""
+        names: dict[object, str] = {}
+        copies = sorted(self.copies.values(), key=lambda copy: copy.name)
+        self.salts = [
+            (_seeder(copy.generator), hash_seed(names.setdefault(copy.arrival, copy.name)))
+            for copy in copies
+        ]
 
     def remove(self, generators: Iterable[Any]) -> None:
         for generator in generators:
@@ -129,7 +147,7 @@ class Seeding:
             _seeder(generator)(seed ^ i << 40)  # torch's is `seed`, as in torch
         theirs = []
         if init_fn:
-            copies = [generator for generator, _, _ in self.copies.values()]
+            copies = [copy.generator for copy in self.copies.values()]
             theirs = changed_by(partial(init_fn, number), [*global_generators().values(), *copies])
         self.remove(theirs)
         self.seeders = [
@@ -150,6 +168,6 @@ class Seeding:
             self._resume()
             return
         if not self.own_states:
-            self.own_states = [(each, _state(each)) for each, _, _ in self.copies.values()]
-        for _, seeder, salt in self.copies.values():
+            self.own_states = [(c.generator, _state(c.generator)) for c in self.copies.values()]
+        for seeder, salt in self.salts:
             seeder(entropy ^ salt)

@@ -48,6 +48,7 @@ class Setup(NamedTuple):
     version: int
     seed: int  # of the first worker, in the epoch that made this version
     jax: dict[str, Any]
+    environment: dict[str, str]
     program: list[Setting]  # their parts are like `payload`
     payload_version: int
     payload: list[bytearray] | Parcel

@@ -54,6 +54,10 @@ def process_context(given: object = None) -> object:
     return context
 
 
+def _environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in ONE_CORE}
+
+
 class _Queue:
     "A pipe of tickets. Writing to it never blocks."
 
@@ -199,7 +203,7 @@ class ProcessPool(Pool):
         if self.setup is None:
             keep: Any = self.link.board.keep
             program = [setting._replace(parts=keep(setting.parts)) for setting in program]
-            setup = Setup(0, self.seed, start.settings, program, 0, keep(parts))
+            setup = Setup(0, self.seed, start.settings, _environment(), program, 0, keep(parts))
         else:
             payload = None if checksums == self.checksums else parts
             setup = self._next_setup(self.setup, start.settings, program, payload)
@@ -219,8 +223,9 @@ class ProcessPool(Pool):
         before, now = checksums_of(old.program), checksums_of(program)
         if any(place.was_deleted() for place in before.keys() - now.keys()):
             return None
-        same_jax = old.jax.items() >= jax.items()
-        if payload is None and same_jax and before == now:
+        environment = _environment()
+        same = old.jax.items() >= jax.items() and environment == old.environment
+        if payload is None and same and before == now:
             return old
         sent = {setting.checksum: setting.parts for setting in old.program}
         pickles = [payload or old.payload, *(sent.get(s.checksum, s.parts) for s in program)]
@@ -230,7 +235,7 @@ class ProcessPool(Pool):
         first, *others = [p if isinstance(p, Parcel) else list(map(bytearray, p)) for p in pickles]
         program = [setting._replace(parts=parts) for setting, parts in zip(program, others)]
         payload_version = old.payload_version + (payload is not None)
-        return Setup(old.version + 1, self.seed, jax, program, payload_version, first)
+        return Setup(old.version + 1, self.seed, jax, environment, program, payload_version, first)
 
     def grow(self, count: int) -> None:
         while len(self.crew.processes) < count:

@@ -31,6 +31,7 @@ from jax_dataloader._runners.transport import Found, dumps, loads
 
 _MOST_PLAIN = 1000  # values within a global that no code names
 _SCALARS = (bool, int, float, complex, str, type(None), enum.Enum, os.PathLike, range)
+_DEFAULTS = ("__defaults__", "__kwdefaults__")
 _WRAPPED = ("__func__", "__wrapped__", "fget", "func")  # where descriptors keep their functions
 
 
@@ -48,7 +49,7 @@ class Place(NamedTuple):
         with suppress(AttributeError):
             if self.module in sys.modules:
                 owner = self.find_owner()
-                return not (isinstance(owner, FunctionType) or self.name in vars(owner))
+                return not (self.name in _DEFAULTS or self.name in vars(owner))
         return True
 
 
@@ -173,7 +174,7 @@ class _Search:
         elif hasattr(type(value), "__get__"):
             self.waiting += [getattr(value, name, None) for name in _WRAPPED]
             return
-        elif place.name.startswith("__") and not place.name.endswith("defaults__"):
+        elif place.name.startswith("__") and place.name not in _DEFAULTS:
             return
         if id(value) not in self.settings:
             self.settings[id(value)] = self._pickled(value)
@@ -213,9 +214,10 @@ class _Search:
             with suppress(ValueError):  # it is empty
                 self.waiting.append(cell.cell_contents)
         if _is_importable(function):  # a default may be a global that was changed in place
-            for name in ("__defaults__", "__kwdefaults__"):
-                if defaults := getattr(function, name):
-                    self._take(Place(function.__module__, function.__qualname__, name), defaults)
+            defaults = {name: getattr(function, name) for name in _DEFAULTS}
+            for name, value in (defaults | vars(function)).items():
+                if name != "__wrapped__" and (value or name not in _DEFAULTS):
+                    self._take(Place(function.__module__, function.__qualname__, name), value)
         names, imports = _names(function.__code__)
         seen: set[int] = set()
         for scope in (function.__globals__, *_imported(imports, function.__globals__)):
@@ -281,7 +283,7 @@ def _has_already(owner: object, place: Place, setting: Setting, seeding: Seeding
     except Exception:
         return False
     if same:
-        seeding.add(found.generators, "module")
+        seeding.add(found.generators, ".".join(min(setting.places)))
     return same
 
 
@@ -304,4 +306,4 @@ def adopt(setting: Setting, seeding: Seeding) -> None:
         name = ".".join(filter(None, lacking[0][1]))
         add_note(error, f"Worker processes must be given {name}. Or pass worker_type='thread'.")
         raise
-    seeding.add(found.generators, "module")
+    seeding.add(found.generators, ".".join(min(setting.places)))

@@ -39,6 +39,7 @@ class Worker:
         self.kept = link.board.map()
         self.version = self.payload_version = -1
         self.adopted: dict[Place, int] = {}
+        self.environment: dict[str, str] = {}  # the loader's, as last adopted
         self.found = Found()  # in the payload
         self.seeding = Seeding()
         self.introduced = -1  # the seed that torch was last told
@@ -49,10 +50,12 @@ class Worker:
         setup = self.link.board.setup()
         self.version = setup.version
         self.load_failure = attempt(self._load, setup)
+        self.seeding.settle()
         self.link.board.note_started(self.number)
 
     def _load(self, setup: Setup) -> None:
         parts = partial(self.link.board.parts, kept=self.kept)
+        self._adopt_environment(setup.environment)
         adopt_jax_settings(setup.jax)
         for setting in changed_since(setup.program, self.adopted):
             adopt(setting._replace(parts=parts(setting.parts)), self.seeding)
@@ -62,7 +65,7 @@ class Worker:
         self.seeding.remove(self.found.generators)
         payload = loads(parts(setup.payload), self.found)
         received_shared[:] = self.found.shared
-        self.seeding.add(self.found.generators, "dataset")
+        self.seeding.add(self.found.generators, "")
         if self.link.loads_torch:
             import_module("torch")
         self.dataset = payload.dataset
@@ -72,6 +75,13 @@ class Worker:
         self.link.board.note_started(self.number)  # the user's code counts towards the timeout
         self.seeding.start(setup.seed + self.number, payload.init_fn, self.number)
         self.payload_version = setup.payload_version
+
+    def _adopt_environment(self, environment: dict[str, str]) -> None:
+        "What has changed of it, as `worker_init_fn` may have set others."
+        for name in self.environment.keys() - environment.keys():
+            os.environ.pop(name, None)
+        os.environ.update(environment.items() - self.environment.items())
+        self.environment = environment
 
     def _introduce(self, seed: int) -> None:
         if seed != self.introduced and "torch" in sys.modules:

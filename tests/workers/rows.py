@@ -62,3 +62,14 @@ def global_draws(i):
 def slow_pid(i, seconds=0.01):
     time.sleep(seconds)
     return os.getpid()
+
+
+def pools(_):
+    """The threads of OpenCV, Arrow and BLAS, and whether tokenizers may have any."""
+    import cv2
+    import pyarrow
+    from threadpoolctl import threadpool_info
+
+    blas = max(pool["num_threads"] for pool in threadpool_info())
+    tokenizers = os.environ.get("TOKENIZERS_PARALLELISM") != "false"
+    return [cv2.getNumThreads(), pyarrow.cpu_count(), blas, int(tokenizers)]

@@ -26,7 +26,7 @@ MODULES = {
         OPTIONS = Options()
     """,
     "recipe/data.py": """
-        import threading
+        import os, threading
         import numpy as np
         from recipe import config
         from recipe.config import OPTIONS
@@ -36,6 +36,9 @@ MODULES = {
 
         def load(i):
             return i
+
+        def tuned():
+            return tuned.level, os.environ.get("RECIPE")
 
         def scale(options=OPTIONS):
             return options.scale
@@ -66,6 +69,7 @@ MODULES = {
                         "augment": self.augment, "offset": self.offset, "size": self.size,
                         "mode": getattr(config, "MO" + "DE"), "scale": scale(), "shift": SHIFT,
                         "table": TABLE[i], "loaded": load(i), "missing": is_missing(),
+                        "tuned": str(tuned()),
                         "model": globals()["MO" + "DEL"] is None,
                         "draws": np.array([self.rng.random(), RNG.random()]),
                     }
@@ -85,7 +89,8 @@ def data(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
-def test_processes_see_the_programs_settings_and_draw_anew(backend, data):
+def test_processes_see_the_programs_settings_and_draw_anew(backend, data, monkeypatch):
+    data.tuned.level = 1
     data.Data.augment = False
     data.Base.offset = 3
     data.SIZE = 224
@@ -96,7 +101,7 @@ def test_processes_see_the_programs_settings_and_draw_anew(backend, data):
     data.load = lambda i: -i
     sys.modules["recipe.late"].SHIFT = 7
     expected = {"augment": False, "offset": 3, "size": 224, "mode": "large", "scale": 5, "shift": 7}
-    expected |= {"table": 2, "loaded": -1, "missing": True, "model": True}
+    expected |= {"table": 2, "loaded": -1, "missing": True, "model": True, "tuned": "(1, None)"}
     count = 2 if backend == "jax" else 1
 
     def second_row(batches):
@@ -106,8 +111,9 @@ def test_processes_see_the_programs_settings_and_draw_anew(backend, data):
         first = list(loader)
         assert second_row(first) == expected
         data.SIZE = 32
+        monkeypatch.setenv("RECIPE", "new")
         second = list(loader)
-        assert second_row(second) == expected | {"size": 32}
+        assert second_row(second) == expected | {"size": 32, "tuned": "(1, 'new')"}
         del data.Base.offset
         data.Data.offset = 4
         if backend == "jax":
@@ -124,7 +130,7 @@ class Drawing:
             np.random.default_rng(1).random,
             np.random.Generator(np.random.Philox(0)).random,
             np.random.RandomState(0).randn,
-            np.random.RandomState(np.random.PCG64(0)).randn,
+            np.random.RandomState(np.random.PCG64(2)).randn,
             random.Random(0).random,
             random.random,
             np.random.rand,
@@ -139,7 +145,10 @@ class Drawing:
 
 def test_draws_in_processes_differ_and_dont_depend_on_the_count():
     def draws(count):
-        with jdl.DataLoader(Drawing(), batch_size=2, num_workers=count) as loader:
+        dataset = Drawing()
+        if count == 1:
+            dataset[0]  # as a run might that is later resumed without it
+        with jdl.DataLoader(dataset, batch_size=2, num_workers=count) as loader:
             return np.concatenate(list(loader))
 
     found = draws(2)
