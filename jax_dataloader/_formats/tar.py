@@ -163,17 +163,15 @@ class Tar(Format):
         self, file: File, offset: int, stop: int | None
     ) -> Iterator[tuple[str, str, Any, Any]]:
         "As `_members`, for a plain local file. Large members are left where they lie."
-        members = plain_members(file, offset, stop or file.size, self.limit)
         while True:
-            try:
-                name, content = next(members)
-            except StopIteration as end:
-                offset = end.value
+            members, offset = plain_members(file, offset, stop or file.size, self.limit)
+            if not members:
                 break
-            if named := _key_and_suffix(name):
-                yield *named, None, content
+            for name, content in members:
+                if named := _key_and_suffix(name):
+                    yield *named, None, content
         if offset != stop:
-            yield from self._members(file, offset, stop, True)
+            yield from self._members(file, offset, stop or file.size, True)
 
     def _starts(self, file: File) -> Iterator[int]:
         keys: set[str] = set()

@@ -10,86 +10,82 @@ from __future__ import annotations
 import os
 import re
 import zlib
-from collections.abc import Generator
+from typing import TypeAlias
 
 from jax_dataloader._sources.borrowed import Span
 from jax_dataloader._storage.storage import File
 
+Member: TypeAlias = tuple[str, bytes | Span]  # a name and its content
+_AT_A_TIME = 64  # members
 _BLOCK = 512
-_READ = 4096  # bytes at a time; a member that lies within them is kept
+_READ = 4096  # bytes at a time; a member that is no larger is read at once
 _SPACES = 8 * ord(" ")  # which stand for the checksum's own field
-_OTHER_RECORD = re.compile(rb"\d+ (?!(?:[mac]time|[ug]id|[ug]name|path)=)[^=\n]+=")
-_PATH_RECORD = re.compile(rb"(?m)^\d+ path=(.*)\n")
+_HEADER = re.compile(rb"(?s).{124}([0-7]{11})[\0 ].{20}([05xL]).{355}")  # with its size and kind
+_IDLE = rb"(?:\d+ (?:[mac]time|[ug]id|[ug]name)=.*\n)*"  # POSIX records that change no sample
+_RECORDS = re.compile(_IDLE + rb"((\d+) path=(.*)\n)?" + _IDLE)
 
 
-def _size(header: bytes) -> int | None:
-    "Of what follows a header, if that is sound and plain."
-    try:
-        size = int(header[124:136].strip(b"\0 "), 8)
-        checksum = int(header[148:156].strip(b"\0 "), 8)
-    except ValueError:
-        return None
+def _name(header: bytes) -> bytes | None:
+    "`None` unless the header's checksum is right."
     total = zlib.adler32(header[156:], zlib.adler32(header[:148], _SPACES)) & 0xFFFF  # a quick sum
-    return size if total == checksum and size >= 0 and len(header) == _BLOCK else None
-
-
-def _name(header: bytes) -> bytes:
+    if not header.startswith((b"%06o\0" % total, b"%07o" % total), 148):
+        return None
     name = header[:100].partition(b"\0")[0]
     return header[345:500].partition(b"\0")[0] + b"/" + name if header[345] else name
 
 
-def _long_name(kind: bytes, content: bytes) -> bytes | None:
-    "What an extra header says: a name, nothing that matters (empty), or something else (`None`)."
+def _long_name(kind: bytes, content: bytes | Span) -> bytes | None:
+    "What a header of no file says of the next: a name, nothing that matters (empty), or something else (`None`)."
+    if isinstance(content, Span):
+        return None
+    if kind == b"5":  # a folder
+        return None if content else b""
     if kind == b"L":
         return content.partition(b"\0")[0]
-    if _OTHER_RECORD.search(content):
+    if not (found := _RECORDS.fullmatch(content)):
         return None
-    if b" path=" not in content:
+    if not found[1]:
         return b""
-    found = _PATH_RECORD.search(content)
-    return found[1] if found and int(found[0].split()[0]) == len(found[0]) else None
+    return found[3] if int(found[2]) == len(found[1]) else None
 
 
-def plain_members(
-    file: File, start: int, stop: int, limit: int
-) -> Generator[tuple[str, bytes | Span], None, int]:
-    """The name and content of each file from `start` on. Returns the offset of the first member
-    that it leaves, which is `stop` if all is well."""
-    version = (file.path, file.size, file.version)
+def plain_members(file: File, start: int, stop: int, limit: int) -> tuple[list[Member], int]:
+    """Some files from `start` on, and the offset after them. There are none at a header that is left
+    to tarfile. No file stays open, so that any number can be read side by side."""
+    descriptor = os.open(file.path, os.O_RDONLY)
+    try:
+        return _walk(descriptor, (file.path, file.size, file.version), start, stop, limit)
+    finally:
+        os.close(descriptor)
+
+
+def _walk(
+    descriptor: int, file: tuple[str, int, str], start: int, stop: int, limit: int
+) -> tuple[list[Member], int]:
+    members: list[Member] = []
     window, low = b"", start  # some bytes, and where they lie
     at = start
     long_name: bytes | None = b""
-    while at < stop:
+    while at < stop and long_name is not None:
         if at + _BLOCK > low + len(window):
-            window, low = _read(file.path, at), at
-        header = window[at - low : at - low + _BLOCK]
-        size = _size(header)
-        kind = header[156:157]
+            window, low = os.pread(descriptor, _READ, at), at
+        here = at - low
+        if not (header := _HEADER.match(window, here)) or (size := int(header[1], 8)) > limit:
+            break
         at += _BLOCK
-        if size is None or size > limit or at + size > file.size:
-            break
-        inside = at + size <= low + len(window)
-        if kind in (b"x", b"L") and size <= _READ:
-            if not inside:
-                window, low = _read(file.path, at), at
-            if (long_name := _long_name(kind, window[at - low : at - low + size])) is None:
-                break
-            at += size + -size % _BLOCK
+        content: bytes | Span
+        if size > _READ:
+            content = Span(file, at, size)
+        elif len(content := window[here + _BLOCK : here + _BLOCK + size]) < size:
+            content = os.pread(descriptor, size, at)
+        at += size + -size % _BLOCK
+        if header[2] != b"0":  # damage in such a header shows in the next
+            long_name = _long_name(header[2], content)
             continue
-        if kind == b"0":
-            content = window[at - low : at - low + size] if inside else Span(version, at, size)
-            yield os.fsdecode(long_name or _name(header)), content
-        elif kind != b"5" or size:
+        if at > file[1] or not (name := _name(header[0])):
             break
-        start = at = at + size + -size % _BLOCK
-        long_name = b""
-    return start
-
-
-def _read(path: str, offset: int) -> bytes:
-    "No file stays open, so that any number can be read side by side."
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return os.pread(descriptor, _READ, offset)
-    finally:
-        os.close(descriptor)
+        members.append((os.fsdecode(long_name or name), content))
+        start, long_name = at, b""
+        if len(members) == _AT_A_TIME:
+            break
+    return members, start

@@ -7,12 +7,13 @@ buffers of arrays stay beside the pickle, so that they can lie in shared memory.
 from __future__ import annotations
 
 import io
+import operator
 import os
 import pickle
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache, reduce
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -115,6 +116,14 @@ class Found:
     code: list[Any] = field(default_factory=list)  # functions, classes and modules
 
 
+@lru_cache(1024)
+def _is_ordinary(kind: type) -> bool:
+    "Whether its values are left to `pickle`."
+    if issubclass(kind, (type, FunctionType, ModuleType, Shared, np.ndarray)) or is_generator(kind):
+        return False
+    return {"torch", "h5py"}.isdisjoint(base.__module__.partition(".")[0] for base in kind.__mro__)
+
+
 @cache
 def _pickler_class() -> Any:
     import cloudpickle
@@ -126,7 +135,14 @@ def _pickler_class() -> Any:
         known: Mapping[int, int]  # the numbers of the shared objects that the worker has, by id
         found: Found | None
 
+        def __init__(self, *arguments: Any) -> None:
+            tables = reversed(cloudpickle.Pickler.dispatch_table.maps)  # a ChainMap is slow
+            self.dispatch_table = reduce(operator.or_, tables, {})
+            super().__init__(*arguments)
+
         def reducer_override(self, value: object) -> Any:
+            if _is_ordinary(type(value)):
+                return NotImplemented
             if self.found and (reduced := self._note(value, self.found)):
                 return reduced
             if isinstance(value, type):

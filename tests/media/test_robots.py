@@ -201,7 +201,7 @@ def test_from_an_object_store_with_a_cache(tmp_path):
 def test_open_files_are_bounded(tmp_path):
     layout_2(tmp_path, [1] * 80)
     before = psutil.Process().num_fds()
-    for _ in jdl.DataLoader(jdl.LeRobotDataset(tmp_path), batch_size=8):
+    for _ in jdl.DataLoader(jdl.LeRobotDataset(tmp_path), batch_size=8, num_workers=0):
         assert psutil.Process().num_fds() <= before + 36
 
 
