@@ -83,7 +83,8 @@ def _looked_up(places: dict[bytes, int], column: Any) -> Array:
     if isinstance(column, Texts):  # each distinct value is looked up once
         coded = column.array.dictionary_encode(null_encoding="encode")
         distinct = np.array(coded.dictionary.to_pylist(), object)
-        return _looked_up(places, distinct).take(coded.indices.to_numpy())
+        codes: Array = coded.indices.to_numpy()
+        return _looked_up(places, distinct).take(codes)
     other = len(places)
     return np.array([places.get(cell, other) for cell in _cells(column)], np.int32)
 

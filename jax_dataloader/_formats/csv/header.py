@@ -43,19 +43,25 @@ def _dialect(delimiter: str, options: CsvOptions, is_tsv: bool) -> Dialect:
     return Dialect(delimiter, None if is_open else '"', escape)
 
 
+def _widths(text: str, options: CsvOptions) -> dict[str, list[int]]:
+    "How many cells the first rows have under each delimiter."
+    widths = {}
+    for each in _DELIMITERS:
+        rows = _first_rows(text, _dialect(each, options, is_tsv=False), LINES_LOOKED_AT)
+        widths[each] = list(map(len, rows)) or [1]
+    return widths
+
+
 def _find_delimiter(text: str, line: int, options: CsvOptions, is_tsv: bool) -> str:
     "The one that the first line has. Of several, the one that gives all rows as many cells."
     first = text.partition("\n")[0]
     if is_tsv and "\t" in first:
         return "\t"
-    widths = {}
-    for each in _DELIMITERS:
-        rows = _first_rows(text, _dialect(each, options, is_tsv=False), LINES_LOOKED_AT)
-        widths[each] = [len(row) for row in rows] or [1]
+    widths = _widths(text, options)
     splitting = [each for each in _DELIMITERS if widths[each][0] > 1]
     fitting = [each for each in splitting if len(set(widths[each])) == 1]
     if len(fitting) > 1:
-        readings = " or ".join(f"csv={{'delimiter': {each!r}}}" for each in fitting)
+        readings = " or ".join(map("csv={{'delimiter': {!r}}}".format, fitting))
         raise ValueError(
             f"line {line} and the rows under it split in several ways. Pass {readings}."
         )
@@ -96,14 +102,18 @@ def _header_lines(text: str, line: int, dialect: Dialect) -> int:
     return count_lines(dialect.rows(data[: end or None], line)[0])
 
 
+def _first_filled(lines: list[str], start: int) -> int:
+    for number in range(start, len(lines)):
+        if lines[number].strip(f" \r\n{_DELIMITERS}"):
+            return number
+    raise ValueError("it has no header and no rows.")
+
+
 def read_header(text: str, options: CsvOptions, is_tsv: bool) -> Header:
     "From the first lines of a file."
     lines = list(io.StringIO(text, newline=""))
     declared = re.match(r'"?sep=([ -~\t])"?[,;\t]*[\r\n]', text)  # as Excel reads it
-    numbers = range(max(options.skip_rows, bool(declared)), len(lines))
-    first = next((i for i in numbers if lines[i].strip(f" \r\n{_DELIMITERS}")), None)
-    if first is None:
-        raise ValueError("it has no header and no rows.")
+    first = _first_filled(lines, max(options.skip_rows, bool(declared)))
     text = "".join(lines[first:])
     delimiter = options.delimiter or (declared and declared[1])
     delimiter = delimiter or _find_delimiter(text, first + 1, options, is_tsv)

@@ -27,7 +27,7 @@ class _Quotes:
 def _survey(pieces: Iterator[bytes], dialect: Dialect, limit: int) -> _Quotes | None:
     "`None` if a quote isn't well formed."
     found = _Quotes()
-    tabs = set()
+    tabs: set[int] = set()
     size = 0
     try:
         for block in whole_rows(pieces, limit, dialect.last_row_end):
