@@ -27,6 +27,7 @@ def packed_rows(dataset, length, steps, lanes=1, shuffle=True, seed=0, **options
 def unseen(rows, tokens, count):
     """The share of the first `count` documents that hasn't come after as many tokens as they have."""
     total = sum(len(document(number)) for number in range(count))
+    assert tokens.sum() >= total
     seen = {number for row in rows[: tokens.cumsum().searchsorted(total) + 1] for number in row}
     return 1 - len(seen) / count
 
@@ -96,7 +97,8 @@ def test_no_row_has_a_document_twice(count, length, lanes, split, shuffle, seed)
     """A lane's pass has at least two rows' worth, even if it has only the shortest documents."""
     length = max(13, min(length, 3 * (count // lanes) // 2))
     dataset = documents(count).repeat()
-    rows, tokens = packed_rows(dataset, length, 140, lanes, shuffle, seed, split=split)
+    steps = max(140, 12 * count // (length * lanes))  # past the first window, and the first pass
+    rows, tokens = packed_rows(dataset, length, steps, lanes, shuffle, seed, split=split)
     assert not has_copies(rows)
     assert unseen(rows, tokens, count) <= (0.05 if lanes == 1 else 0.1)
 
