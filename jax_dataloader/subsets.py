@@ -83,7 +83,7 @@ def random_split(
     lengths: Sequence[float],  # Row counts that add up to the dataset's, or fractions of 1
     generator: object = None,  # The seed, as for `DataLoader`
     *,
-    by: object = None,  # Keep equal values together: a column's name, a value for each row, `"__file__"` or `"__part__"`
+    by: object = None,  # Keep equal values together: a column's name, a value per row, `"__file__"` or `"__part__"`
 ) -> list[Subset]:
     "Deal every row into one of several subsets."
     if isinstance(lengths, int | float):

@@ -251,7 +251,8 @@ class RandomResizedCrop(ImageTransform):
 
 # %% ../nbs/vision.ipynb #61240a3e
 class ScaleJitter(ImageTransform):
-    "The image is fitted within `size`, scaled by a random factor, and cropped at random or padded with zeros at the bottom and right."
+    """The image is fitted within `size`, scaled by a random factor, and cropped at random or padded
+    with zeros at the bottom and right."""
 
     size: tuple[int, int]
     draws = 4  # the flip, the factor, the top and the left
