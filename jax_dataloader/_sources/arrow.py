@@ -29,6 +29,8 @@ from jax_dataloader._sources.traits import Traits
 if TYPE_CHECKING:
     import pyarrow as pa
 
+_LARGE_ROW = 16 << 10  # bytes
+_REUSED = 30 << 20  # bytes up to which malloc keeps a block for the next
 _SMALL_CHUNK = 32 << 10  # bytes of one column
 
 
@@ -261,10 +263,31 @@ class Table(ArrowSource, Held):
         batches = self.table.to_batches()
         order = rows.argsort()
         bounds = np.cumsum([0, *map(len, batches)])
+        if (table := self._large_rows(batches, bounds, rows)) is not None:
+            return whole(Table(table, self.decoders, self.known))
         groups = np.split(rows[order], rows[order].searchsorted(bounds[1:-1]))
         taken = [b.take(g - start) for b, g, start in zip(batches, groups, bounds) if len(g)]
         table = pa.Table.from_batches(taken, self.table.schema)
         return Table(table, self.decoders, self.known), order.argsort()
+
+    def _large_rows(
+        self, batches: list[pa.RecordBatch], bounds: Array, rows: Array
+    ) -> pa.Table | None:
+        "Such as images. To join their slices is one plain copy, and thrice as quick as `take`."
+        import pyarrow as pa
+
+        if not len(rows) or self.row_bytes < _LARGE_ROW:
+            return None
+        chunks = bounds.searchsorted(rows, "right") - 1
+        places = zip(chunks.tolist(), (rows - bounds[chunks]).tolist())
+        slices = [batches[i].slice(row, 1) for i, row in places]
+        step = max(1, _REUSED // self.row_bytes)
+        pool = pa.system_memory_pool()  # Arrow's own would map fresh pages for each batch
+        try:
+            groups = (slices[i : i + step] for i in range(0, len(slices), step))
+            return pa.Table.from_batches([pa.concat_batches(group, pool) for group in groups])
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # their offsets or codes overflow
+            return None
 
 
 def trimmed(piece: Piece) -> Piece:
