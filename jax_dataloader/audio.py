@@ -11,7 +11,9 @@ from ._base.checks import Array, check_flag, check_int, require
 from ._codecs.audio.parts import at_rate, cropped, open_recording, seconds_of
 from ._codecs.audio.recording import MOST_SAMPLES
 from ._codecs.media import MediaTransform
-from ._datasets.timed import TimedFolder
+from ._datasets.timed import SOUNDS, VIDEOS, TimedFolder, without_sources
+from ._formats.media import Media
+from ._storage.storage import Store
 
 # %% auto #0
 __all__ = ["Decode", "RandomCrop", "AudioFolder"]
@@ -71,5 +73,11 @@ class AudioFolder(TimedFolder):
     "As `ImageFolder`, with each file's bytes as `audio`."
 
     _field = _extra = "audio"
-    _suffixes = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aif", ".aiff", ".aac")
+    _suffixes = SOUNDS + VIDEOS
     _seconds_of = staticmethod(seconds_of)
+
+    def _list(self, store: Store) -> tuple[dict[str, Media], Media]:
+        classes, loose = super()._list(store)
+        return {name: without_sources(files) for name, files in classes.items()}, without_sources(
+            loose
+        )

@@ -25,7 +25,7 @@ from jax_dataloader._codecs.video.choosing import (
     strided,
 )
 from ._codecs.video.clips import Request, decode_clip, seconds_of
-from ._datasets.timed import TimedFolder
+from ._datasets.timed import VIDEOS, TimedFolder
 
 # %% auto #0
 __all__ = ["RandomClip", "CenterClip", "EvenClips", "VideoFolder"]
@@ -180,5 +180,5 @@ class VideoFolder(TimedFolder):
     "As `ImageFolder`, with each file's bytes as `video`."
 
     _field = _extra = "video"
-    _suffixes = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg")
+    _suffixes = VIDEOS
     _seconds_of = staticmethod(seconds_of)

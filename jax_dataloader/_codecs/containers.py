@@ -8,7 +8,8 @@ from typing import Any, BinaryIO
 
 from jax_dataloader._base.checks import require
 from jax_dataloader._codecs.encoded import RemoteFile
-from jax_dataloader._codecs.headers import Header, check_elements, cut_short
+from jax_dataloader._codecs.framing import framing_of
+from jax_dataloader._codecs.headers import Header, cut_short
 
 # Their headers give the duration. Of some others, FFmpeg guesses it from the bit rate.
 _WITH_DURATION = {"matroska,webm", "nistsphere", "wv", "tta", "ape"}
@@ -62,30 +63,46 @@ def _pass_over_others(container: Any, stream: Any) -> None:
             other.discard = type(other.discard).all
 
 
-def _check_end(missing: float, file: BinaryIO, header: Header) -> None:
-    "`missing` are the seconds by which the packets end before the header says."
-    if missing <= 0.5:
-        return
-    if not header.open_ended:
-        raise cut_short()
-    check_elements(file)  # what is cut into a pipe keeps its original's duration
-
-
-def packets_of(container: Any, stream: Any, file: BinaryIO, header: Header) -> Iterator[Any]:
-    "From the container's position on. If they are read to the end, that must be where it belongs."
-    has_duration = container.format.name in _WITH_DURATION and container.duration
-    in_blocks = stream.codec_context.name.startswith("pcm_") or header.open_ended
-    if is_mp4(container):
-        _pass_over_others(container, stream)
+def _checked(container: Any, file: BinaryIO, header: Header) -> Iterator[Any]:
+    "The packets of all streams. If they are read to the end, that must be where it belongs."
+    framing = framing_of(container.format.name, file, header)
+    has_duration = states_duration(container, header)
     ends: dict[Any, int] = {}
     for packet in container.demux():
+        if framing:
+            framing.see(packet)
         if has_duration and packet.pts is not None:
             end = packet.pts + (packet.duration or 0)
             ends[packet.stream] = max(ends.get(packet.stream, end), end)
-        if packet.size and packet.stream is stream:
-            if packet.is_corrupt and not in_blocks:  # of which the last may well be short
-                raise ValueError("the file is damaged or cut short.")
-            yield packet
-    if ends:
-        reached = max(end * each.time_base for each, end in ends.items())
-        _check_end(container.duration / 1e6 - reached, file, header)
+        yield packet
+    if framing:
+        framing.finish()
+    reached = max((end * each.time_base for each, end in ends.items()), default=None)
+    if reached is not None and reached < container.duration / 1e6 - 0.5:
+        raise cut_short()
+
+
+def _unmarked(packets: Iterator[Any], grace: int) -> Iterator[Any]:
+    "Refuses a packet that is marked as corrupt, unless a key frame is among the next `grace`."
+    left = None
+    for packet in packets:
+        if left is not None:
+            left = None if packet.is_keyframe else left - 1
+        if packet.is_corrupt and left is None:
+            left = grace
+        if left == 0:
+            break
+        yield packet
+    if left is not None:
+        raise ValueError("the file is damaged or cut short.")
+
+
+def packets_of(container: Any, stream: Any, file: BinaryIO, header: Header) -> Iterator[Any]:
+    "From the container's position on."
+    if is_mp4(container):
+        _pass_over_others(container, stream)
+    packets = (p for p in _checked(container, file, header) if p.size and p.stream is stream)
+    if stream.codec_context.name.startswith("pcm_") or header.open_ended:
+        return packets  # they are read in blocks, of which the last is marked if it is short
+    # Where MPEG-TS files were joined, the last frames before the joint are marked.
+    return _unmarked(packets, grace=3 if container.format.name == "mpegts" else 0)

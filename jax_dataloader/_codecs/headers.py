@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import re
-import zlib
 from typing import BinaryIO, Literal, NamedTuple
 
 from jax_dataloader._codecs.encoded import read_at, size_of
 
 _SEARCHED = 1 << 20  # bytes
 _LONGEST_PAGE = 65_307  # of Ogg
-_BITS_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _XING = re.compile(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f](.{4})(.{4})", re.S)
 _MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 
@@ -32,13 +30,17 @@ class Header(NamedTuple):
     )
 
     xing: Xing | None = None  # of a plain MP3 file
-    last_page: int = 0  # where that of an Ogg file starts
+    end: int = 0  # of the pages of Ogg or the elements of Matroska, which tags may follow
 
 
 def cut_short() -> ValueError:
     return ValueError(
         "the file is cut short. Fetch it again, or keep what is left with `ffmpeg -i OLD NEW`."
     )
+
+
+def damaged_near(place: int) -> ValueError:
+    return ValueError(f"the file is damaged or cut short near byte {place:,}.")
 
 
 def _is_unknown(length: int, room: int) -> bool:
@@ -135,7 +137,7 @@ def _mp3(file: BinaryIO, size: int, start: int) -> Header:
     )
 
 
-def _page_length(page: bytes) -> int:
+def page_length(page: bytes) -> int:
     "Of the Ogg page with which these bytes begin."
     count = page[26] if len(page) > 26 else 255
     return 27 + count + sum(page[27 : 27 + count])
@@ -146,31 +148,19 @@ def _ogg(file: BinaryIO, size: int) -> Header:
     if b"OggS\0" not in tail:
         tail = read_at(file, max(size - _LONGEST_PAGE, 0), _LONGEST_PAGE)
     page = tail[tail.rfind(b"OggS\0") :]
-    if len(page) < _page_length(page) or not page[5] & 4:  # the flag of a stream's last page
+    if len(page) < page_length(page) or not page[5] & 4:  # the flag of a stream's last page
         raise cut_short()
     is_chain = page[14:18] != read_at(file, 14, 4)  # by the streams' serial numbers
-    return Header(open_ended=is_chain, last_page=size - len(page))
+    return Header(open_ended=is_chain, end=size - len(page) + page_length(page))
 
 
-def check_pages(file: BinaryIO, start: int, stop: int) -> None:
-    "The checksums of Ogg's pages from `start` up to `stop`. FFmpeg passes over those that are wrong."
-    while start < stop and (head := read_at(file, start, 282)):
-        page = read_at(file, start, _page_length(head))
-        summed = page[:22] + bytes(4) + page[26:]
-        # Ogg's sum is zlib's with the bits in the other order, and without its inversions.
-        found = zlib.crc32(summed.translate(_BITS_REVERSED), 0xFFFFFFFF) ^ 0xFFFFFFFF
-        if found.to_bytes(4).translate(_BITS_REVERSED) != page[22:26]:
-            raise ValueError(f"the file is damaged near byte {start:,}.")
-        start += len(page)
-
-
-def _element(file: BinaryIO, start: int) -> tuple[int, int | None]:
+def element(file: BinaryIO, start: int) -> tuple[int, int | None]:
     "Where the content of a Matroska element starts, and where it ends if that is known."
     head = read_at(file, start, 18).ljust(18, b"\0")
     named = 9 - head[0].bit_length()
     width = 9 - head[named].bit_length()
     if named > 4 or width > 8:
-        raise ValueError(f"the file is damaged or cut short near byte {start:,}.")
+        raise damaged_near(start)
     unknown = 2 ** (7 * width) - 1
     length = int.from_bytes(head[named : named + width]) & unknown
     content = start + named + width
@@ -178,20 +168,10 @@ def _element(file: BinaryIO, start: int) -> tuple[int, int | None]:
 
 
 def _matroska(file: BinaryIO, size: int) -> Header:
-    _, end = _element(file, _element(file, 0)[1] or 0)  # the second element holds all else
+    _, end = element(file, element(file, 0)[1] or 0)  # the second element holds all else
     if end is not None and end > size:
         raise cut_short()
-    return Header(open_ended=end is None)
-
-
-def check_elements(file: BinaryIO) -> None:
-    "That those of a Matroska file which doesn't give its size follow each other up to its end."
-    start, size = 0, size_of(file)
-    while start < size:
-        content, end = _element(file, start)
-        start = end or content
-    if start > size:
-        raise cut_short()
+    return Header(open_ended=end is None, end=end or size)
 
 
 def _asf(file: BinaryIO, size: int) -> Header:

@@ -134,8 +134,11 @@ class MediaFolder(DatasetView):
             )
         return found
 
+    def _list(self, store: Store) -> tuple[dict[str, Media], Media]:
+        return list_classes(store, self._suffixes)
+
     def _by_classes(self, store: Store, classes: Sequence[str] | None, skips: bool) -> MediaFiles:
-        found, loose = list_classes(store, self._suffixes)
+        found, loose = self._list(store)
         if not (any(found.values()) or loose):
             raise FileNotFoundError(f"There are no {self._things} under {self._url!r}.")
         if classes is None:

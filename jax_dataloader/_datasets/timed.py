@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from itertools import compress
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,10 +16,27 @@ from jax_dataloader._columns.columns import unstack
 from jax_dataloader._datasets.classes import without_split
 from jax_dataloader._datasets.folder import MediaFolder
 from jax_dataloader._formats.format import Entry, Format
-from jax_dataloader._formats.media import MediaFiles, read_files, read_remote
+from jax_dataloader._formats.media import Media, MediaFiles, read_files, read_remote
 from jax_dataloader._sources.base import Want
 from jax_dataloader._storage.index import Index
 from jax_dataloader._storage.storage import File
+
+SOUNDS = tuple(
+    """.wav .flac .mp3 .ogg .oga .opus .m4a .m4b .aac .aif .aiff .aifc .ac3 .amr .ape .au .caf .mka
+    .mp2 .sph .spx .w64 .weba .wma .wv""".split()  # noqa: SIM905
+)
+VIDEOS = tuple(
+    """.mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .3gp .asf .flv .h264 .h265 .hevc .m2ts .mts .mxf
+    .ogv .ts .wmv .y4m""".split()  # noqa: SIM905
+)
+
+
+def without_sources(files: Media) -> Media:
+    "Without the videos beside which lies a recording of the same name, as they would come twice."
+    split = [os.path.splitext(getattr(file, "path", cast(str, file))) for file in files]
+    sounds = {stem for stem, suffix in split if suffix.lower() in SOUNDS}
+    keep = [suffix.lower() in SOUNDS or stem not in sounds for stem, suffix in split]
+    return cast(Media, list(compress(files, keep)))
 
 
 def _unread(file: str | File) -> Local | Unread:

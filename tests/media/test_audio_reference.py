@@ -2,6 +2,7 @@
 
 import random
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -103,9 +104,25 @@ class Case:
         segment = {"path": self.path, "start": start / rate, "end": stop / rate}
         assert_close(Decode(rate, mono=False)(segment), whole[start:stop], error)
 
+    def check_damage(self, whole, rate):
+        """Whatever is still read must be as long as the whole, or sound would come too early."""
+        last = self.jobs[-1]
+        container = last.options.split("-f ")[-1].split()[0]
+        data = self.path.read_bytes()
+        place = self.rng.randrange(len(data) * 2 // 3, len(data) * 9 // 10)
+        damaged = []
+        if container in ("ogg", "flac", "matroska", "webm", "mpegts"):
+            damaged.append((data[:place] + bytes(600) + data[place + 600 :])[: len(data)])
+        if not (last.piped or container in ("adts", "mpegts", "flac") or "xing 0" in last.options):
+            damaged.append(data[:place])
+        for each in damaged:
+            with suppress(ValueError):
+                assert Decode(rate, mono=False)(each).shape == whole.shape
+
     def check(self):
         whole, rate = soundfile.read(self.reference.target, dtype="float32", always_2d=True)
         self.check_whole(whole, rate)
+        self.check_damage(whole, rate)
         self.check_crop(whole, rate, 1e-3)
         self.check_crop(whole, rate, 1e-3)
         self.check_segment(whole, rate, 1e-3)

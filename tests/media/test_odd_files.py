@@ -1,13 +1,15 @@
 """Sound and video whose headers or times mislead, and damage that decoders pass over."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import soundfile
 
-from jax_dataloader.audio import Decode, RandomCrop
-from jax_dataloader.video import CenterClip, EvenClips, RandomClip
+from jax_dataloader.audio import AudioFolder, Decode, RandomCrop
+from jax_dataloader.video import CenterClip, EvenClips, RandomClip, VideoFolder
 from tests.media.ffmpeg import Job, run
-from tests.media.files import panning, recording, sweep, video
+from tests.media.files import all_frames, panning, recording, sweep, video
 from tests.support import assert_same_tree
 
 SOUNDS = {  # options, and whether it is written to a pipe
@@ -22,6 +24,8 @@ SOUNDS = {  # options, and whether it is written to a pipe
     "avi": ("-c:a libmp3lame -f avi", False),
     "m4a": ("-aac_coder fast -metadata title=TITLE -f ipod", False),
     "webm": ("-ar 8000 -c:a libopus -compression_level 0 -f webm", False),
+    "ac3": ("-f ac3", False),
+    "webm from a pipe": ("-ar 8000 -c:a libopus -compression_level 0 -f webm", True),
     "wma": ("-c:a wmav2 -f asf", False),
 }
 
@@ -55,7 +59,9 @@ def test_a_recording_and_its_crops(name, sounds):
         np.testing.assert_allclose(crop, expected[start:][: rate // 10], atol=1e-3, strict=True)
 
 
-@pytest.mark.parametrize("name", ["vorbis", "flac from a pipe", "flac in ogg", "mp3 of 16 kHz"])
+@pytest.mark.parametrize(
+    "name", ["vorbis", "flac from a pipe", "flac in ogg", "mp3 of 16 kHz", "webm"]
+)
 def test_damage_in_the_middle(name, sounds):
     data = bytearray((sounds / name).read_bytes())
     middle = len(data) // 2
@@ -65,11 +71,25 @@ def test_damage_in_the_middle(name, sounds):
 
 
 @pytest.mark.parametrize(
-    "name", ["flac from a pipe", "flac in ogg", "avi", "webm", "wma", "AIFF", "AU", "CAF", "W64"]
+    "name",
+    [
+        "flac from a pipe",
+        "flac in ogg",
+        "avi",
+        "webm",
+        "webm from a pipe",
+        "aac",
+        "ac3",
+        "wma",
+        "AIFF",
+        "AU",
+        "CAF",
+        "W64",
+    ],
 )
 def test_half_of_a_file_and_what_is_left_of_it(name, sounds, tmp_path):
     data = (sounds / name).read_bytes() if name in SOUNDS else recording(sweep(9, 8000), 8000, name)
-    (tmp_path / "half").write_bytes(data[: len(data) // 2])
+    (tmp_path / "half").write_bytes(data[: len(data) // 2 + 21])
     with pytest.raises(ValueError, match="half: .*cut short"):
         Decode(8000)(tmp_path / "half")
     run(Job(tmp_path / "half", tmp_path / "left.wav"))
@@ -127,6 +147,31 @@ def test_flac_files_that_were_joined_by_copying(count, tmp_path):
     assert_same_tree(Decode(8000)(tmp_path / "all.flac"), expected)
     last = {"path": tmp_path / "all.flac", "start": 5 * count - 1, "end": 5 * count}
     assert_same_tree(Decode(8000)(last), expected[-8000:])
+
+
+def test_folders_take_all_that_they_can_decode(tmp_path):
+    (tmp_path / "class").mkdir()
+    for name in ["a.wav", "a.mp4", "b.webm", "c.wma", "d.ts", "e.WMV", "notes.txt"]:
+        (tmp_path / "class" / name).touch()
+    sounds, videos = (
+        [Path(p).name for p in kind(tmp_path).files] for kind in (AudioFolder, VideoFolder)
+    )
+    assert sounds == ["a.wav", "b.webm", "c.wma", "d.ts", "e.WMV"]
+    assert videos == ["a.mp4", "b.webm", "d.ts", "e.WMV"]
+
+
+@pytest.mark.parametrize("quality", ["-q:a 9", "-b:a 16k"])
+@pytest.mark.parametrize("rate", [24_000, 32_000])
+def test_crops_of_mp3_print_nothing(quality, rate, sounds, tmp_path, capfd):
+    path = tmp_path / "long.mp3"
+    options = f"-ar {rate} {quality} -compression_level 9"
+    run(Job(sounds / "source.wav", path, options, "-stream_loop 3"))
+    everything = Decode(rate)(path)
+    for draw in np.linspace(0.3, 0.99, 25):
+        start = int(draw * (len(everything) - rate // 10 + 1))
+        crop = RandomCrop(0.1, rate=rate).one(path, np.array([draw]))
+        np.testing.assert_allclose(crop, everything[start:][: rate // 10], atol=1e-3)
+    assert capfd.readouterr().err == ""
 
 
 def test_an_array_may_have_its_channels_first():
@@ -195,6 +240,11 @@ def test_matroska_from_a_pipe_may_overstate_its_duration(videos, tmp_path):
     assert len(set(CenterClip(50, times=True)(data)["times"])) == 26
     with pytest.raises(ValueError, match="cut short"):
         CenterClip(1)(data[:-500])
+
+
+def test_joined_transport_streams():
+    data = video(panning(20), "h264 in MPEG-TS")
+    assert_same_tree(CenterClip(40)(data * 2), np.concatenate([all_frames(data)] * 2))
 
 
 def test_a_turn_that_is_no_right_angle_is_refused_with_a_way_out(videos, tmp_path):

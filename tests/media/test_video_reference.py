@@ -2,6 +2,7 @@
 
 import random
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from unittest.mock import patch
@@ -146,9 +147,25 @@ class Case:
             offsets = np.arange(4) / fps
             assert (times[numbers] - offsets).max() < (ends[numbers] - offsets).min() + 0.002
 
+    def check_damage(self, times):
+        """Whatever is still read must have all the frames."""
+        last = self.jobs[-1]
+        container = last.options.split("-f ")[-1].split()[0]
+        data = self.path.read_bytes()
+        place = self.rng.randrange(len(data) * 2 // 3, len(data) * 9 // 10) | 1
+        damaged = []
+        if container in ("matroska", "webm", "mpegts"):
+            damaged.append((data[:place] + bytes(600) + data[place + 600 :])[: len(data)])
+        if container == "mpegts" or not (last.piped or container in ("mpeg", "flv")):
+            damaged.append(data[:place])
+        for each in damaged:
+            with suppress(ValueError):
+                assert len(set(CenterClip(80, times=True)(each)["times"])) == len(times)
+
     def check(self):
         frames, times = self.expected()
         self.check_times(frames, self.check_numbers(frames, times))
+        self.check_damage(times)
         with (  # as in a long file
             patch("jax_dataloader._codecs.video.timeline.LONG", 10),
             patch("jax_dataloader._codecs.video.reader.MOST_HELD", 0),

@@ -31,7 +31,4 @@ def excerpt(
     found = data.find(head[-3:-1], 0, 2 * _DRIFT + 2)
     if found < 0:
         return None
-    header, frames = head[:-3], data[found:]
-    # mpg123 would warn of a size that isn't the file's.
-    size = (len(header) + len(frames)).to_bytes(4)
-    return header.replace((xing.stop - xing.start).to_bytes(4), size, 1) + frames, first * samples
+    return head[:-3] + data[found:], first * samples

@@ -18,7 +18,7 @@ from jax_dataloader._base.checks import Array, require
 from jax_dataloader._base.failures import Misuse
 from jax_dataloader._codecs.audio.recording import Recording, check_length
 from jax_dataloader._codecs.containers import is_mp4, open_container, packets_of
-from jax_dataloader._codecs.headers import Header, check_pages
+from jax_dataloader._codecs.headers import Header, cut_short
 
 NEAR = 30.0  # seconds into a file, up to which decoding begins at its start
 _LEAD = 0.5  # seconds
@@ -86,30 +86,29 @@ class AnyRecording(Recording):
         decoder.thread_count = 1
         if decoder.name == "flac":
             decoder.options = {"err_detect": "crccheck+explode"}
-        return self._frames(page=0)
+        return self._frames()
 
-    def _packets(self, page: int | None) -> Iterator[Any]:
-        "FFmpeg passes over damage in Ogg and FLAC, so that the rest would come too early."
+    def _packets(self) -> Iterator[Any]:
+        "FFmpeg passes over damaged frames of FLAC, and fills up a last frame of AC-3 that is short."
         name = self.container.format.name
         due = math.inf
+        sizes = 0, 0
         for packet in packets_of(self.container, self.stream, self.file, self.header):
-            if name == "ogg" and packet.pos is not None:
-                check_pages(self.file, packet.pos if page is None else page, packet.pos)
-                page = packet.pos
             if name == "flac" and packet.duration:
                 if packet.pts > due:
                     raise ValueError("the recording is damaged: some of its frames are missing.")
                 due = packet.pts + packet.duration
+            sizes = sizes[1], packet.size
             yield packet
-        if name == "ogg" and page is not None:
-            check_pages(self.file, page, self.header.last_page + 1)
+        if name == "ac3" and sizes[1] < sizes[0] - 2:
+            raise cut_short()
 
-    def _frames(self, page: int | None = None) -> Iterator[Any]:
-        "From the container's position on. `page` is where that is, if it is known."
+    def _frames(self) -> Iterator[Any]:
+        "From the container's position on."
         invalid = require("av", "audio").InvalidDataError
         decoder = self.stream.codec_context
         failure = None
-        for packet in self._packets(page):
+        for packet in self._packets():
             if failure is not None:
                 raise failure
             try:

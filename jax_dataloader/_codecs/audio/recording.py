@@ -45,7 +45,8 @@ class Samples(Recording):
 
     def __init__(self, value: Any) -> None:
         if not (isinstance(value, Mapping) and {"array", "sampling_rate"} <= value.keys()):
-            refuse_row(value, "a recording")
+            if not (isinstance(value, tuple) and value and isinstance(value[0], np.ndarray)):
+                refuse_row(value, "a recording")
             raise Misuse(
                 "A recording must be bytes, a path, or {'array': samples, 'sampling_rate': rate}, "
                 f"but got {value!r:.60}."
@@ -62,7 +63,10 @@ class Samples(Recording):
         elif 0 < len(samples) < samples.shape[1] or not samples.shape[1]:
             samples = samples.T
         self.samples = samples
-        self.rate = int(value["sampling_rate"])
+        rate = np.asarray(value["sampling_rate"])
+        if rate.shape or rate.dtype.kind not in "iuf" or not rate >= 1:
+            raise Misuse(f"sampling_rate must be a positive number, but is {rate.tolist()!r:.60}.")
+        self.rate = int(rate)
 
     def count(self) -> int:
         return len(self.samples)

@@ -6,11 +6,13 @@ import io
 import os
 import sys
 import tempfile
+from contextlib import closing
 from functools import cache
 from typing import Any, BinaryIO
 
 from jax_dataloader._base.checks import Array, require
 from jax_dataloader._codecs.audio.even_mp3 import excerpt
+from jax_dataloader._codecs.audio.ffmpeg import AnyRecording
 from jax_dataloader._codecs.audio.recording import Recording, check_length
 from jax_dataloader._codecs.encoded import RemoteFile, size_of
 from jax_dataloader._codecs.headers import Header, Xing
@@ -44,8 +46,11 @@ def _for_libsndfile(file: BinaryIO) -> int | BinaryIO:
         return os.dup(copy.fileno())
 
 
-def _next_frames(sound: Any, count: int) -> Array:
-    samples: Array = sound.read(count, "float32", always_2d=True)
+def _by_ffmpeg(file: BinaryIO, start: int, stop: int) -> Array:
+    position = file.tell()  # libsndfile shares it
+    with closing(AnyRecording(file, Header("mp3"))) as recording:
+        samples = recording.read(start, stop)
+    file.seek(position)
     return samples
 
 
@@ -64,23 +69,26 @@ class PlainRecording(Recording):
         if self.rate >= 32_000:
             return max(start - 10 * 1152, 0)
         first = start - self.rate * 5 // 2
-        return first if first > FAR * self.rate else 0  # after a seek, mpg123 may complain
+        return first if first > FAR * self.rate else 0
 
     def count(self) -> int:
         return int(self.sound.frames)
 
     def _decode(self, start: int, stop: int) -> Array:
-        if self.xing and start > FAR * self.rate:  # libsndfile would read all that comes before
+        if self.xing and stop > start > FAR * self.rate:
+            # libsndfile would read all that comes before, and below 32 kHz print errors after a seek.
             found = excerpt(self.file, self.xing, self.rate, start, stop)
             if found is not None:
                 data, first = found
-                with _sound_file()(_for_libsndfile(io.BytesIO(data))) as part:
-                    return _next_frames(part, stop - first)[start - first :]
+                return _by_ffmpeg(io.BytesIO(data), start - first, stop - first)
+            if self.rate < 32_000:
+                return _by_ffmpeg(self.file, start, stop)
         if start < stop:
             self.sound.seek(start)
         if isinstance(self.file, RemoteFile):
             self.file.expected = size_of(self.file) * (stop - start) // max(self.count(), 1)
-        return _next_frames(self.sound, stop - start)
+        samples: Array = self.sound.read(stop - start, "float32", always_2d=True)
+        return samples
 
     def read(self, start: int, stop: int | None) -> Array:
         frames = self.count()
