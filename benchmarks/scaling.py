@@ -14,7 +14,6 @@ import jax_dataloader as jdl
 from benchmarks import workloads
 from benchmarks.peers import Epoch
 from benchmarks.timing import Race
-from jax_dataloader._runners import link
 
 
 class Numbers(jdl.Dataset):
@@ -104,13 +103,14 @@ def shards(_: Path) -> Race:
 def transport(_: Path) -> Race:
     """Batches of 32 images from two processes."""
 
-    def pipe_only(_: int) -> None:
-        sys.modules[link.__name__].INLINE = 2**62
+    def as_bytes(batch: np.ndarray) -> bytes:
+        """Bytes lie within the pickle, and so are copied on both sides."""
+        return batch.tobytes()
 
     images = np.ones((2048, 224, 224, 3), np.uint8)
     load = partial(jdl.DataLoader, images, "jax", 32, True, num_workers=2, worker_type="process")
     return Race(
-        32, {"shared memory": load().__iter__, "pipe": load(worker_init_fn=pipe_only).__iter__}
+        32, {"shared memory": load().__iter__, "pickled": load(collate_fn=as_bytes).__iter__}
     )
 
 

@@ -1,6 +1,6 @@
 """Walk the headers of a local tar file without reading its large members.
 
-tarfile takes 30 µs for a header, under the GIL, which would hold a pipeline to about 15 cores. This
+tarfile takes ten times as long, under the GIL, which would hold a pipeline to about ten cores. This
 reads only what nearly all archives have: plain files and folders, with GNU's or POSIX's long names.
 tarfile takes over at any other header, and so reports all damage and checks the archive's end.
 """
