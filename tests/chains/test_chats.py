@@ -194,6 +194,34 @@ def test_chats_from_parquet(using, tmp_path):
         assert_same_tree(found, {"id": number, **reference(marked, row)})
 
 
+def test_a_template_that_ends_its_last_turn_with_another_token(using):
+    with pytest.raises(ValueError, match="rewrites earlier turns"):
+        learnt(using(template("olmo3_instruct")), TURNS)
+
+
+def test_reasoning_is_no_header(using):
+    turns = [user("Hi"), assistant("Yes", reasoning_content="Hm")]
+    assert "[THINK]Hm[/THINK]Yes" in learnt(using(template("mistral_medium_3_5")), turns)
+
+
+def test_a_template_that_drops_the_system_turn(using):
+    with pytest.raises(ValueError, match="drops the system turn"):
+        learnt(using(template("mistral_nemo")), CHATS["system"], learn="last")
+
+
+@pytest.mark.parametrize(
+    ("turn", "message"),
+    [
+        ({"role": "model", "content": "Yes"}, "role 'model'"),
+        (assistant("", tool_responses=[{"name": "weather"}]), "role 'tool'"),
+        (assistant("", tool_calls=[{"function": {"arguments": {"a": None}}}]), "null argument"),
+    ],
+)
+def test_turns_that_would_be_learnt_wrongly(using, turn, message):
+    with pytest.raises(ValueError, match=message):
+        learnt(using(PLAIN), [user("Hi"), turn])
+
+
 def test_mistakes(using, tokenizer):
     with pytest.raises(TypeError, match="AutoTokenizer"):
         jdl.ChatTokens("gpt2")

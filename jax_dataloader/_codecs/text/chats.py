@@ -24,6 +24,36 @@ from jax_dataloader._base.failures import Misuse
 Span: TypeAlias = tuple[int, int]  # of characters
 
 
+_REASONING = frozenset({"reasoning_content", "reasoning", "thinking"})
+
+
+def _has_null(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return any(each is None or _has_null(each) for each in value.values())
+    return isinstance(value, list | np.ndarray) and any(map(_has_null, value))
+
+
+def _check_turn(number: int, turn: Mapping[str, Any]) -> None:
+    if turn["role"] in ("model", "gpt", "bot"):
+        raise Misuse(
+            f"Turn {number} has the role {turn['role']!r}, but only 'assistant' is learnt. Rename "
+            "the role in a map."
+        )
+    if turn.get("tool_responses") is not None:
+        raise Misuse(
+            f"Turn {number} holds 'tool_responses', which would be learnt with it. Give each result "
+            "a turn of its own, with the role 'tool'."
+        )
+    calls = turn.get("tool_calls")
+    for call in () if calls is None else calls:
+        if _has_null((call.get("function") or call).get("arguments")):
+            raise Misuse(
+                f"A tool call of turn {number} has a null argument. Parquet gives each call the "
+                "arguments of all calls, as nulls, which would be learnt. Drop them in a map. If "
+                "the null is meant, give the arguments as JSON text."
+            )
+
+
 def as_turns(messages: Any, name: str) -> list[dict[str, Any]]:
     "Arrow gives each turn the keys of all turns, with `None` where it has no value."
     is_chat = isinstance(messages, list | tuple | np.ndarray) and len(messages)
@@ -32,6 +62,8 @@ def as_turns(messages: Any, name: str) -> list[dict[str, Any]]:
             f"Field {name!r} must be a list of turns such as {{'role': 'user', 'content': 'Hi'}}, "
             f"but is {messages!r:.80}. Convert it in a map."
         )
+    for number, turn in enumerate(messages):
+        _check_turn(number, turn)
     return [
         {key: value for key, value in turn.items() if value is not None or key == "content"}
         for turn in messages
@@ -67,13 +99,24 @@ class Chat:
         )
         return cast(str, text)
 
+    def _unclosed(self, number: int, text: str) -> str:
+        """Without an end token that closes the whole chat, where a generation prompt would take its
+        place. One that stands in for the turn's own end token stays."""
+        end = self.tokenizer.eos_token or ""
+        if not (number and end and text.endswith(end)):
+            return text
+        before = self._written(number).removesuffix(end)
+        header = self._written(number, prompt=True).removeprefix(before)
+        body = text.removesuffix(end)
+        return body if self._written(number + 1, prompt=True) == body + header else text
+
     def _through(self, number: int) -> str:
         "The text up to the end of a turn."
         if number == len(self.turns) - 1:
             return self.text
         text = self._written(number + 1)
-        if not self.text.startswith(text):  # some templates close the whole chat with an end token
-            text = text.removesuffix(self.tokenizer.eos_token or "")
+        if not self.text.startswith(text):
+            text = self._unclosed(number, text)
         if self.text.startswith(text):
             return text
         fix = "Pass learn='last', to learn only each chat's last answer"
@@ -117,7 +160,8 @@ class Chat:
             return
         head, found, tail = answer.partition(content.strip())
         has_next_header = "assistant" in tail.lower() and "tool_calls" not in turn
-        if not (found and (head.strip() or has_next_header)):
+        has_header = head.strip() and _REASONING.isdisjoint(turn)
+        if not (found and (has_header or has_next_header)):
             return
         if before == self._written(number) and (has_next_header or self._never_prompts()):
             raise Misuse(
@@ -131,6 +175,18 @@ class Chat:
         count = next((i for i in self.answers if i), 1)
         return self._written(count) == self._written(count, prompt=True)
 
+    def _advice(self, number: int, through: str) -> str:
+        system = [turn.get("content") for turn in self.turns if turn["role"] == "system"]
+        if any(isinstance(text, str) and text.strip() not in through for text in system):
+            return "It drops the system turn, so put that text into the first user turn."
+        markers = (
+            "template with {% generation %} markers, such as TRL's, with "
+            "apply_chat_template(..., return_assistant_tokens_mask=True)."
+        )
+        if _REASONING.isdisjoint(self.turns[number]):
+            return f"If the template reads a turn's 'reasoning_content', give it one. Or use a {markers}"
+        return f"Use a {markers}"
+
     def span(self, number: int) -> Span:
         through = self._through(number)
         before = self._before(number, through)
@@ -138,9 +194,7 @@ class Chat:
             raise Misuse(
                 f"The chat template writes turn {number} otherwise than it prompts for it: "
                 f"{_difference(before, through)}. So it isn't clear where the answer starts. "
-                "If the prompt opens the reasoning, give the turn its 'reasoning_content'. Or use a "
-                "template with {% generation %} markers, such as TRL's, with "
-                "apply_chat_template(..., return_assistant_tokens_mask=True)."
+                f"{self._advice(number, through)}"
             )
         self._check_content(number, through)
         self._check_header(number, before, through[len(before) :])
