@@ -196,14 +196,17 @@ class HuggingFaceStream(Adapter):
         share = math.ceil(size / len(parts))
         return _in_turn([self._read(part, run, share, None)[0] for part in parts]), None
 
+    def _loaded_state(self, epoch: int) -> Any:
+        "The state that the user has loaded into the dataset, if it is of this epoch."
+        loaded = self.iterable._starting_state_dict
+        return None if loaded and loaded["epoch"] != epoch else loaded
+
     def _read(self, nodes: Any, run: Run, size: int, state: Any) -> Reading:
         from datasets.iterable_dataset import FormattingConfig
 
         given = self.iterable
         epoch = self._epoch(run.epoch)
-        loaded = given._starting_state_dict
-        if loaded and loaded["epoch"] != (epoch if self.user_sets_epoch else run.epoch):
-            loaded = None
+        loaded = self._loaded_state(epoch if self.user_sets_epoch else run.epoch)
         tables = self._in_tables() and (not loaded or self.format == "arrow")
         view = self._copy(nodes, FormattingConfig("arrow") if tables else given._formatting)
         view.set_epoch(epoch)

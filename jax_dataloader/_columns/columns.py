@@ -126,6 +126,11 @@ def split(node: Any, path: Path = ()) -> tuple[Any, Mapping[Any, Any] | None]:
         return node, None
     if kinds == {tuple} and len(set(map(len, node.values))) == 1:
         return node.values[0], {i: node.holding(list(v)) for i, v in enumerate(zip(*node.values))}
+    return _split_values(node, path)
+
+
+def _split_values(node: Column, path: Path) -> tuple[Any, Mapping[Any, Any] | None]:
+    "`split` for values of any types, which must all have the same fields or none."
     each = [children(value) for value in node.values]
     first = each[0]
     keys = None if first is None else set(first)
@@ -218,8 +223,7 @@ def _stack_leaf(leaf: object, path: Path) -> Any:
     if not isinstance(leaf, Column):
         return leaf
     if leaf.lists == "ragged" and any(map(is_list, leaf.values)):
-        flat = [is_list(row) and set(map(type, row)) <= {int, float, bool} for row in leaf.values]
-        return [np.array(row) if numbers else row for row, numbers in zip(leaf.values, flat)]
+        return _rows_as_arrays(leaf.values)
     if leaf.as_list or leaf.lists == "apart" or not leaf.values or not is_numeric(leaf.values):
         return list(leaf.values)
     values = [
@@ -228,19 +232,28 @@ def _stack_leaf(leaf: object, path: Path) -> Any:
     try:
         return exact_array(values, path)
     except ValueError:
-        shapes = [_shape(value) for value in values]
-        odd = next(
-            (i for i, shape in enumerate(shapes) if shape is None or shape != shapes[0]), None
-        )
-        if odd is None:
+        if (cause := _other_shape(leaf, values)) is None:
             raise
-    cause = "holds lists of unequal length"
-    if shapes[odd] is not None:
-        cause = f"has shape {shapes[odd]} but {leaf.row(0)} has {shapes[0]}"
     raise ValueError(
-        f"Cannot stack {field_name(path)}: {leaf.row(odd)} {cause}. "
-        "Pass collate_fn=jdl.PadCollate() to pad it."
+        f"Cannot stack {field_name(path)}: {cause}. Pass collate_fn=jdl.PadCollate() to pad it."
     )
+
+
+def _rows_as_arrays(rows: list[Any]) -> list[Any]:
+    "The rows, with an array in place of each flat list of numbers."
+    numbers = {int, float, bool}
+    return [np.array(r) if is_list(r) and set(map(type, r)) <= numbers else r for r in rows]
+
+
+def _other_shape(column: Column, values: list[Any]) -> str | None:
+    "Describe the first value whose shape keeps it from being stacked, if there is one."
+    first = _shape(values[0])
+    for row, shape in enumerate(map(_shape, values)):
+        if shape is None:
+            return f"{column.row(row)} holds lists of unequal length"
+        if shape != first:
+            return f"{column.row(row)} has shape {shape} but {column.row(0)} has {first}"
+    return None
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:

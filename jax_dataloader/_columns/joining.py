@@ -74,32 +74,50 @@ def python_values(leaf: object) -> list[Any]:
 
 
 def _join_leaves(pieces: list[Any], path: Path) -> Any:
+    "One array if the rows have one shape, else `Ragged` if they can be, else Python values."
     arrays = [piece for piece in pieces if isinstance(piece, np.ndarray)]
     if len(arrays) == len(pieces) and len({array.shape[1:] for array in arrays}) == 1:
         return np.concatenate(arrays, dtype=common_dtype(arrays, path))
-    columns = [piece for piece in pieces if isinstance(piece, Column)]
-    if any(column.as_list for column in columns):
+    if any(isinstance(piece, Column) and piece.as_list for piece in pieces):
         return Column([value for piece in pieces for value in python_values(piece)], as_list=True)
-    if any(isinstance(piece, Ragged) for piece in pieces):
-        each = [as_ragged(p, path) for p in pieces if len(p) or not isinstance(p, Column)]
-        if ragged := [piece for piece in each if piece is not None] if None not in each else []:
-            values = _join_leaves([piece.values for piece in ragged], path)
-            values = as_ragged(values, path) if isinstance(values, Column) else values
-            if values is not None:
-                return Ragged(values, np.concatenate([piece.lengths for piece in ragged]))
+    ragged = _join_ragged(pieces, path)
+    return _join_values(pieces, arrays, path) if ragged is None else ragged
+
+
+def _join_ragged(pieces: list[Any], path: Path) -> Ragged | None:
+    "The pieces as one `Ragged`, if one of them is that and the others hold sequences of numbers."
+    if not any(isinstance(piece, Ragged) for piece in pieces):
+        return None
+    converted = [as_ragged(p, path) for p in pieces if len(p) or not isinstance(p, Column)]
+    ragged = [piece for piece in converted if piece is not None]
+    if len(ragged) < len(converted):
+        return None
+    values = _join_leaves([piece.values for piece in ragged], path)
+    if isinstance(values, Column):
+        values = as_ragged(values, path)
+    if values is None:
+        return None
+    return Ragged(values, np.concatenate([piece.lengths for piece in ragged]))
+
+
+def _join_values(pieces: list[Any], arrays: list[Array], path: Path) -> Column:
+    "The pieces as one Python value for each row. Those that are `arrays` get one dtype."
     if arrays:
         dtype = common_dtype(arrays, path)
         pieces = [p.astype(dtype, copy=False) if isinstance(p, np.ndarray) else p for p in pieces]
-    lists: Any = next(
-        (column.lists for column in columns if column.lists != "structure"), "structure"
-    )
-    return Column([value for piece in pieces for value in unstack(piece)], lists=lists)
+    rules = [p.lists for p in pieces if isinstance(p, Column) and p.lists != "structure"]
+    values = [value for piece in pieces for value in unstack(piece)]
+    return Column(values, lists=rules[0] if rules else "structure")
 
 
 def join_columns(pieces: list[Any], path: Path = ()) -> Any:
     "The rows of all pieces in turn. The first piece that has rows gives the structure."
     if all(isinstance(piece, Column | np.ndarray | Ragged) for piece in pieces):
         return _join_leaves(pieces, path)
+    return _join_trees(pieces, path)
+
+
+def _join_trees(pieces: list[Any], path: Path) -> Any:
     opened = [(piece, *split(piece, path)) for piece in pieces]
     _, template, first = next((each for each in opened if _count(each[0])), opened[0])
     keys = None if first is None else set(first)

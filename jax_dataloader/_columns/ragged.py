@@ -29,18 +29,26 @@ def _from_values(values: list[Any], path: Path, empty: object) -> Array | Ragged
     if True not in nested:
         return exact_array(values, path) if values else np.empty(0, empty)
     lengths = np.fromiter(map(len, values), np.int64, len(values))
-    typed = [v for v in values if not is_list(v) or v]  # an empty list has no dtype to respect
-    if not all(map(is_list, typed)):
-        typed = [exact_array(v, path) if is_list(v) and not is_list(v[0]) else v for v in typed]
-        if not any(map(is_list, typed)) and len({v.shape[1:] for v in typed}) == 1:
-            filled = [v for v in typed if len(v)] or typed
-            with suppress(ValueError):  # large integers of both signs are looked at one by one
-                return Ragged(np.concatenate(filled, dtype=common_dtype(filled, path)), lengths)
+    if (joined := _joined_arrays(values, path)) is not None:
+        return Ragged(joined, lengths)
     items = list(chain.from_iterable(values))
-    flat = set(map(type, items)) <= {int, float, bool}
-    return Ragged(
-        exact_array(items, path) if flat and items else _from_values(items, path, empty), lengths
-    )
+    if items and set(map(type, items)) <= {int, float, bool}:
+        return Ragged(exact_array(items, path), lengths)
+    return Ragged(_from_values(items, path, empty), lengths)
+
+
+def _joined_arrays(rows: list[Any], path: Path) -> Array | None:
+    "The rows end to end, if some are arrays and one call of NumPy can join them all."
+    typed = [row for row in rows if not is_list(row) or row]  # an empty list has no dtype
+    if all(map(is_list, typed)):
+        return None
+    typed = [exact_array(v, path) if is_list(v) and not is_list(v[0]) else v for v in typed]
+    if any(map(is_list, typed)) or len({row.shape[1:] for row in typed}) != 1:
+        return None
+    filled = list(filter(len, typed)) or typed
+    with suppress(ValueError):  # large integers of both signs are looked at one by one
+        return np.concatenate(filled, dtype=common_dtype(filled, path))
+    return None
 
 
 def _from_integers(rows: list[Any]) -> Ragged | None:

@@ -39,6 +39,20 @@ T = TypeVar("T")
 _settling = threading.Lock()
 
 
+def _parts_of(value: object) -> tuple[object, ...]:
+    "The values that decide what a function or another object does."
+    if isinstance(value, partial):
+        return value.func, *value.args, *value.keywords.items()
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, FunctionType):
+        cells = gc.get_referents(*(value.__closure__ or ()))
+        return value.__code__, value.__defaults__, value.__kwdefaults__, *cells
+    if isinstance(value, type | ModuleType):
+        return ()
+    return vars(type(value)).get("__call__"), *getattr(value, "__dict__", {}).items()
+
+
 def _code_digest(value: object, depth: int = 3) -> str:
     "What a function is made of, as text that is the same in every process."
     if isinstance(value, CodeType):
@@ -49,22 +63,11 @@ def _code_digest(value: object, depth: int = 3) -> str:
         return repr(value)
     if not depth:
         return ""
-    parts: Any = ()
     if isinstance(value, list | tuple | set | frozenset | dict):
-        texts = [
-            _code_digest(v, depth - 1)
-            for v in islice(value.items() if isinstance(value, dict) else value, 100)
-        ]
+        items = value.items() if isinstance(value, dict) else value
+        texts = [_code_digest(item, depth - 1) for item in islice(items, 100)]
         return repr(sorted(texts) if isinstance(value, set | frozenset) else texts)
-    if isinstance(value, partial):
-        parts = value.func, *value.args, *value.keywords.items()
-    elif isinstance(value, MethodType):
-        parts = value.__func__, value.__self__
-    elif isinstance(value, FunctionType):
-        cells = gc.get_referents(*(value.__closure__ or ()))
-        parts = value.__code__, value.__defaults__, value.__kwdefaults__, *cells
-    elif not isinstance(value, type | ModuleType):
-        parts = vars(type(value)).get("__call__"), *getattr(value, "__dict__", {}).items()
+    parts = _parts_of(value)
     named = value if hasattr(value, "__qualname__") else type(value)
     module = getattr(named, "__module__", None)
     return f"{module}.{named.__qualname__} {[_code_digest(p, depth - 1) for p in parts]}"

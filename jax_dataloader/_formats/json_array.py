@@ -45,31 +45,50 @@ class MoreLines(ValueError):
     "An array ends on its first line and more follows, so the file holds JSON Lines."
 
 
-def element_runs(stream: BinaryIO, limit: int) -> Iterator[tuple[bytes, Array, int]]:
-    """Runs of whole elements of the array that a stream holds: their text, the offset of the comma
-    or bracket that ends each, and the line on which the text starts."""
+def _after_bracket(stream: BinaryIO) -> tuple[Iterator[bytes], int]:
+    "The blocks that follow the opening bracket, and the line that it is on."
     blocks = iter(partial(stream.read, _BLOCK), b"")
     line = 1
     for block in blocks:
-        before, bracket, block = block.partition(b"[")
+        before, bracket, after = block.partition(b"[")
         line += before.count(b"\n")
         if bracket:
-            break
+            return chain([after] if after else [], blocks), line
+    return blocks, line
+
+
+def _element_ends(nesting: Nesting, block: bytes) -> tuple[Array, bool]:
+    "The offsets at which elements end in the next block, and whether the last closes the array."
+    depths, commas = nesting.feed(block)
+    ends = np.flatnonzero(commas & (depths == 0))
+    closing = np.flatnonzero(depths < 0)[:1]
+    if not len(closing):
+        return ends, False
+    return np.append(ends[ends < closing[0]], closing), True
+
+
+def _check_lengths(ends: Array, block: bytes, held: int, limit: int) -> None:
+    "Refuse a long element. The first one began `held` bytes before the block."
+    stops = ends if len(ends) else [len(block)]
+    if np.diff(stops, prepend=-held - 1).max() > limit + 1:
+        raise ValueError(
+            f"an element of its array is longer than max_row_bytes={limit}. Raise that, if "
+            "the file is as it should be."
+        )
+
+
+def element_runs(stream: BinaryIO, limit: int) -> Iterator[tuple[bytes, Array, int]]:
+    """Runs of whole elements of the array that a stream holds: their text, the offset of the comma
+    or bracket that ends each, and the line on which the text starts."""
+    blocks, line = _after_bracket(stream)
     nesting = Nesting()
     first_line = line
     held = list[bytes]()
     size = 0
     rows = False
-    for block in chain([block] if block else [], blocks):  # noqa: B020
-        depths, commas = nesting.feed(block)
-        closing = np.flatnonzero(depths < 0)[:1]
-        ends = np.flatnonzero(commas & (depths == 0))
-        ends = np.append(ends[ends < closing[0]], closing) if len(closing) else ends
-        if np.diff(ends if len(ends) else [len(block)], prepend=-size - 1).max() > limit + 1:
-            raise ValueError(
-                f"an element of its array is longer than max_row_bytes={limit}. Raise that, if "
-                "the file is as it should be."
-            )
+    for block in blocks:
+        ends, closed = _element_ends(nesting, block)
+        _check_lengths(ends, block, size, limit)
         if not len(ends):
             held.append(block)
             size += len(block)
@@ -77,19 +96,19 @@ def element_runs(stream: BinaryIO, limit: int) -> Iterator[tuple[bytes, Array, i
         text = b"".join([*held, block[: ends[-1] + 1]])
         rest = block[ends[-1] + 1 :]
         last = text[ends[-2] + size + 1 if len(ends) > 1 else 0 : -1]
-        if len(closing) and any(more.strip() for more in chain([rest], blocks)):
+        if closed and any(more.strip() for more in chain([rest], blocks)):
             kind = MoreLines if line + text.count(b"\n") == first_line else ValueError
             raise kind("more follows the array that it holds. Save it as JSON Lines.")
-        if len(closing) and not last.strip():
+        if closed and not last.strip():
             if rows or len(ends) > 1:
                 raise ValueError("its array ends with a comma, which JSON doesn't allow.")
             return
         yield text, ends + size, line
-        if len(closing):
+        if closed:
             return
         held = [rest]
         size = len(rest)
-        line = line + text.count(b"\n")
+        line += text.count(b"\n")
         rows = True
     raise ValueError("its array has no end, so the file is cut short or damaged.")
 

@@ -59,6 +59,23 @@ class _Lengths(Index):
         pass
 
 
+def _shards_with(rows: range, firsts: list[int]) -> list[int]:
+    "The shards that hold some of the rows. Shard `i` starts at row `firsts[i]`."
+    return [
+        number
+        for number, (start, stop) in enumerate(itertools.pairwise(firsts))
+        if start != stop and start < rows.stop and stop > rows.start
+    ]
+
+
+def _shard_fields(number: int, count: int) -> dict[str, str]:
+    "What the template of a file's name may say about shard `number` of `count`."
+    digits = max(5, len(str(count)))
+    index = f"{number:0{digits}}"
+    total = f"{count:0{digits}}"
+    return {"SHARD_INDEX": index, "NUM_SHARDS": total, "SHARD_X_OF_Y": f"{index}-of-{total}"}
+
+
 class TFDSFolder:
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -108,25 +125,12 @@ class TFDSFolder:
             raise ValueError(f"The shards are in {suffix}, but must be in one of {list(_FORMATS)}.")
         lengths = list(map(int, splits[found[1]].get("shardLengths", ())))
         firsts = [0, *itertools.accumulate(lengths)]
-        count = len(lengths)
         rows = _slice(":" if found[2] is None else found[2], firsts[-1])
-        used = [
-            i
-            for i in range(count)
-            if lengths[i] and firsts[i] < rows.stop and firsts[i + 1] > rows.start
-        ]
-
-        def name(number: int) -> str:
-            index, total = (f"{each:0{max(5, len(str(count)))}}" for each in (number, count))
-            template: str = splits[found[1]].get("filepathTemplate") or _TEMPLATE
-            shard = {
-                "SHARD_INDEX": index,
-                "NUM_SHARDS": total,
-                "SHARD_X_OF_Y": f"{index}-of-{total}",
-            }
-            return template.format(DATASET=info["name"], SPLIT=found[1], FILEFORMAT=suffix, **shard)
-
-        files = [self.file(name(i)) for i in used]
+        used = _shards_with(rows, firsts)
+        template = splits[found[1]].get("filepathTemplate") or _TEMPLATE
+        fields = {"DATASET": info["name"], "SPLIT": found[1], "FILEFORMAT": suffix}
+        names = [template.format(**fields, **_shard_fields(i, len(lengths))) for i in used]
+        files = [self.file(name) for name in names]
         lengths = [lengths[i] for i in used]
         listed = len(files) >= _ENOUGH_SHARDS or suffix == "array_record"
         source = open_files(files, _FORMATS[suffix](), _Lengths(lengths) if listed else None)

@@ -134,16 +134,23 @@ def decode(state: dict[str, Any], plan: Plan, strict: bool, remixed: bool = Fals
         at.origin = at.step, at.row(saved[_BATCH_SIZE])
         saved = {**saved, _BATCH_SIZE: plan.stride}
     here = plain(plan.describe(at))
-    free = ("order", "weights so far") if remixed else ()
-    if names := [n for n in {**saved, **here} if saved.get(n) != here.get(n) and n not in free]:
-        if _BATCH_SIZE in names:  # the rows so far were counted with the wrong size
-            names = [name for name in names if name != "weights so far"]
+    if names := _differences(saved, here, remixed):
         found = [f"{n} is {here.get(n)!r} here but {saved.get(n)!r} in the state" for n in names]
         raise ValueError(
             f"The state is for another loader: {'; '.join(found)}. Build the loader as it was when "
             f"the state was saved{_way_out(state, plan, names)}."
         )
     return at
+
+
+def _differences(saved: dict[str, Any], here: dict[str, Any], remixed: bool) -> list[str]:
+    "The names under which two descriptions of a plan differ, and may not."
+    names = [name for name in {**saved, **here} if saved.get(name) != here.get(name)]
+    if remixed:
+        return [name for name in names if name not in ("order", "weights so far")]
+    if _BATCH_SIZE in names:  # the rows so far were counted with the wrong size
+        return [name for name in names if name != "weights so far"]
+    return names
 
 
 def gather_states(state: dict[str, Any]) -> list[dict[str, Any]]:

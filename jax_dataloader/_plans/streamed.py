@@ -83,15 +83,8 @@ class StreamPlan(SteadyPlan):
         if context.purpose in ("train", "exact"):
             self.check_reachable(at)
         cursors = self._cursors(at, context, size)
-        if self.traits.counted:
-            behind = 0
-        else:
-            behind = row - (at.stream_state["row"] if at.stream_state else 0)
-        for _ in range(behind // self.stride):
-            if self._take(cursors, size) is None:
-                return
-        for cursor in cursors:
-            cursor.take(behind % self.stride // (self.lanes or 1))
+        if not self._catch_up(cursors, at, size):
+            return
         steps = itertools.count(at.step) if end is None else range(at.step, end)
         for step in steps:
             if (block := self._take(cursors, size)) is None and end is None:
@@ -106,6 +99,20 @@ class StreamPlan(SteadyPlan):
                 }
             yield self._task(context, step, row, block or Block.join([]), stream_state)
             row += self.stride
+
+    def _catch_up(self, cursors: list[Cursor], at: Position, size: int) -> bool:
+        "Move the cursors from their marks to the position. False if the stream ends before it."
+        behind = 0
+        if not self.traits.counted:
+            marked = at.stream_state["row"] if at.stream_state else 0
+            behind = at.row(self.stride) - marked
+        steps, rest = divmod(behind, self.stride)
+        for _ in range(steps):
+            if self._take(cursors, size) is None:
+                return False
+        for cursor in cursors:
+            cursor.take(rest // (self.lanes or 1))
+        return True
 
     def _task(
         self, context: Context, step: int, row: int, block: Block, stream_state: object

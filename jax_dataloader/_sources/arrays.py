@@ -208,8 +208,7 @@ class ArraySource(ColumnSource):
         yield whole(Columns(tree_map(read, self.tree), stop - start))
 
 
-def _holds_columns(dataset: tuple[Any, ...]) -> bool:
-    "A tuple of columns, as opposed to a tuple of samples."
+def _refuse_unclear_tuple(dataset: tuple[Any, ...]) -> None:
     if len(dataset) > 1 and all(is_list(part) and len(part) == len(dataset[0]) for part in dataset):
         raise TypeError(
             "A tuple of lists could hold columns or samples. "
@@ -221,6 +220,11 @@ def _holds_columns(dataset: tuple[Any, ...]) -> bool:
                 f"The dataset is a tuple that holds a {type(part).__name__}. To read datasets one "
                 "after another, pass jdl.ConcatDataset(dataset)."
             )
+
+
+def _holds_columns(dataset: tuple[Any, ...]) -> bool:
+    "A tuple of columns, as opposed to a tuple of samples."
+    _refuse_unclear_tuple(dataset)
     if any(_is_column(part) and not is_list(part) for part in dataset):
         return True  # a part that is no column is then refused by name
     parts = [leaf for leaf, _ in leaves(dataset, is_leaf=_is_part)]

@@ -180,11 +180,15 @@ class Joined(Source):
 
     def chunks(self) -> Chunks | None:
         found = [part.chunks() for part in self.parts]
-        if not any(found) or any(
-            p.traits.files.sequential and not c for p, c in zip(self.parts, found)
-        ):
+        if not any(found):
+            return None
+        if any(p.traits.files.sequential and not c for p, c in zip(self.parts, found)):
             return None
         each = [c or even_chunks(p, chunk_length(p.size, 1024)) for p, c in zip(self.parts, found)]
+        return self._joined_chunks(each)
+
+    def _joined_chunks(self, each: list[Chunks]) -> Chunks:
+        "The chunks of each part, numbered through."
         firsts = np.cumsum([0, *(len(c.bounds) - 1 for c in each)])
         bounds = np.concatenate(
             [*(c.bounds[:-1] + s for c, s in zip(each, self.starts)), [self.size]]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections import UserDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -77,16 +77,36 @@ def flatten(node: Any, path: Path, found: list[tuple[Any, Path]]) -> Build:
     if kind is tuple:
         builds = [flatten(value, (*path, i), found) for i, value in enumerate(node)]
         return lambda new: tuple([build(new) for build in builds])
+    if kind is dict:
+        return _flatten_fields(node, node, path, found)
     if node is None or _stays_on_host(node):
         return lambda _: node
     if is_array(node) or isinstance(node, int | float | complex | np.generic):
-        leaf = node if is_a(node, "jax", "Array") else to_numpy(node)
-        if isinstance(leaf, np.ndarray) and (leaf.dtype.kind in "OSUTMm" or leaf.dtype.names):
-            return lambda _: node
-        found.append((leaf, path))
-        return next
+        return _flatten_leaf(node, path, found)
+    return _flatten_object(node, path, found)
+
+
+def _flatten_leaf(node: Any, path: Path, found: list[tuple[Any, Path]]) -> Build:
+    "An array or a number. Text, times, objects and records stay where they are."
+    leaf = node if is_a(node, "jax", "Array") else to_numpy(node)
+    if isinstance(leaf, np.ndarray) and (leaf.dtype.kind in "OSUTMm" or leaf.dtype.names):
+        return lambda _: node
+    found.append((leaf, path))
+    return next
+
+
+def _flatten_fields(
+    like: Any, fields: Mapping[Any, Any], path: Path, found: list[tuple[Any, Path]]
+) -> Build:
+    "A container's fields, which are built again into one that is `like` it."
+    named = {key: flatten(value, (*path, key), found) for key, value in fields.items()}
+    return lambda new: rebuild(like, {key: build(new) for key, build in named.items()})
+
+
+def _flatten_object(node: Any, path: Path, found: list[tuple[Any, Path]]) -> Build:
+    "A class that is registered with JAX, another container, or an object that stays as it is."
     trees = sys.modules["jax"].tree_util
-    registered = kind is dict or not trees.all_leaves([node])
+    registered = not trees.all_leaves([node])
     if registered and not isinstance(node, dict | list | tuple):
         pairs, shape = trees.tree_flatten_with_path(node, is_leaf=lambda each: each is not node)
         keys = [str(keys[0]).strip(".[]'") for keys, _ in pairs]
@@ -94,9 +114,8 @@ def flatten(node: Any, path: Path, found: list[tuple[Any, Path]]) -> Build:
         return lambda new: shape.unflatten([build(new) for build in builds])
     if (fields := children(node)) is None:
         return lambda _: node
-    named = {key: flatten(value, (*path, key), found) for key, value in fields.items()}
     like = _as_pytree(node) if isinstance(node, dict | UserDict) and not registered else node
-    return lambda new: rebuild(like, {key: build(new) for key, build in named.items()})
+    return _flatten_fields(like, fields, path, found)
 
 
 def goes_to_device(columns: object) -> bool:
