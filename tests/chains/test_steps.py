@@ -152,7 +152,8 @@ def test_steps_together(names, endless, shuffle, backend, before, after, stop):
     dataset = jdl.as_dataset(np.arange(200))
     for name in names:
         dataset = STEPS[name](dataset.map(lambda n: int(n) % 997))
-    options = {"num_lanes": 4} if endless else {"drop_last": True}
+    lanes = None if "together" in names else 4  # lanes of one row each would part the groups
+    options = {"num_lanes": lanes} if endless else {"drop_last": True}
     dataset = dataset.repeat() if endless else dataset
 
     def hosts(count, backend="jax", **more):
