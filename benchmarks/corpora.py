@@ -141,7 +141,7 @@ def first_batch(folder: Path) -> Race:
     """Not rates: the bytes in the store, and those that one host fetches, with the listing."""
     import s3fs
 
-    from tests.object_store import Proxy, options_for, s3_server
+    from tests.stores.object_store import Proxy, options_for, s3_server
 
     servers = ExitStack()
     atexit.register(servers.close)

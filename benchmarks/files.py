@@ -246,7 +246,7 @@ def restore_files(folder: Path) -> Race:
 def s3(folder: Path) -> Race:
     import s3fs
 
-    from tests.object_store import Proxy, options_for, s3_server
+    from tests.stores.object_store import Proxy, options_for, s3_server
 
     servers, files = ExitStack(), write_parquet(folder, float_rows())
     atexit.register(servers.close)

@@ -69,7 +69,7 @@ def tfds_folder(folder: Path) -> Race:
     import tensorflow_datasets as tfds
     from sklearn.datasets import load_sample_image
 
-    from tests.prepared import prepare
+    from tests.files.prepared import prepare
 
     photo, kinds = load_sample_image("china.jpg"), tfds.features
     features = {

@@ -1,7 +1,7 @@
 """Read a `datasets.IterableDataset` as its own iteration would, on a copy of it.
 
 Such a stream is a tree of private iterables, one for each call of `map`, `shuffle` and the like.
-This adapter looks at their classes to decide three things. `tests/test_private_names.py` fails if
+This adapter looks at their classes to decide three things. `tests/streams/test_private_names.py` fails if
 the names change.
 
 - May the loader set the epoch? Not with `skip` or `take`. A new epoch reshuffles what lies under

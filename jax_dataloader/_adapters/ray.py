@@ -1,6 +1,6 @@
 """Read a Ray dataset through its own batch iterator.
 
-`tests/test_streams.py` runs this adapter against a local Ray. It uses the private argument
+`tests/streams/test_streams.py` runs this adapter against a local Ray. It uses the private argument
 `_deep_copy`.
 """
 

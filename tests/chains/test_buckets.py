@@ -7,21 +7,8 @@ import numpy as np
 import pytest
 
 import jax_dataloader as jdl
+from tests.chains.bucketed import PAD, rows, sampler
 from tests.support import BACKENDS, ROOT, Items, assert_same_tree, first, free_address, saved
-
-BOUNDARIES = [4, 8, 16, 32]
-PAD = jdl.PadCollate(buckets=BOUNDARIES)
-
-
-def rows(count, start=0, scale=6):
-    lengths = (
-        np.random.default_rng(start).lognormal(np.log(scale), 0.7, count).clip(1, 32).astype(int)
-    )
-    return [{"id": start + i, "tokens": [1] * n} for i, n in enumerate(lengths)]
-
-
-def sampler(hosts=1, by="tokens", **options):
-    return jdl.BucketBatchSampler(by, max_tokens=512 // hosts, boundaries=BOUNDARIES, **options)
 
 
 def hosts(dataset, count, backend="jax", **options):
@@ -154,7 +141,7 @@ def test_refusals():
 HOST = """
 import sys, jax, numpy as np, jax_dataloader as jdl
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from tests.chains.test_buckets import BOUNDARIES, PAD, rows, sampler
+from tests.chains.bucketed import BOUNDARIES, PAD, rows, sampler
 jax.config.update("jax_platforms", "cpu")
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]))
 device = NamedSharding(Mesh(np.array(jax.devices()), "rows"), PartitionSpec("rows"))

@@ -219,7 +219,7 @@ def test_flat_maps_errors():
 
 
 def test_episodes_are_cut_into_shuffled_windows(tmp_path):
-    from tests.prepared import prepare, tfds
+    from tests.files.prepared import prepare, tfds
 
     episodes = [{"steps": [{"t": 100 * e + t} for t in range(12)]} for e in range(9)]
     features = {"steps": tfds.features.Dataset({"t": np.int64})}

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import jax_dataloader as jdl
+from tests.files.written import numbers
+from tests.files.written import write as write_others
+from tests.stores.web import web_server
 from tests.support import first, saved, whole
-from tests.test_files import numbers
-from tests.test_files import write as write_others
-from tests.web import web_server
 
 SUFFIXES = ["jsonl", "jsonl.gz", "json", "csv", "parquet", "arrow", "tar"]
 

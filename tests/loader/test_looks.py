@@ -9,7 +9,7 @@ import tensorflow as tf
 import torch
 
 import jax_dataloader as jdl
-from tests.saved_loaders import Counting
+from tests.loader.saved_loaders import Counting
 from tests.support import first, rows_of, saved
 
 

@@ -7,7 +7,7 @@ import av
 import numpy as np
 import soundfile
 
-from tests.pictures import photograph
+from tests.media.pictures import photograph
 
 CODECS = {  # encoder, container and options
     "h264": ("libx264", "mp4", {"g": "12", "bf": "3", "x264-params": "b-adapt=0:scenecut=0"}),

@@ -52,7 +52,7 @@ def test_a_folder_of_mixed_rates(backend, tmp_path):
 def test_hugging_face_tar_and_tfds(tmp_path):
     import datasets
 
-    from tests.prepared import prepare, tfds
+    from tests.files.prepared import prepare, tfds
 
     samples = sweep(0.1, 8000)
     data = recording(samples, 8000, "WAV FLOAT")

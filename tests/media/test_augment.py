@@ -18,8 +18,8 @@ from jax_dataloader.vision import (
     ScaleJitter,
     Together,
 )
+from tests.media.pictures import difference, encoded, photograph, tile
 from tests.media.pillow_recipes import JITTERS, rand_augment
-from tests.pictures import difference, encoded, photograph, tile
 from tests.support import assert_same_tree, examples, whole
 
 SHARES = st.floats(0, 1, exclude_max=True)

@@ -10,7 +10,7 @@ from PIL import Image
 
 import jax_dataloader as jdl
 from jax_dataloader.vision import CenterCrop, Decode, ImageFolder, Together
-from tests.pictures import encoded
+from tests.media.pictures import encoded
 from tests.support import assert_same_tree, whole
 
 KINDS = {"png": ImageFolder, "wav": jdl.audio.AudioFolder, "mp4": jdl.video.VideoFolder}

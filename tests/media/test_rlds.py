@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jax_dataloader as jdl
-from tests.prepared import prepare, tfds
+from tests.files.prepared import prepare, tfds
 from tests.support import assert_same_tree, whole
 
 

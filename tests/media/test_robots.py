@@ -13,7 +13,7 @@ import pytest
 import jax_dataloader as jdl
 from examples.robot_folder import made, write_folder, write_video
 from tests.media.files import all_frames, panning
-from tests.pictures import encoded
+from tests.media.pictures import encoded
 from tests.support import assert_same_tree, first, saved, whole
 
 LENGTHS = [7, 1, 12]
@@ -184,7 +184,7 @@ def test_split_and_save(robot, tmp_path):
 def test_from_an_object_store_with_a_cache(tmp_path):
     import s3fs
 
-    from tests.object_store import options_for, s3_server
+    from tests.stores.object_store import options_for, s3_server
 
     (tmp_path / "server").mkdir()
     with s3_server(tmp_path / "server") as port:

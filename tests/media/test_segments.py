@@ -14,8 +14,8 @@ from jax_dataloader.audio import AudioFolder, Decode, RandomCrop
 from jax_dataloader.video import CenterClip, RandomClip, VideoFolder
 from tests.media.ffmpeg import Job, run
 from tests.media.files import all_frames, panning, recording, sweep, video
+from tests.stores.web import web_server
 from tests.support import assert_same_tree, examples, whole
-from tests.web import web_server
 
 SEGMENTS = {"segments": ("start", "end")}
 LONG = {  # options, and how far a segment may be from that part of the whole

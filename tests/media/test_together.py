@@ -20,7 +20,7 @@ from jax_dataloader.vision import (
     Resize,
     Together,
 )
-from tests.pictures import difference, encoded, opened, photograph, tile, write_folder
+from tests.media.pictures import difference, encoded, opened, photograph, tile, write_folder
 from tests.support import assert_same_tree, whole
 
 CROPS = [
@@ -144,7 +144,7 @@ def tar(folder):
 
 
 def tfds_folder(folder):
-    from tests.prepared import prepare, tfds
+    from tests.files.prepared import prepare, tfds
 
     def record(box, label):
         corners = in_format(as_corners(box, "xywh", 40, 80), "tfds", 40, 80)
@@ -194,7 +194,7 @@ SIX = [[x, 15, x + 4, 25] for x in (0, 32, 10, 38, 70, 44)]  # every other one i
 
 
 def test_tfds_lists_follow_their_boxes(backend, tmp_path):
-    from tests.prepared import prepare, tfds
+    from tests.files.prepared import prepare, tfds
 
     kinds = {"area": np.int64, "bbox": tfds.features.BBoxFeature(), "is_crowd": np.bool_}
     objects = [

@@ -8,7 +8,7 @@ import pytest
 import jax_dataloader as jdl
 from jax_dataloader.video import CenterClip, RandomClip, VideoFolder
 from tests.media.files import CODECS, all_frames, panning, recording, sweep, video, write_tar
-from tests.pictures import encoded
+from tests.media.pictures import encoded
 from tests.support import assert_same_tree, python, whole
 
 TIMES = {
@@ -100,7 +100,7 @@ def test_a_folder_gives_the_same_clips_everywhere(backend, options, tmp_path):
 def test_hugging_face_tar_and_tfds(tmp_path):
     import datasets
 
-    from tests.prepared import prepare, tfds
+    from tests.files.prepared import prepare, tfds
 
     data, frames = sample()
     table = datasets.Dataset.from_dict({"v": [{"bytes": data, "path": None}]})

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from jax_dataloader.video import CenterClip, EvenClips, RandomClip
 from tests.media.ffmpeg import Job, run
-from tests.pictures import photograph
+from tests.media.pictures import photograph
 from tests.support import examples
 
 AT_ONCE = 10

@@ -24,7 +24,7 @@ def use_keras(version, folder, monkeypatch):
 
 def test_the_lowest_works(tmp_path, monkeypatch):
     use_keras("3.10.0", tmp_path, monkeypatch)
-    assert "Keras 3.10.0" in python("-m", "tests.keras_job", 5, timeout=900)
+    assert "Keras 3.10.0" in python("-m", "tests.loader.keras_job", 5, timeout=900)
 
 
 def test_an_older_one_is_refused(tmp_path, monkeypatch):

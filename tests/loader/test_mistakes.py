@@ -1,0 +1,116 @@
+"""Only damage is skipped, reads outside a loader draw anew, and slips get an error that helps."""
+
+import shutil
+import urllib.request
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import jax_dataloader as jdl
+from tests.stores.web import web_server
+from tests.support import Rows, assert_same_tree, noisy, whole
+
+pytestmark = pytest.mark.filterwarnings("ignore:Skipped")
+
+
+@pytest.mark.parametrize(
+    "error", [ImportError(), MemoryError(), OSError(5, "I/O error"), ConnectionError(), NameError()]
+)
+def test_only_damage_is_skipped(backend, error):
+    def fail(_):
+        raise error
+
+    rows = jdl.as_dataset(np.arange(3))
+    for dataset in (Rows(3, fail), rows.map(fail, batched=True), rows.map(fail).filter(bool)):
+        with pytest.raises(type(error)):
+            list(jdl.DataLoader(dataset, backend, 2, on_error="skip"))
+
+
+def test_a_folder_that_has_gone_is_not_skipped(backend, tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    Image.new("RGB", (2, 2)).save(folder / "a.png")
+    (folder / "b.png").write_text("no image")
+    paths = sorted(folder.iterdir())
+    ours = jdl.vision.ImageFolder(folder).map(jdl.vision.Decode(), field="image")
+    own = Rows(2, lambda i: {"image": np.array(Image.open(paths[i]))})
+    loaders = [jdl.DataLoader(each, backend, 2, on_error="skip") for each in (ours, own)]
+    for loader in loaders:
+        assert [len(batch["image"]) for batch in loader] == [1] and loader.skipped == [1]
+    shutil.rmtree(folder)
+    for loader in loaders:
+        with pytest.raises(FileNotFoundError):
+            list(loader)
+
+
+def test_a_busy_server_is_not_skipped(tmp_path):
+    with web_server(tmp_path, busy_until=float("inf")) as server:
+        urls = jdl.as_dataset([f"{server.url}/a.png"])
+        for fetch in (urllib.request.urlopen, jdl.vision.Decode()):
+            with pytest.raises(OSError, match="503"):
+                whole(urls.map(fetch), on_error="skip")
+
+
+def test_skipping_changes_nothing_where_no_row_is_bad(backend):
+    def run(**options):
+        calls = []
+
+        def add_noise(x):
+            calls.append(len(x))
+            return x + jdl.get_rng().random(len(x))
+
+        dataset = jdl.as_dataset([{"x": i} for i in range(6)]).map(
+            add_noise, batched=True, field="x"
+        )
+        return list(jdl.DataLoader(dataset, backend, 3, **options)), calls
+
+    assert_same_tree(run(on_error="skip"), run())
+
+
+def test_each_packed_row_that_is_skipped_is_listed(backend):
+    packed = jdl.as_dataset([[i % 2] * 4 for i in range(100)]).pack(4, 9)
+    loader = jdl.DataLoader(
+        packed.map(lambda row: 1 // int(row["inputs"][0])), backend, 8, on_error="skip"
+    )
+    assert sum(map(len, loader)) == 50 and loader.skipped == list(range(-1, -51, -1))
+
+
+def test_reads_outside_a_loader_draw_anew():
+    def read():
+        jdl.manual_seed(42)
+        noise = jdl.as_dataset([0]).map(noisy)
+        crops = jdl.as_dataset(np.arange(10_000).reshape(1, 100, 100)).map(jdl.vision.RandomCrop(9))
+        chain = noise.filter(bool)
+        return [(noise[0][1], next(iter(chain))[1], crops[0][0, 0]) for _ in range(3)]
+
+    draws = read()
+    assert [len(set(each)) for each in zip(*draws)] == [3, 3, 3] and read() == draws
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_torchs_worker_processes_draw_anew_in_each_epoch():
+    loader = torch.utils.data.DataLoader(jdl.as_dataset([0, 0]).map(noisy), num_workers=2)
+    assert len({float(draw) for _ in range(2) for _, draw in loader}) == 4
+
+
+@pytest.mark.parametrize(
+    "name, meant", [("seed", "generator"), ("key", "generator"), ("sharding", "device")]
+)
+def test_another_librarys_argument(backend, name, meant):
+    with pytest.raises(TypeError, match=f"Pass it as {meant}="):
+        jdl.DataLoader([0], backend, **{name: 0})
+
+
+def test_a_batch_size_in_the_place_of_the_backend():
+    with pytest.raises(TypeError, match="batch_size=32"):
+        jdl.DataLoader([0], 32)
+
+
+@pytest.mark.parametrize(
+    "name, fix",
+    [("step", r"set_step\(5\)"), ("epoch", r"set_epoch\(5\)"), ("shuffle", "new loader")],
+)
+def test_an_assignment_that_would_do_nothing(name, fix):
+    with pytest.raises(AttributeError, match=fix):
+        setattr(jdl.DataLoader([0]), name, 5)
