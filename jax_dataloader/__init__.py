@@ -15,6 +15,7 @@ Modules:
 - `jax_dataloader._base.tasks`: One step's work, and all the arithmetic of shards and lanes.
 - `jax_dataloader._base.threads`: A pool of daemon threads, for all the work that this package does in the background.
 - `jax_dataloader._codecs.audio.ffmpeg`: Any recording, by PyAV.
+- `jax_dataloader._codecs.framing`: Check the bytes between the packets that were read.
 - `jax_dataloader._codecs.images.decode`: From anything that a transform takes to a `Picture`, by the quickest decoder that is right for it.
 - `jax_dataloader._codecs.images.operations`: The operations of `RandAugment` and `ColorJitter`, as Pillow defines them, without the GIL.
 - `jax_dataloader._codecs.images.resample`: Antialiased resizing from OpenCV's vectorised kernels, none of which holds the GIL.

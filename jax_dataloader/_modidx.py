@@ -2,6 +2,7 @@
 
 d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_url': '', 'lib_path': 'jax_dataloader'},
   'syms': { 'jax_dataloader.audio': { 'jax_dataloader.audio.AudioFolder': ('audio.html#audiofolder', 'jax_dataloader/audio.py'),
+                                      'jax_dataloader.audio.AudioFolder._list': ('audio.html#audiofolder._list', 'jax_dataloader/audio.py'),
                                       'jax_dataloader.audio.Decode': ('audio.html#decode', 'jax_dataloader/audio.py'),
                                       'jax_dataloader.audio.Decode.__init__': ('audio.html#decode.__init__', 'jax_dataloader/audio.py'),
                                       'jax_dataloader.audio.Decode.one': ('audio.html#decode.one', 'jax_dataloader/audio.py'),
@@ -544,6 +545,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'jax_dataloader/vision.py'),
                                        'jax_dataloader.vision.RandAugment.changed': ( 'vision.html#randaugment.changed',
                                                                                       'jax_dataloader/vision.py'),
+                                       'jax_dataloader.vision.RandAugment.check_follows': ( 'vision.html#randaugment.check_follows',
+                                                                                            'jax_dataloader/vision.py'),
                                        'jax_dataloader.vision.RandomCrop': ('vision.html#randomcrop', 'jax_dataloader/vision.py'),
                                        'jax_dataloader.vision.RandomCrop.__init__': ( 'vision.html#randomcrop.__init__',
                                                                                       'jax_dataloader/vision.py'),

@@ -243,7 +243,12 @@ def _claimed(claim: Claim, opener: Opener, dataset: object) -> Source | Stream:
 def _map(
     fn: Callable[[Any], object], batched: bool, field: str | None, opener: Opener, dataset: object
 ) -> Source | Stream:
+    steps = opener.registry.steps
+    known = len(steps)
     found = opener.open(dataset)
+    for earlier in steps[known:]:
+        if isinstance(fn, Transform) and earlier.transform:
+            fn.check_follows(earlier.transform, field)
     step = opener.step(fn, batched, "map", field)
     return step(found) if isinstance(found, Source) else found.apply(step)
 

@@ -19,6 +19,7 @@ from jax_dataloader._base.checks import (
     check_optional_int,
 )
 from ._base.failures import Misuse
+from ._base.transform import Transform
 from ._codecs.images import operations
 from jax_dataloader._codecs.images.augment import (
     MOST_MAGNITUDE,
@@ -307,6 +308,15 @@ class RandAugment(Augmentation):
             operation = RAND_AUGMENT[int(choice * len(RAND_AUGMENT))]
             image = operation(image, level if sign < 0.5 else -level)
         return image
+
+    def check_follows(self, earlier: Transform, field: str | None) -> None:
+        if not (isinstance(earlier, Together) and (earlier.masks or earlier.boxes)):
+            return
+        if field in (earlier.image, *earlier.images):
+            raise TypeError(
+                f"RandAugment would move the pixels of {field!r} away from the masks and boxes that "
+                "Together has placed. Change only the colours, with jdl.vision.ColorJitter."
+            )
 
 
 # %% ../nbs/vision.ipynb #54ede10a

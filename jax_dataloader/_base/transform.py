@@ -24,6 +24,9 @@ class Transform:
         ]
         return f"{type(self).__name__}({', '.join(given)})"
 
+    def check_follows(self, earlier: Transform, field: str | None) -> None:
+        "Refuse to be mapped over `field` of rows that have been through an `earlier` transform."
+
     def __call__(self, value: Any) -> Any:
         raise NotImplementedError
 

@@ -199,6 +199,13 @@ def test_a_template_that_ends_its_last_turn_with_another_token(using):
         learnt(using(template("olmo3_instruct")), TURNS)
 
 
+def test_a_template_with_no_end_token(using):
+    glm = using(template("glm4moe"))
+    with pytest.raises(ValueError, match="no end token after turn 1.*learn='last'"):
+        learnt(glm, [user("Hi"), assistant("", tool_calls=[CALL]), *CHATS["tools"]["messages"][2:]])
+    assert learnt(glm, TURNS, learn="last").endswith("Très bien.")
+
+
 def test_reasoning_is_no_header(using):
     turns = [user("Hi"), assistant("Yes", reasoning_content="Hm")]
     assert "[THINK]Hm[/THINK]Yes" in learnt(using(template("mistral_medium_3_5")), turns)

@@ -242,3 +242,12 @@ def test_together_refuses_rand_augment_and_gives_images_one_jitter():
 def test_mistakes(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_randaugment_may_not_follow_together():
+    rows = [{"image": np.zeros((8, 8, 3), np.uint8), "mask": np.eye(8, dtype=np.uint8)}]
+    cropped = jdl.as_dataset(rows).map(jdl.vision.Together(jdl.vision.CenterCrop(4), masks="mask"))
+    with pytest.raises(TypeError, match="away from the masks.*ColorJitter"):
+        jdl.DataLoader(cropped.map(jdl.vision.RandAugment(), field="image"))
+    batch = next(jdl.DataLoader(cropped.map(jdl.vision.ColorJitter(0.5), field="image")))
+    assert batch["mask"][0].tolist() == np.eye(4).tolist()

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from functools import cached_property
 from os.path import commonprefix
 from typing import Any, TypeAlias, cast
 
@@ -175,6 +176,15 @@ class Chat:
         count = next((i for i in self.answers if i), 1)
         return self._written(count) == self._written(count, prompt=True)
 
+    @cached_property
+    def _has_no_end_token(self) -> bool:
+        "Some models, such as GLM, stop at the next turn's header, which is no part of their answer."
+        turn = self.turns[self.answers[-1]]
+        content = turn.get("content")
+        if not (isinstance(content, str) and content.strip()) or "tool_calls" in turn:
+            return False
+        return self._written(self.answers[-1] + 1).rstrip().endswith(content.strip())
+
     def _advice(self, number: int, through: str) -> str:
         system = [turn.get("content") for turn in self.turns if turn["role"] == "system"]
         if any(isinstance(text, str) and text.strip() not in through for text in system):
@@ -195,6 +205,12 @@ class Chat:
                 f"The chat template writes turn {number} otherwise than it prompts for it: "
                 f"{_difference(before, through)}. So it isn't clear where the answer starts. "
                 f"{self._advice(number, through)}"
+            )
+        if number < len(self.turns) - 1 and self._has_no_end_token:
+            raise Misuse(
+                f"The chat template writes no end token after turn {number}, so the model wouldn't "
+                "learn to stop there. End each chat with an answer and pass learn='last', or use a "
+                "template that has the token within the turn, such as TRL's for training."
             )
         self._check_content(number, through)
         self._check_header(number, before, through[len(before) :])
