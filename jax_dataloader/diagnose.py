@@ -30,7 +30,7 @@ from ._loader.pipeline import Pipeline
 from ._loader.stages.base import Stage, Work
 from ._loader.stages.collate import Collating
 from ._loader.stages.place import Place
-from ._runners.base import Job, Results
+from ._runners.base import Job, Results, WorkerOptions
 from .batch import Batch
 from .core import DataLoader
 
@@ -251,7 +251,12 @@ def _shape_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
         else:
             fix = "pad_batches=64, or another multiple"
         yield f"The number of rows varies, and jit compiles for each. Pass {fix}."
-    if widths and (report.padding or 0) > 0.2:
+
+
+def _padding_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
+    plan = pipeline.plan
+    bucketed = hasattr(pipeline.options.batch_sampler, "boundaries")
+    if pipeline.collate and pipeline.collate.widths() and (report.padding or 0) > 0.2:
         fix = "batch_sampler=jdl.BucketBatchSampler(jdl.sequence_lengths(dataset), batch_size)"
         fix = "a larger num_buckets" if bucketed else fix
         if plan.source and not plan.traits.endless:
@@ -263,40 +268,46 @@ def _shape_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
         yield f"{report.padding:.0%} of the cells are padding. Try {fix}."
 
 
+def _worker_advice(workers: WorkerOptions | None, transforms: bool) -> Iterator[str]:
+    if workers is None:
+        yield "Reading and collating take over a millisecond a batch. Pass num_workers='auto'."
+    elif transforms:
+        more = "" if workers.auto else "pass num_workers='auto', or "
+        yield f"To decode images faster, {more}save them once at a smaller size."
+    elif workers.kind == "thread":
+        yield "If more threads don't help, the work holds the GIL: try worker_type='process'."
+
+
+def _reading_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
+    plan = pipeline.plan
+    transforms = any(isinstance(step.transform, ImageTransform) for step in pipeline.registry.steps)
+    has_images = any(len(shape) >= 4 for shapes in report.shapes for _, shape in shapes)
+    if has_images and "PIL.Image" in sys.modules and not transforms:
+        yield (
+            "If the work is decoding images with Pillow, the transforms of jdl.vision are about "
+            "twice as fast: map(jdl.vision.RandomResizedCrop(224), field=...)."
+        )
+    if pipeline.read.want.form == "samples" and plan.traits.stacked:
+        yield "collate_fn takes columnar data one sample at a time. Rewrite it for jdl.on_batch(fn)."
+    yield from _worker_advice(pipeline.parts.workers, transforms)
+    if (
+        pipeline.options.shuffle
+        and plan.source
+        and not plan.source.traits.pure
+        and plan.source.chunks()
+    ):
+        yield "The data is stored in chunks, and read at random. Pass shuffle_buffer=10_000 to read it in runs."
+
+
 def _speed_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
     plan = pipeline.plan
-    workers = pipeline.parts.workers
     seconds = report.seconds
     # A filter or a pack runs in "plan".
     has_jobs = bool(pipeline.registry.steps) and not plan.traits.counted
     work = seconds["read"] + seconds["collate"] + seconds["plan"] * has_jobs
     slow = 1e-3 * report.steps
     if work > slow and not pipeline.builtin_only:
-        transforms = any(
-            isinstance(step.transform, ImageTransform) for step in pipeline.registry.steps
-        )
-        has_images = any(len(shape) >= 4 for shapes in report.shapes for _, shape in shapes)
-        if has_images and "PIL.Image" in sys.modules and not transforms:
-            yield (
-                "If the work is decoding images with Pillow, the transforms of jdl.vision are about "
-                "twice as fast: map(jdl.vision.RandomResizedCrop(224), field=...)."
-            )
-        if pipeline.read.want.form == "samples" and plan.traits.stacked:
-            yield "collate_fn takes columnar data one sample at a time. Rewrite it for jdl.on_batch(fn)."
-        if workers is None:
-            yield "Reading and collating take over a millisecond a batch. Pass num_workers='auto'."
-        elif transforms:
-            more = "" if workers.auto else "pass num_workers='auto', or "
-            yield f"To decode images faster, {more}save them once at a smaller size."
-        elif workers.kind == "thread":
-            yield "If more threads don't help, the work holds the GIL: try worker_type='process'."
-        if (
-            pipeline.options.shuffle
-            and plan.source
-            and not plan.source.traits.pure
-            and plan.source.chunks()
-        ):
-            yield "The data is stored in chunks, and read at random. Pass shuffle_buffer=10_000 to read it in runs."
+        yield from _reading_advice(pipeline, report)
     if (
         seconds["plan"] > max(work, slow)
         and pipeline.registry.passes
@@ -309,14 +320,18 @@ def _speed_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
         )
 
 
-def _device_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
-    options = pipeline.options
+def _has_many_tiny_batches(pipeline: Pipeline, report: Report) -> bool:
     cells = max(sum(math.prod(shape) for _, shape in shapes) for shapes in report.shapes)
-    tiny = (
+    return (
         0 < cells <= 16_384
         and len(report.shapes) <= 2
         and (pipeline.plan.steps or math.inf) >= 1000
     )
+
+
+def _device_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
+    options = pipeline.options
+    tiny = _has_many_tiny_batches(pipeline, report)
     if (
         options.device is None
         and pipeline.builtin_only
@@ -349,6 +364,7 @@ def diagnose(
     report, pipeline = _measure(backend, steps)
     report.advice = [
         *_shape_advice(pipeline, report),
+        *_padding_advice(pipeline, report),
         *_speed_advice(pipeline, report),
         *_device_advice(pipeline, report),
     ]

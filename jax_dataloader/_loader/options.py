@@ -267,6 +267,18 @@ class Options(Sampling):
         if self.batch_size is None:
             self._check_unbatched(plan)
             return
+        self._check_padding(plan)
+        full = bool(self.pad_batches) or plan.drop_last or plan.traits.endless
+        if self.microbatches and not full:
+            raise ValueError("microbatches needs full batches. Pass pad_batches or drop_last=True.")
+        self._check_full_batches(plan, target)
+        if target and target.is_global:
+            self._check_hosts_agree(full)
+        if target and not full:
+            for count in plan.row_counts() or ():
+                target.check_rows(count, "the last batch")
+
+    def _check_padding(self, plan: Plan) -> None:
         if self.pad_batches is True and not plan.limits:
             raise ValueError(
                 "pad_batches=True needs a batch size, and this batch_sampler has none. "
@@ -277,13 +289,12 @@ class Options(Sampling):
                 "Buckets on several lanes leave some slots empty, so that all hosts have one shape. "
                 "Pass pad_batches=True."
             )
-        full = bool(self.pad_batches) or plan.drop_last or plan.traits.endless
+
+    def _check_full_batches(self, plan: Plan, target: Target | None) -> None:
         counts = {f"a full batch of {limit}": limit for limit in plan.limits}
         if type(self.pad_batches) is int:
             counts = {f"a batch of pad_batches={self.pad_batches}": self.pad_batches}
         parts = self.microbatches or 1
-        if self.microbatches and not full:
-            raise ValueError("microbatches needs full batches. Pass pad_batches or drop_last=True.")
         for what, count in counts.items():
             if count % parts:
                 raise ValueError(f"microbatches={parts} must divide the rows of {what}.")
@@ -291,11 +302,6 @@ class Options(Sampling):
                 target.check_rows(
                     count // parts, f"each microbatch of {what}" if self.microbatches else what
                 )
-        if target and target.is_global:
-            self._check_hosts_agree(full)
-        if target and not full:
-            for count in plan.row_counts() or ():
-                target.check_rows(count, "the last batch")
 
     def _check_unbatched(self, plan: Plan) -> None:
         if name := self._first_given(("pad_batches", "with_info", "microbatches")):

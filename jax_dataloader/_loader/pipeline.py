@@ -115,13 +115,7 @@ class Pipeline:
         on_device = self._arrays_on_device()
         self.read = self._read_stage(on_device)
         self.remote = self._remote_stages()
-        self.place = None
-        if self.target:
-            row_axis = 1 if options.microbatches else 0
-            described = options.with_info or options.pad_batches
-            # What comes from another process is the batch's own.
-            copy = not (self.builtin or (parts.workers and parts.workers.kind == "process"))
-            self.place = Place(self.target, row_axis, copy, on_device, described)
+        self.place = self._place_stage(on_device)
         self.local = self._local_stages()
 
         # Where no code of the user's could tell, several batches are made at once.
@@ -192,6 +186,16 @@ class Pipeline:
         return BatchFacts(
             tuple(boundaries), sharded=sharded, sizes_so_far={} if is_global else None
         )
+
+    def _place_stage(self, on_device: list[Any]) -> Place | None:
+        if not self.target:
+            return None
+        options, parts = self.options, self.parts
+        row_axis = 1 if options.microbatches else 0
+        described = bool(options.with_info or options.pad_batches)
+        # What comes from another process is the batch's own.
+        copy = not (self.builtin or (parts.workers and parts.workers.kind == "process"))
+        return Place(self.target, row_axis, copy, on_device, described)
 
     def _local_stages(self) -> list[Stage]:
         "The stages that run in the loader's own process."

@@ -57,25 +57,39 @@ def _holds_numbers(source: Source) -> bool:
     return all(array.dtype.kind in "biuf" for array, _ in leaves(source.arrays))
 
 
-def survey(opener: Opener, users_collate: bool, samplers: list[object]) -> Workload:
-    registry = opener.registry
-    sources = [_bottom(source) for _, source in registry.sources]
-    users = list(filter(_is_users, registry.steps))
-    own_class = opener.reads_own_class
+def _calls_by_row_and_batch(
+    sources: list[Source], steps: list[Step], own_class: bool
+) -> tuple[bool, bool]:
+    "A class of the user's that isn't read by the row is a column, and is given many indices."
+    by_sample = {step.by_sample for step in filter(_is_users, steps)}
     own_rows = own_class and any(isinstance(source, SampleSource) for source in sources)
     own_batches = any(source.traits.code in ("rows", "batch") for source in sources)
-    own_format = any(isinstance(getattr(source, "format", None), Custom) for source in sources)
-    own_order = bool(registry.passes) or any(s is not None and not _is_ours(s) for s in samplers)
+    return own_rows or True in by_sample, own_batches or own_class != own_rows or False in by_sample
+
+
+def _has_users_format(source: Source) -> bool:
+    return isinstance(getattr(source, "format", None), Custom)
+
+
+def _fetches(source: Source) -> bool:
+    traits = source.traits
+    return bool(traits.files) and not (traits.pure or traits.files.sequential)
+
+
+def survey(opener: Opener, users_collate: bool, samplers: list[object]) -> Workload:
+    registry = opener.registry
+    steps = registry.steps
+    sources = [_bottom(source) for _, source in registry.sources]
+    own_class = opener.reads_own_class
+    given_samplers = [sampler for sampler in samplers if sampler is not None]
+    own_order = bool(registry.passes) or not all(map(_is_ours, given_samplers))
     decoders = any(getattr(source, "decoders", None) for source in sources)
-    encoded = not (sources and all(map(_holds_numbers, sources)))
+    decoded = bool(sources) and all(map(_holds_numbers, sources))
     return Workload(
-        own_class=own_class,
-        by_row=own_rows or any(step.by_sample for step in users),
-        by_batch=own_batches or own_class != own_rows or any(not s.by_sample for s in users),
-        elsewhere=users_collate or own_format or own_order,
-        transforms=decoders or any(step.transform for step in registry.steps),
-        media=decoders or (encoded and any(map(_is_of_media, registry.steps))),
-        fetches=any(
-            s.traits.files and not (s.traits.pure or s.traits.files.sequential) for s in sources
-        ),
+        own_class,
+        *_calls_by_row_and_batch(sources, steps, own_class),
+        elsewhere=users_collate or own_order or any(map(_has_users_format, sources)),
+        transforms=decoders or any(step.transform for step in steps),
+        media=decoders or (not decoded and any(map(_is_of_media, steps))),
+        fetches=any(map(_fetches, sources)),
     )

@@ -171,8 +171,16 @@ class AutoPool(Pool):
         known = [min(c) for c in self.costs.values() if len(c) > 1 or c[0][0] > _COLD_START]
         return max(known, default=(0, 0))
 
-    def note_waiting(self, seconds: float) -> None:
+    def wait(self, poll: Callable[[], object]) -> Any:
+        began = time.monotonic()
+        result = super().wait(poll)
+        self._note_waiting(time.monotonic() - began)
+        return result
+
+    def _note_waiting(self, seconds: float) -> None:
         self.waited += seconds
+        if self.closed:
+            return
         if self.processes:
             if self.may_have_processes and not self.workers.in_turn:
                 self._adjust()

@@ -148,13 +148,13 @@ class Desk:
         "Note that something is done, with or without a parcel. Says whether all shares are."
         with self._changing():
             self.ledger["parcels"][name] = parcel
-        return len(self.ledger["parcels"]) > self.ledger["shares"]
+        return bool(len(self.ledger["parcels"]) > self.ledger["shares"])
 
     def spans(self, name: int) -> list[list[int]] | None:
         if (parcel := self.ledger["parcels"].get(name)) is None:
             return None
         table = np.frombuffer(self.view(_WORK), np.int64, 3 * parcel[1], parcel[0])
-        return table.reshape(-1, 3).tolist()  # type: ignore[no-any-return]
+        return table.reshape(-1, 3).tolist()
 
     def get(self, name: int, copy: bool = False) -> list[Any] | None:
         "In a worker: the parts of a pickle. Views of them are good until the task is done."

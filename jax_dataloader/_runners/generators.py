@@ -45,16 +45,20 @@ def global_generator(name: str) -> Any:
 
 
 @lru_cache(1024)
-def is_generator(kind: type) -> bool:
+def is_generator(kind: Any) -> bool:
     bases = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
     return not bases.isdisjoint(_KINDS) and ("random", "SystemRandom") not in bases
+
+
+def _bits(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", generator)
 
 
 def _state(generator: Any) -> Any:
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        return getattr(generator, "bit_generator", generator).state
+        return _bits(generator).state
     if is_a(generator, "torch", "Generator"):
         return generator.get_state().numpy()
     return generator.getstate()
@@ -64,7 +68,7 @@ def _restore(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        getattr(generator, "bit_generator", generator).state = state
+        _bits(generator).state = state
     elif is_a(generator, "torch", "Generator"):
         generator.set_state(sys.modules["torch"].from_numpy(state))
     else:
@@ -79,7 +83,7 @@ def _seeder(generator: Any) -> Callable[[int], object]:
             return lambda seed: generator.seed(divmod(seed, 2**32))
         return lambda seed: generator.set_state(getattr(np.random, kind)(seed).state)
     if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        bits = getattr(generator, "bit_generator", generator)
+        bits = _bits(generator)
         return lambda seed: _restore(bits, type(bits)(seed).state)
     return generator.manual_seed if is_a(generator, "torch", "Generator") else generator.seed  # type: ignore[no-any-return]
 

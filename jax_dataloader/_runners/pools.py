@@ -63,7 +63,7 @@ class Pool(Runner):
         self.workers = workers
         self.pid = os.getpid()
         self.held = 0  # tasks that were submitted and not yet handed over
-        self.lines: weakref.WeakSet[_Line] = weakref.WeakSet()
+        self.lines: weakref.WeakSet[_Line] = weakref.WeakSet()  # of filters and the like
 
     def submit(self, job: Job, task: Task, shares: int) -> Ticket:
         raise NotImplementedError
@@ -74,9 +74,6 @@ class Pool(Runner):
 
     def collect(self) -> None:
         "Bring the tickets' `ready` up to date."
-
-    def note_waiting(self, seconds: float) -> None:
-        "Hear how long a result was waited for."
 
     def wait(self, poll: Callable[[], object]) -> Any:
         since = time.monotonic()
@@ -100,8 +97,9 @@ class Pool(Runner):
             line.failure = Failure(closed_error()) if self.closed else task
             return
         pieces = 1 if self.workers.in_turn else line.job.pieces(task)
-        ticket = self.submit(line.job, task, min(pieces, count_shares(self.count, line.first)))
-        load = max(1, min(ticket.shares, count_shares(self.count, False)))
+        shares = 1 if pieces == 1 else min(pieces, count_shares(self.count, line.first))
+        ticket = self.submit(line.job, task, shares)
+        load = 1 if shares <= 1 else min(ticket.shares, count_shares(self.count, False))
         line.pending.append((task, ticket, load))
         line.load += load
         line.first = False
@@ -119,26 +117,25 @@ class Pool(Runner):
         """Between batches, start tasks for the jobs that will need many at once. Only a few are
         unfinished at a time, as the batches' own tasks queue behind them."""
         lines = [line for line in self.lines if line.job.ahead]
-        if not (lines and self.count) or self.workers.in_turn:
+        if not lines or self.workers.in_turn:
             return
-        self.collect()
-        others = [line for line in self.lines if not line.job.group]
-        unfinished = sum(not ticket.ready() for line in others for _, ticket, _ in line.pending)
-        for _ in range(self.count * self.workers.prefetch - unfinished):
+        for _ in range(self.count * self.workers.prefetch - self._count_unfinished()):
             short = [n for n in lines if not n.ended and len(n.pending) < n.job.ahead]
             if not short:
                 return
             self._start_next(min(short, key=lambda line: len(line.pending)))
 
+    def _count_unfinished(self) -> int:
+        self.collect()
+        return sum(not ticket.ready() for line in self.lines for _, ticket, _ in line.pending)
+
     def _take(self, line: _Line) -> tuple[Task, Any]:
         task, ticket, load = line.pending.popleft()
         line.load -= load
         self.held -= 1
-        began = time.monotonic()
         result = self.wait(ticket.get)
-        self.note_waiting(time.monotonic() - began)
         self._top_up(line)
-        if line.job.group:
+        if line.job.group and self.lines:
             self._work_ahead()
         if line.failure and not isinstance(line.failure.error, Exception):  # Ctrl-C
             line.failure.throw()
@@ -146,7 +143,8 @@ class Pool(Runner):
 
     def map(self, job: Job, tasks: Iterator[Task]) -> Results:
         line = _Line(job, tasks)
-        self.lines.add(line)
+        if not job.group:
+            self.lines.add(line)
         try:
             self._top_up(line)
             while line.pending:

@@ -58,6 +58,14 @@ def _environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in ONE_CORE}
 
 
+def _to_resend(pickles: list[Any]) -> list[Any] | None:
+    "Copies of the pickles that aren't on the board, or `None` if they are too large."
+    unkept = (each for each in pickles if not isinstance(each, Parcel))
+    if sum(len(part) for each in unkept for part in each) > _MOST_RESENT:
+        return None
+    return [each if isinstance(each, Parcel) else list(map(bytearray, each)) for each in pickles]
+
+
 class _Queue:
     "A pipe of tickets. Writing to it never blocks."
 
@@ -229,10 +237,9 @@ class ProcessPool(Pool):
             return old
         sent = {setting.checksum: setting.parts for setting in old.program}
         pickles = [payload or old.payload, *(sent.get(s.checksum, s.parts) for s in program)]
-        unkept = (each for each in pickles if not isinstance(each, Parcel))
-        if sum(len(part) for each in unkept for part in each) > _MOST_RESENT:
+        if (copies := _to_resend(pickles)) is None:
             return None
-        first, *others = [p if isinstance(p, Parcel) else list(map(bytearray, p)) for p in pickles]
+        first, *others = copies
         program = [setting._replace(parts=parts) for setting, parts in zip(program, others)]
         payload_version = old.payload_version + (payload is not None)
         return Setup(old.version + 1, self.seed, jax, environment, program, payload_version, first)

@@ -117,7 +117,7 @@ class Found:
 
 
 @lru_cache(1024)
-def _is_ordinary(kind: type) -> bool:
+def _is_ordinary(kind: Any) -> bool:
     "Whether its values are left to `pickle`."
     if issubclass(kind, (type, FunctionType, ModuleType, Shared, np.ndarray)) or is_generator(kind):
         return False
@@ -137,10 +137,10 @@ def _pickler_class() -> Any:
 
         def __init__(self, *arguments: Any) -> None:
             tables = reversed(cloudpickle.Pickler.dispatch_table.maps)  # a ChainMap is slow
-            self.dispatch_table = reduce(operator.or_, tables, {})
+            self.dispatch_table: dict[type, Any] = reduce(operator.or_, tables, {})
             super().__init__(*arguments)
 
-        def reducer_override(self, value: object) -> Any:
+        def reducer_override(self, value: Any) -> Any:
             if _is_ordinary(type(value)):
                 return NotImplemented
             if self.found and (reduced := self._note(value, self.found)):
@@ -160,7 +160,7 @@ def _pickler_class() -> Any:
                 return reduced
             return super().reducer_override(value)
 
-        def _note(self, value: object, found: Found) -> Any:
+        def _note(self, value: Any, found: Found) -> Any:
             "A global generator travels by its name, as a function of it does."
             if isinstance(value, Shared):
                 found.shared.append(value)

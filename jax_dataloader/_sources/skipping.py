@@ -68,6 +68,19 @@ def _describe_failure(failure: Failure, rows: Rows | None) -> str:
     return f"{failure.error!r}{name_files(rows)}"
 
 
+def _read_singly(
+    read: Callable[[Array], Any], visit: Visit, count: int
+) -> tuple[list[Any], dict[int, str]]:
+    pieces = []
+    skipped = {}
+    for place, outcome in one_by_one(read, count):
+        if type(outcome) is Failure:
+            skipped[int(place[0])] = _describe_failure(outcome, visit.select(place).rows)
+        else:
+            pieces.append(outcome)
+    return pieces, skipped
+
+
 def read_skipping(
     source: Source,
     want: Want,
@@ -89,13 +102,7 @@ def read_skipping(
     def read_some(places: Array) -> Any:
         return read(rows[places], visit.select(places))
 
-    pieces = []
-    skipped = {}
-    for place, outcome in one_by_one(read_some, len(rows)):
-        if type(outcome) is Failure:
-            skipped[int(place[0])] = _describe_failure(outcome, visit.select(place).rows)
-        else:
-            pieces.append(outcome)
+    pieces, skipped = _read_singly(read_some, visit, len(rows))
     kept = np.delete(np.arange(len(rows)), list(skipped))
     if together and not skipped:  # no single row is to blame
         whole.throw()

@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import signal
 import tarfile
 import time
 import tracemalloc
@@ -177,3 +178,30 @@ loader.close()
 print(psutil.pid_exists(worker))
 """
     assert python("-c", script, timeout=120) == "True True\nFalse\n"
+
+
+@pytest.mark.parametrize("ending", ["a killed worker", "ctrl-c"])
+def test_processes_that_end_amid_a_shared_batch_leave_nothing(ending):
+    parent = os.getpid()
+
+    def row(i):
+        if i == 40 and ending == "ctrl-c":
+            os.kill(parent, signal.SIGINT)
+            time.sleep(600)
+        elif i == 40:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return image(i)
+
+    gc.collect()
+    files, children = shared_files(), set(psutil.Process().children())
+    loader = jdl.DataLoader(Rows(64, row), "jax", 64, num_workers=2)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt if ending == "ctrl-c" else RuntimeError):
+            list(loader)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    left = [
+        p for p in set(psutil.Process().children()) - children if "popen_loky" in str(p.cmdline())
+    ]
+    assert shared_files() <= files and not left

@@ -28,18 +28,25 @@ class Part(NamedTuple):
     skipped: Mapping[int, str]  # by place in the batch
 
 
+def _fields(node: object) -> Mapping[Any, Any]:
+    return split(node)[1] or {}
+
+
 def _joined(pieces: list[Any], adjoin: Adjoin | None, path: Path = ()) -> Any:
     "As `join_columns`, with no copy of arrays that lie end to end already."
     first = pieces[0]
     if len(pieces) == 1:
         return first
-    if adjoin and all(type(piece) is type(first) for piece in pieces):
-        if type(first) is np.ndarray and (array := adjoin(pieces)) is not None:
-            return array
-        fields = [split(piece)[1] or {} for piece in pieces] if type(first) in (dict, tuple) else []
-        if fields and all(each.keys() == fields[0].keys() for each in fields):
-            joined = {k: _joined([f[k] for f in fields], adjoin, (*path, k)) for k in fields[0]}
-            return rebuild(first, joined)
+    if not adjoin or len(set(map(type, pieces))) > 1:
+        return join_columns(pieces, path)
+    if type(first) is np.ndarray and (array := adjoin(pieces)) is not None:
+        return array
+    if (
+        type(first) in (dict, tuple)
+        and len(set(map(tuple, fields := list(map(_fields, pieces))))) == 1
+    ):
+        joined = {k: _joined([f[k] for f in fields], adjoin, (*path, k)) for k in fields[0]}
+        return rebuild(first, joined)
     return join_columns(pieces, path)
 
 
@@ -82,7 +89,7 @@ class _Placing:
             rows[...] = node
             return rows
         if type(node) in (dict, tuple):
-            return rebuild(node, {key: self(each) for key, each in (split(node)[1] or {}).items()})
+            return rebuild(node, {key: self(each) for key, each in _fields(node).items()})
         if type(node) is Column and self.stacks and not node.as_list:
             return self._column(node)
         return node
