@@ -200,7 +200,7 @@ class Composable(Described):
         self,
         path: str | os.PathLike[str],  # A new or empty folder, local or any fsspec URL
         *,
-        num_workers: int = 0,  # As for `DataLoader`
+        num_workers: int | str | None = None,  # As for `DataLoader`: `"auto"`, or a number
         worker_type: str | None = None,  # As for `DataLoader`
         on_error: str = "raise",  # With `"skip"`, rows that can't be read are left out, with a warning
         rows_per_file: int | None = None,  # By default, a file has about 256 MB

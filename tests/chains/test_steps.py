@@ -145,7 +145,7 @@ STEPS = {
     st.sampled_from(BACKENDS),
     st.sampled_from([1, 2, 4]),
     st.sampled_from([1, 2, 4]),
-    st.integers(1, 12),
+    st.integers(2, 12),  # one batch alone is a look, which no state counts
 )
 def test_steps_together(names, endless, shuffle, backend, before, after, stop):
     """The same global batches on any backend, workers and hosts, across a restore."""
