@@ -13,7 +13,7 @@ import numpy as np
 
 from ._base.checks import Array
 from ._base.transform import Transform
-from ._codecs.categories import numbering
+from ._codecs.categories import NotText, numbering
 from ._columns.columns import Column, focus, unstack
 
 # %% auto #0
@@ -44,8 +44,12 @@ class Categories(Transform):
             column, put = focus(values, name)
             try:
                 values = put(number(column))
-            except ValueError as error:
-                raise ValueError(f"in the field {name!r}, {error}") from None
+            except NotText as error:
+                raise ValueError(
+                    f"the field {name!r} must hold text, but has {error.args[0]!r:.60}. For a column "
+                    f"of CSV, pass csv={{'dtypes': {{{name!r}: 'text'}}}}. For whole numbers or truth "
+                    "values, give a list of such."
+                ) from None
         return values
 
     def __call__(self, row: Any) -> Any:

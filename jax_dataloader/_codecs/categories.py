@@ -15,40 +15,38 @@ from jax_dataloader._columns.columns import Texts, unstack
 
 Numbering: TypeAlias = Callable[[Any], Array]
 _MOST_BUCKETS = 2**31
+_NUMBERS = frozenset({int, float, bool})
+
+
+class NotText(ValueError):
+    "Its argument is the value. How a number was spelled in its file, as 1.0 or +1, isn't known."
 
 
 def _is_pandas_gap(value: object) -> bool:
     return "pandas" in sys.modules and value is sys.modules["pandas"].NA
 
 
-def _as_bytes(value: Any) -> bytes:
-    "A whole number counts as its digits: a CSV column of them may be read as either."
+def _as_bytes(value: Any, numbers: Set[type]) -> bytes:
+    "`numbers` are the types that count as their digits."
+    if isinstance(value, np.ndarray | np.generic) and not value.ndim:
+        value = value.item() if value.dtype.kind in "biufSU" else value
     if isinstance(value, str):
         return value.encode()
     if isinstance(value, bytes):
         return value
-    if value is None or _is_pandas_gap(value):
+    if value is None or _is_pandas_gap(value) or (type(value) is float and np.isnan(value)):
         return b""
-    if (
-        isinstance(value, np.ndarray | np.generic)
-        and not value.ndim
-        and value.dtype.kind in "iufSU"
-    ):
-        return _as_bytes(value.item())
-    if type(value) is int or (type(value) is float and value.is_integer() and abs(value) < 2**53):
+    if type(value) in numbers and float(value).is_integer():
         return b"%d" % value
-    if type(value) is float and np.isnan(value):
-        return b""
-    raise ValueError(
-        f"a category must be text or a whole number, but got {value!r:.60}. For a column of CSV, "
-        "pass csv={'dtypes': {name: 'text'}}."
-    )
+    raise NotText(value)
 
 
-def _cells(column: Any) -> list[bytes]:
+def _cells(column: Any, numbers: Set[type]) -> list[bytes]:
     is_plain = isinstance(column, np.ndarray) and column.dtype.kind not in "Mm"
+    if is_plain and column.dtype.kind == "f" and float not in numbers and len(column):
+        raise NotText(column[0].tolist())  # NaN too, which may have been the word None
     values = column.tolist() if is_plain else unstack(column)
-    return [value.encode() if type(value) is str else _as_bytes(value) for value in values]
+    return [value.encode() if type(value) is str else _as_bytes(value, numbers) for value in values]
 
 
 def _runs_in_arrow(array: Any) -> tuple[bytes, Array, Array]:
@@ -68,7 +66,7 @@ def _runs(column: Any) -> tuple[bytes, Array, Array]:
     "The bytes of all cells, with each one's start and length."
     if isinstance(column, Texts) and len(column):
         return _runs_in_arrow(column.array)
-    cells = _cells(column)
+    cells = _cells(column, {int})
     lengths = np.fromiter(map(len, cells), np.intp, len(cells))
     return b"".join(cells), lengths.cumsum() - lengths, lengths
 
@@ -79,20 +77,26 @@ def _hashed(buckets: int, column: Any) -> Array:
     return hashes.view(np.int32)
 
 
-def _looked_up(places: dict[bytes, int], column: Any) -> Array:
+def _looked_up(places: dict[bytes, int], numbers: Set[type], column: Any) -> Array:
     if isinstance(column, Texts):  # each distinct value is looked up once
         coded = column.array.dictionary_encode(null_encoding="encode")
         distinct = np.array(coded.dictionary.to_pylist(), object)
         codes: Array = coded.indices.to_numpy()
-        return _looked_up(places, distinct).take(codes)
+        return _looked_up(places, numbers, distinct).take(codes)
     other = len(places)
-    return np.array([places.get(cell, other) for cell in _cells(column)], np.int32)
+    return np.array([places.get(cell, other) for cell in _cells(column, numbers)], np.int32)
 
 
 def _places(name: str, values: Any) -> dict[bytes, int]:
     places: dict[bytes, int] = {}
     for place, value in enumerate(values):
-        if places.setdefault(_as_bytes(value), place) != place:
+        try:
+            cell = _as_bytes(value, _NUMBERS)
+        except NotText:
+            raise ValueError(
+                f"The categories of {name!r} must be text or whole numbers, but have {value!r:.60}."
+            ) from None
+        if places.setdefault(cell, place) != place:
             raise ValueError(f"The categories of {name!r} have {value!r:.60} twice. List it once.")
     if not places:
         raise ValueError(f"The categories of {name!r} are empty. List them, or give a number.")
@@ -111,4 +115,6 @@ def numbering(name: str, given: object) -> Numbering:
             f"The categories of {name!r} must be a whole number of buckets, or a list of values in "
             f"the order of their numbers, but got {given!r:.60}."
         )
-    return partial(_looked_up, _places(name, given))
+    values = list(given)
+    has_text = any(isinstance(value, str | bytes) and value for value in values)
+    return partial(_looked_up, _places(name, values), frozenset() if has_text else _NUMBERS)

@@ -132,15 +132,30 @@ def test_no_python_string_is_made(tmp_path, count, monkeypatch):
 
 def test_whole_numbers_count_as_their_digits_and_fields_may_be_nested():
     data = {"user": {"id": np.array([7, -12])}, "ad": np.array([7.0, np.nan])}
-    found = whole(jdl.as_dataset(data).map(Categories({"user.id": 1000, "ad": ["", 7]})))
+    found = whole(jdl.as_dataset(data).map(Categories({"user.id": 1000, "ad": [None, 7]})))
     assert_same_tree(found, {"user": {"id": hashed(["7", "-12"], 1000)}, "ad": np.int32([1, 0])})
 
 
-@pytest.mark.parametrize("value", [0.5, True, ["a"], float(2**60)])
+@pytest.mark.parametrize("value", [0.5, True, ["a"], 2.0])
 def test_another_value_names_its_row_and_field(value):
     dataset = jdl.as_dataset([{"x": "a"}, {"x": value}]).map(Categories({"x": 9}))
-    with pytest.raises(ValueError, match="row 1.*field 'x'.*text or a whole number"):
+    with pytest.raises(ValueError, match="row 1.*field 'x' must hold text"):
         whole(dataset)
+
+
+@pytest.mark.parametrize("cells", [["1.0", "2.0"], ["+44", "+1"], ["7", "None"], ["True", "False"]])
+def test_text_that_was_read_as_numbers_is_refused_with_its_fix(tmp_path, cells):
+    (tmp_path / "a.csv").write_text("\n".join(["x", *cells]))
+    listed = Categories({"x": cells})
+    with pytest.raises(ValueError, match="'dtypes': {'x': 'text'}"):
+        whole(jdl.FileDataset(tmp_path).map(listed))
+    fixed = jdl.FileDataset(tmp_path, csv={"dtypes": {"x": "text"}})
+    assert whole(fixed.map(listed))["x"].tolist() == [0, 1]
+
+
+def test_truth_values():
+    dataset = jdl.as_dataset({"x": np.array([True, False])})
+    assert whole(dataset.map(Categories({"x": [False, True]})))["x"].tolist() == [1, 0]
 
 
 def test_a_mistyped_field():

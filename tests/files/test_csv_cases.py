@@ -96,6 +96,8 @@ def test_what_a_column_becomes(tmp_path, cells, options, expected, count):
         ),
         ("a.tsv", 'x\tn\n"u"\t0\n"v"\t1\n', "each of its rows", {"quote": '"'}, ["u", "v"]),
         ("a.csv", "x;n, EUR\nu;2,5\n", "several ways", {"delimiter": ";", "decimal": ","}, ["u"]),
+        ("a.csv", "x\nu\n\nv\n", "line 3 has no values", {"blank_rows": "keep"}, ["u", "", "v"]),
+        ("a.csv", "x,n\n,\nv,1\n", "line 2 has no values", {"blank_rows": "skip"}, ["v"]),
         ("a.csv", "x,x\nu,v\n", "repeats 'x'", {"names": ["x", "y"], "header": True}, ["u"]),
     ],
 )
@@ -104,6 +106,18 @@ def test_a_refusal_and_its_fix(tmp_path, name, text, message, fix, expected, cou
         read(tmp_path, text, name, count)
     column, *_ = read(tmp_path, text, name, count, **fix).values()
     assert list(column) == expected
+
+
+@counted_or_not
+@pytest.mark.parametrize(
+    ("kind", "cell", "wider"),
+    [("float16", "70000.5", "float64"), ("float32", "1e50", "float64"), ("uint8", "300", "int64")],
+)
+def test_a_value_that_its_dtype_cannot_hold(tmp_path, kind, cell, wider, count):
+    found = read(tmp_path, "x\n2\n", count=count, dtypes={"x": kind})
+    assert_same_tree(found["x"], np.array([2], kind))
+    with pytest.raises(ValueError, match=f"line 3 has '{cell}'.*'x': '{wider}'"):
+        read(tmp_path, f"x\n2\n{cell}\n", count=count, dtypes={"x": kind})
 
 
 def test_names_do_not_make_a_header_a_row(tmp_path):
@@ -123,7 +137,7 @@ def test_names_do_not_make_a_header_a_row(tmp_path):
         ("a.tsv", 'x\tn\nYes.\t1\n"No."\t2\n', ["Yes.", '"No."']),
         ("a.tsv", '"x"\t"n"\n"u"\t1\n', ["u"]),
         ("a.csv", "sep=;\nx;n,m\nu,v;w\n", ["u,v"]),
-        ("a.csv", 'x\nu\n""\n\nv\n', ["u", "", "v"]),
+        ("a.csv", 'x\nu\n""\nv\n\n', ["u", "", "v"]),
         ("a.csv", '"n", "x"\n1, "u, v"\n', ["u, v"]),
     ],
 )

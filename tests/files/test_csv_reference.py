@@ -43,6 +43,8 @@ def read_with_advice(folder, options, count, truth):
 def needed_options(table, style):
     """Those without which the file would be a sound one of another table."""
     options = {"missing": "?"} if style.gap == "?" else {}
+    if any(set(row) == {None} for row in table.rows):
+        options["blank_rows"] = "keep"
     if not style.header:
         options |= {"names": list(table.kinds), "header": False}
     if not style.header or len(table.kinds) == 1:

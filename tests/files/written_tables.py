@@ -71,15 +71,16 @@ def tables(draw):
         values.insert(draw(st.integers(0, size - 1)), draw(TELLING.get(kind, CELLS[kind])))
         columns[name] = values
     table = Table(kinds, columns)
-    # A row of only blanks is written as a blank line, which is no row.
-    filled = [i for i, row in enumerate(table.rows) if any(map(_is_filled, row))]
+    # A line of only spaces is no row.
+    filled = [i for i, row in enumerate(table.rows) if _is_filled(row)]
     table = Table(kinds, {name: [each[i] for i in filled] for name, each in columns.items()})
     times = draw(st.sampled_from([1, 1, 1, 2, 400]))  # the last has many chunks
     return Table(kinds, {name: values * times for name, values in table.columns.items()})
 
 
-def _is_filled(cell):
-    return cell is not None and bool(str(cell).strip(" \t"))
+def _is_filled(row):
+    text = "".join(str(cell) for cell in row if cell is not None)
+    return bool(text.strip(" \t")) or set(row) == {None}
 
 
 @dataclass
@@ -166,7 +167,7 @@ def as_excel(table, style):
         return cell
 
     lines = _lines(table, style, write)
-    return "\ufeff" + "\r\n".join(["sep=;", *lines] if is_german else lines)
+    return "\ufeff" + "\r\n".join(["sep=;", *lines] if is_german else lines) + "\r\n"
 
 
 WRITERS = [by_pandas, by_polars, by_pyarrow, by_csv, as_spark, as_excel]

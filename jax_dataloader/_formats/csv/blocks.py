@@ -57,8 +57,7 @@ class Block:
         return self.text.dialect.rows(self.data, self.line)
 
     def _filled(self) -> list[int]:
-        blank = self.text.blank
-        return [i for i, row in enumerate(self.rows) if row.strip(blank)]
+        return self.text.filled(self.rows)
 
     def line_of(self, row: int) -> int:
         return self.line + count_lines(b"".join(self.rows[: self._filled()[row]]))
@@ -129,6 +128,32 @@ class Text:
     def blank(self) -> bytes:
         return f" \t\r\n{self.dialect.delimiter}".encode()
 
+    @property
+    def row_of_gaps(self) -> bytes:
+        return self.dialect.delimiter.encode() * (len(self.names) - 1)
+
+    def filled(self, rows: list[bytes]) -> list[int]:
+        "The places of those that count."
+        blank = self.blank
+        kept = self.row_of_gaps if self.options.blank_rows == "keep" else None
+        return [i for i, row in enumerate(rows) if row.strip(blank) or row.rstrip(b"\r\n") == kept]
+
+    def _check_gaps(self, rows: list[bytes], line: int, earlier: int | None) -> int | None:
+        """Refuse a line of gaps that a row follows; gives the number of one that none has yet.
+        Spreadsheets end their empty rows with CRLF, and those are passed over."""
+        of_gaps = self.row_of_gaps + b"\n"
+        for row in rows:
+            if earlier and row.strip(self.blank):
+                raise ValueError(
+                    f"line {earlier} has no values. If it is a row of gaps, as pandas and polars "
+                    "write one, pass csv={'blank_rows': 'keep'}; if it is no row, "
+                    "csv={'blank_rows': 'skip'}."
+                )
+            if row == of_gaps and not earlier:
+                earlier = line
+            line += count_lines(row)
+        return earlier
+
     def layout(self) -> Entry:
         "What need not be found again."
         first = self.first_byte, self.first_line
@@ -181,12 +206,17 @@ class Text:
     def blocks(self, start: int, stop: int | None, line: int, size: int) -> Iterator[Block]:
         "From the `start` 0, the header is passed over."
         line = line if start else self.first_line
+        gaps_line = None
         pieces = self._watching_quotes(self._after_header(start, stop, size))
         for data in whole_rows(pieces, self.limit, self._last_row_end):
             rows = self.dialect.rows(data, line)
             if len(data) > self.limit and len(max(rows, key=len).rstrip(b"\r\n")) > self.limit:
                 raise LongRow.over(self.limit)
             blanks = list(map(bytes.strip, rows, repeat(self.blank))).count(b"")
+            if self.options.blank_rows is None and (blanks or gaps_line):
+                gaps_line = self._check_gaps(rows, line, gaps_line)
+            if blanks:
+                blanks = len(rows) - len(self.filled(rows))
             yield Block(self, data, line, len(rows) - blanks, has_blanks=blanks > 0)
             line += len(rows) if self.dialect.is_unquoted(data) else count_lines(data)
 

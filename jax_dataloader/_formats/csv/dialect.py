@@ -152,6 +152,7 @@ class Dialect(NamedTuple):
                     quote_char=self.quote or False,
                     escape_char=self.escape or False,
                     newlines_in_values=True,
+                    ignore_empty_lines=False,
                     invalid_row_handler=note,
                 ),
                 arrow.ConvertOptions(column_types=types, include_columns=list(types), **conversion),

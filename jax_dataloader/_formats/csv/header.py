@@ -109,11 +109,19 @@ def _first_filled(lines: list[str], start: int) -> int:
     raise ValueError("it has no header and no rows.")
 
 
+def _has_gaps(lines: list[str], row_of_gaps: str, options: CsvOptions) -> bool:
+    "Whether blank lines at the start of a file without a header may be rows."
+    if options.blank_rows is None:
+        return f"{row_of_gaps}\n" in lines
+    return options.blank_rows == "keep"
+
+
 def read_header(text: str, options: CsvOptions, is_tsv: bool) -> Header:
     "From the first lines of a file."
     lines = list(io.StringIO(text, newline=""))
     declared = re.match(r'"?sep=([ -~\t])"?[,;\t]*[\r\n]', text)  # as Excel reads it
-    first = _first_filled(lines, max(options.skip_rows, bool(declared)))
+    above = max(options.skip_rows, bool(declared))
+    first = _first_filled(lines, above)
     text = "".join(lines[first:])
     delimiter = options.delimiter or (declared and declared[1])
     delimiter = delimiter or _find_delimiter(text, first + 1, options, is_tsv)
@@ -124,6 +132,10 @@ def read_header(text: str, options: CsvOptions, is_tsv: bool) -> Header:
     dialect = dialect._replace(spaced=_is_spaced(text, dialect))
     cells = _first_cells(text, dialect)
     if not options.has_header:
-        return Header(dialect, options.names or [f"column_{i}" for i in range(len(cells))], first)
+        names = options.names or [f"column_{i}" for i in range(len(cells))]
+        start = (
+            above if _has_gaps(lines[above:first], delimiter * (len(names) - 1), options) else first
+        )
+        return Header(dialect, names, start)
     names = options.names or [cell.strip() for cell in cells]
     return Header(dialect, names, first + _header_lines(text, first + 1, dialect))

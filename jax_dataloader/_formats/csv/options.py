@@ -43,6 +43,7 @@ class CsvOptions:
     header: bool | None = None
     names: list[str] | None = None
     skip_rows: int = 0
+    blank_rows: str | None = None  # "keep" or "skip" the lines that could be rows of gaps
     dtypes: dict[str, str] = dataclasses.field(default_factory=dict)
     missing: tuple[str, ...] = ()  # besides the usual spellings
     decimal: str = "."
@@ -63,6 +64,8 @@ class CsvOptions:
         options._check_marks()
         if options.header is not None:
             options.header = check_flag("csv's header", options.header)
+        if options.blank_rows is not None:
+            check_choice("csv's blank_rows", options.blank_rows, ("keep", "skip"))
         options.names = check_names("csv's names", options.names)
         options.skip_rows = check_int("csv's skip_rows", options.skip_rows, 0)
         if not isinstance(options.dtypes, Mapping):

@@ -7,6 +7,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from jax_dataloader._base.failures import Misuse
 from jax_dataloader._formats.csv.blocks import BLOCK, Block, Text, joined
 from jax_dataloader._formats.csv.columns import (
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 
 _SAMPLE = 16 << 20  # bytes from which the types of data that isn't counted are judged
 _FIRST_BLOCK = 256 << 10
+_NARROW_FLOATS = ("float16", "float32")
 
 
 class _Found(NamedTuple):
@@ -49,6 +52,23 @@ def _examined_bytes(text: Text) -> int:
 def _column_names(header: list[str]) -> list[str]:
     "pandas gives its index no name."
     return [name or f"column_{place}" for place, name in enumerate(header)]
+
+
+def _explain_name(entry: Entry, place: int) -> str:
+    header = entry["names"]
+    line = entry["first"][1] - 1
+    fault = f"repeats {header[place]!r}" if header[place] else f"has none for field {place + 1}"
+    message = (
+        f"its header, line {line}, must name each column once, but {fault}. Pass csv= all "
+        f"{len(header)} 'names' with 'header': True, or choose others with columns=."
+    )
+    if sum(map(bool, header)) > 1:
+        return message
+    return f"{message} If the line is a title, pass csv={{'skip_rows': {line}}}."
+
+
+def _count_infinite(values: pa.Array) -> int:
+    return int(np.isinf(values.to_numpy(zero_copy_only=False)).sum())
 
 
 class Csv(Tables):
@@ -116,13 +136,7 @@ class Csv(Tables):
                 continue
             is_read = not self.columns or name in self.columns
             if is_read and ((place and not header[place]) or name in found):
-                fault = f"repeats {name!r}" if header[place] else f"has none for field {place + 1}"
-                raise ValueError(
-                    f"Cannot read {file.url}: its header, line {entry['first'][1] - 1}, must name each "
-                    f"column once, but {fault}. If it is a title, pass csv={{'skip_rows': "
-                    f"{entry['first'][1] - 1}}}. Or pass csv= all {len(header)} 'names' with 'header': "
-                    "True, or choose others with columns=."
-                )
+                raise ValueError(f"Cannot read {file.url}: {_explain_name(entry, place)}")
             found[name] = _Found(contents, entry["marks"].get(str(place)))
         return found
 
@@ -163,8 +177,11 @@ class Csv(Tables):
     def _as_given(self, column: pa.Array, name: str) -> pa.Array | None:
         "The values of a column whose type is in `dtypes`; `None` if a cell doesn't fit."
         values = as_values(column, self.kinds[name], self.csv)
-        if values is not None and values.null_count and "int" in self.kinds[name]:
+        if values is None or (values.null_count and "int" in self.kinds[name]):
             return None
+        if self.kinds[name] in _NARROW_FLOATS and (infinite := _count_infinite(values)):
+            overflows = infinite > _count_infinite(as_values(column, "float64", self.csv))
+            return None if overflows else values
         return values
 
     def _as_found(self, column: pa.Array, name: str) -> pa.Array | None:
@@ -185,7 +202,10 @@ class Csv(Tables):
         fitting = kind_of(self.contents[name] | examine(column, self.csv)[0])
         if fitting == "marks":
             raise ValueError(explain_marks(name, line, cell, self.csv))
-        wider = "float64" if fitting == "float64" else "text"
+        is_wider = fitting in ("int64", "float64") and fitting != self.kinds[name]
+        wider = fitting if is_wider else "text"
+        if wider == "int64" and "gap" in self.contents[name] | examine(column, self.csv)[0]:
+            wider = "text"
         raise ValueError(
             f"the column {name!r} is {self.kinds[name]}, but line {line} has {cell!r}. Mend that, or "
             f"pass csv={{'dtypes': {{{name!r}: {wider!r}}}}}. If it stands for a gap among floats, "
@@ -206,10 +226,12 @@ class Csv(Tables):
         types = {str(place): arrow_type(self.kinds[name]) for name, place in places.items()}
         spellings = {"null_values": MISSING, "true_values": TRUE, "false_values": FALSE}
         given = [name for name in places if "int" in self.csv.dtypes.get(name, "")]
-        with suppress(ValueError):
+        narrow = [name for name in places if self.kinds[name] in _NARROW_FLOATS]
+        with suppress(ValueError, NotImplementedError):  # the parser has no float16
             batch = block.parse(types, decimal_point=self.csv.decimal, **spellings)
             batch = batch.rename_columns(list(places))
-            if not any(batch[name].null_count for name in given):
+            has_gaps = any(batch[name].null_count for name in given)
+            if not has_gaps and not any(_count_infinite(batch[name]) for name in narrow):
                 return batch
         return self._examined(block, places)
 
