@@ -236,14 +236,19 @@ def _measure(loader: BaseDataLoader, steps: int) -> tuple[Report, Pipeline]:
 
 def _shape_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
     options = pipeline.options
-    plan = pipeline.plan
     bucketed = hasattr(options.batch_sampler, "boundaries")
     axis = 2 if options.microbatches else 1
     trailing = {tuple(shape[axis:] for _, shape in shapes) for shapes in report.shapes}
     widths = pipeline.collate.widths() if pipeline.collate else []
-    if len(trailing) > 1 and (not widths or None in widths):
+    if len(trailing) > 1 and None in (widths or [None]):
         fix = "buckets=sampler.boundaries" if bucketed else "buckets=[...] or pad_to_multiple_of=64"
         yield f"Batches have {len(trailing)} widths, and jit compiles for each. Pad with {fix} in the collate."
+
+
+def _row_advice(pipeline: Pipeline, report: Report) -> Iterator[str]:
+    options = pipeline.options
+    plan = pipeline.plan
+    axis = 2 if options.microbatches else 1
     seen = {shapes[0][1][:axis] for shapes in report.shapes if shapes}
     if len(plan.row_counts() or seen) > 1 and not options.pad_batches:
         if plan.limits:
@@ -364,6 +369,7 @@ def diagnose(
     report, pipeline = _measure(backend, steps)
     report.advice = [
         *_shape_advice(pipeline, report),
+        *_row_advice(pipeline, report),
         *_padding_advice(pipeline, report),
         *_speed_advice(pipeline, report),
         *_device_advice(pipeline, report),
