@@ -31,15 +31,17 @@ def exact_array(values: list[Any], path: Path) -> Array:
         large = np.abs(out) >= 2.0**53
         if not (large.any() and np.isfinite(out[large]).any() and _has_integers(values)):
             return out
+    return _with_exact_integers(values, out, path)
+
+
+def _with_exact_integers(values: list[Any], out: Array, path: Path) -> Array:
+    "`out`, in which NumPy may have rounded large integers, or an array that holds them exactly."
     items = np.array(values, dtype=object).ravel()
     ints = [int(item) for item in items if isinstance(item, int | np.integer)]
-    if len(ints) == len(items) and min(ints) >= 0 and max(ints) < 2**64:
+    only_ints = len(ints) == len(items)
+    if only_ints and min(ints) >= 0 and max(ints) < 2**64:
         return np.array(ints, np.uint64).reshape(out.shape)
-    if (
-        out.dtype.kind == "O"
-        or len(ints) == len(items)
-        or any(int(float(item)) != item for item in ints)
-    ):
+    if out.dtype.kind == "O" or only_ints or any(int(float(item)) != item for item in ints):
         raise ValueError(
             f"Cannot stack {field_name(path)}: no dtype holds all its values exactly. "
             "Give them one dtype."

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -30,6 +30,7 @@ from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.foreign import frame_columns
 from jax_dataloader._sources.held import Items
 from jax_dataloader._sources.traits import Traits
+from jax_dataloader._storage.index import Entry as Entry
 from jax_dataloader._storage.storage import File, Handle
 
 _MOST_CHUNKS = 256
@@ -71,9 +72,6 @@ def _code_digest(value: object, depth: int = 3) -> str:
     named = value if hasattr(value, "__qualname__") else type(value)
     module = getattr(named, "__module__", None)
     return f"{module}.{named.__qualname__} {[_code_digest(p, depth - 1) for p in parts]}"
-
-
-Entry: TypeAlias = dict[str, Any]
 
 
 class Format:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -19,15 +19,23 @@ from jax_dataloader._columns.joining import take_rows
 from jax_dataloader._columns.ragged import as_ragged
 from jax_dataloader._columns.tree import Path, leaves, snapshot, tree_map
 from jax_dataloader._sources.base import Reader, Source, Want
+from jax_dataloader._sources.samples import BatchReader
 from jax_dataloader._sources.skipping import one_by_one
 from jax_dataloader.random import get_rng
 
-if TYPE_CHECKING:
-    from jax_dataloader._steps.map import Step
+
+class Function(Protocol):
+    "A step, as far as calling it goes."
+
+    fn: Callable[[Any], Any]
+    field: str | None
+    batches: BatchReader
+
+    def run(self, fn: Callable[[Any], Any], data: Any, rows: Array, visit: Visit | None) -> Any: ...
 
 
 def call_on_samples(
-    step: Step, values: list[Any], rows: Array, visit: Visit | None, want: Want
+    step: Function, values: list[Any], rows: Array, visit: Visit | None, want: Want
 ) -> list[Any]:
     fn = step.fn
     to_numpy = not want.as_given
@@ -89,7 +97,7 @@ def _keep_lists(columns: Any, given: object) -> Any:
     return tree_map(keep, columns)
 
 
-def batch_reader(step: Step, source: Source, want: Want) -> Reader:
+def batch_reader(step: Function, source: Source, want: Want) -> Reader:
     "Reads the result of a batched function of the source's rows."
     read = source.reader(Want("columns", batch_size=want.batch_size, private=True))
     already_stacked = source.arrays is not None

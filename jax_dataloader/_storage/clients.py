@@ -14,14 +14,11 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from jax_dataloader._base.checks import is_a
 from jax_dataloader._base.failures import Misuse, http_status
-from jax_dataloader._storage.versions import Stamps, bare, changed, differ, stamps_of
-
-if TYPE_CHECKING:
-    from jax_dataloader._storage.storage import File
+from jax_dataloader._storage.versions import Listed, Stamps, bare, changed, differ, stamps_of
 
 REQUESTS = 64  # that run at once on a remote store, as they mostly wait
 _WHOLE_REPLY = 32 << 20  # the largest file that may come whole each time a range of it is asked for
@@ -66,21 +63,21 @@ class Client:
     def stamps(self, info: Mapping[str, Any]) -> Stamps:
         return stamps_of(info)
 
-    def has_changed(self, file: File) -> bool:
+    def has_changed(self, file: Listed) -> bool:
         # Some clients, such as Azure's, answer `info` from their listing of the folder.
         self.fs.invalidate_cache(posixpath.dirname(file.path))
         self.fs.invalidate_cache(file.path)
         now = self.info(file.path)
         return now["size"] != file.size or differ(file.stamps, self.stamps(now))
 
-    def fetch(self, file: File, start: int, stop: int) -> bytes:
+    def fetch(self, file: Listed, start: int, stop: int) -> bytes:
         "A range of the file as it was listed. A server that knows no ranges gives all of it."
         data = self._range(file, start, stop)
         if self.has_changed(file):
             raise changed()
         return data
 
-    def _range(self, file: File, start: int, stop: int, **options: object) -> bytes:
+    def _range(self, file: Listed, start: int, stop: int, **options: object) -> bytes:
         # fsspec's own `cat_file` opens the file, which would then read megabytes ahead.
         inherited = type(self.fs).cat_file is sys.modules["fsspec"].AbstractFileSystem.cat_file
         if inherited and not self.fs.async_impl:
@@ -94,11 +91,11 @@ class Client:
 class Local(Client):
     "Its files are looked at by those who read them, as mapped ones must be."
 
-    def has_changed(self, file: File) -> bool:
+    def has_changed(self, file: Listed) -> bool:
         now = os.stat(file.path)
         return (now.st_size, str(now.st_mtime)) != (file.size, file.version)
 
-    def fetch(self, file: File, start: int, stop: int) -> bytes:
+    def fetch(self, file: Listed, start: int, stop: int) -> bytes:
         with open(file.path, "rb") as opened:
             opened.seek(start)
             return opened.read(stop - start)
@@ -108,7 +105,7 @@ def _range_header(start: int, stop: int) -> str:
     return f"bytes={start}-{stop - 1}"
 
 
-def _check_size(file: File, content_range: str | None) -> None:
+def _check_size(file: Listed, content_range: str | None) -> None:
     total = (content_range or "").rpartition("/")[2]
     if total.isdigit() and int(total) != file.size:
         raise changed()
@@ -124,7 +121,7 @@ class Web(Client):
             raise
         return {**info, "type": "directory" if info.get("mimetype") == "text/html" else "file"}
 
-    def fetch(self, file: File, start: int, stop: int) -> bytes:
+    def fetch(self, file: Listed, start: int, stop: int) -> bytes:
         options = dict(self.fs.kwargs)
         options["headers"] = {**options.get("headers", {}), "Range": _range_header(start, stop)}
 
@@ -149,7 +146,7 @@ class S3(Client):
 
     lists_trees = True
 
-    def fetch(self, file: File, start: int, stop: int) -> bytes:
+    def fetch(self, file: Listed, start: int, stop: int) -> bytes:
         bucket, key, version = self.fs.split_path(file.path)
         request = {"Bucket": bucket, "Key": key, "Range": _range_header(start, stop)}
         if version:
@@ -183,7 +180,7 @@ class GCS(Client):
             return (*stamps_of(info), self._TRANSCODED)
         return stamps_of(info)
 
-    def fetch(self, file: File, start: int, stop: int) -> bytes:
+    def fetch(self, file: Listed, start: int, stop: int) -> bytes:
         if self._TRANSCODED in file.stamps:
             raise Misuse(
                 "it is stored with Content-Encoding: gzip, so GCS can't give parts of it. Upload it "
@@ -222,7 +219,7 @@ class Hub(Client):
         )
         return cast(str, url)
 
-    def fetch(self, file: File, start: int, stop: int) -> bytes:
+    def fetch(self, file: Listed, start: int, stop: int) -> bytes:
         hub = import_module("huggingface_hub.utils")
         headers = hub.build_hf_headers(token=self.fs.token)
         headers |= {"Range": _range_header(start, stop), "Accept-Encoding": "identity"}

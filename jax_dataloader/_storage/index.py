@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 from jax_dataloader._base.checks import require
 from jax_dataloader._base.failures import Failure, Outage, attempt, is_damage
@@ -25,13 +25,26 @@ from jax_dataloader._storage.retrying import may_pass
 from jax_dataloader._storage.storage import File, Store, threads_for
 from jax_dataloader._storage.versions import bare
 
-if TYPE_CHECKING:
-    from jax_dataloader._formats.format import Entry, Format
+Entry: TypeAlias = dict[str, Any]  # what a format has found in a file
 
 _LOCAL_PAUSE, _REMOTE_PAUSE = 0.2, 5.0  # the fewest seconds between two saves during a count
 _PAUSE_IN_SAVES = 20  # and at least this many times as long as a save takes
 _LONG_COUNT = 10**10  # bytes
 _MARK = "jax_dataloader index"
+
+
+class Counting(Protocol):
+    "What the index needs of a format."
+
+    @property
+    def identity(self) -> str: ...
+    @property
+    def counts_follow_file(self) -> bool: ...
+    @property
+    def reads_to_count(self) -> bool: ...
+    def may_be_empty(self, file: File) -> bool: ...
+    def count(self, file: File) -> Entry: ...
+    def explain(self, file: File, error: Exception) -> BaseException: ...
 
 
 def _checksum(value: object) -> int:
@@ -113,10 +126,10 @@ class Index:
             file.write(text)
         os.replace(unfinished, self.path)
 
-    def _keeps(self, reader: Format) -> bool:
+    def _keeps(self, reader: Counting) -> bool:
         return self.given or reader.counts_follow_file
 
-    def drop(self, file: File, reader: Format) -> None:
+    def drop(self, file: File, reader: Counting) -> None:
         if self._keeps(reader):
             self._save({_key(reader, file): None})
 
@@ -147,7 +160,7 @@ class Index:
             if changes or self.holds_passwords:
                 self._save(changes.copy())
 
-    def entries(self, files: list[File], reader: Format, skip: bool = False) -> list[Entry]:
+    def entries(self, files: list[File], reader: Counting, skip: bool = False) -> list[Entry]:
         "Each file's entry, counted now if it is missing or stale. With `skip`, a bad file's is an `error`."
         saved = self._load() if self._keeps(reader) else {}
         found = {file: entry for file in files if (entry := _current(saved, reader, file))}
@@ -159,7 +172,7 @@ class Index:
         return [found[file] for file in files]
 
 
-def _key(reader: Format, file: File) -> str:
+def _key(reader: Counting, file: File) -> str:
     return f"{reader.identity} {file.key}"
 
 
@@ -167,7 +180,7 @@ def _is_whole(record: Any) -> bool:
     return isinstance(record, list) and record[3:] == [_checksum(record[:3])]
 
 
-def _current(saved: dict[str, Any], reader: Format, file: File) -> Entry | None:
+def _current(saved: dict[str, Any], reader: Counting, file: File) -> Entry | None:
     "The file's entry, unless it is missing, damaged or stale."
     record: Any = saved.get(_key(reader, file)) if file.version and file.size else None
     if _is_whole(record) and (record[0], bare(record[1])) == (file.size, bare(file.version)):
@@ -178,7 +191,7 @@ def _current(saved: dict[str, Any], reader: Format, file: File) -> Entry | None:
 class _Count(NamedTuple):
     "Counts files, and puts each one's record into `changes` as soon as it is done."
 
-    reader: Format
+    reader: Counting
     skip: bool
     names: dict[File, str]  # relative ones, if the index may move with its data
     changes: dict[str, Any]
@@ -240,7 +253,7 @@ def _moved(
             yield file, entry
 
 
-def _warn_of_a_long_count(files: list[File], reader: Format) -> None:
+def _warn_of_a_long_count(files: list[File], reader: Counting) -> None:
     remote = sum(file.size for file in files if not file.local)
     if reader.reads_to_count and remote > _LONG_COUNT:
         warnings.warn(
@@ -250,7 +263,7 @@ def _warn_of_a_long_count(files: list[File], reader: Format) -> None:
         )
 
 
-def count_one(reader: Format, skip: bool, file: File) -> Entry:
+def count_one(reader: Counting, skip: bool, file: File) -> Entry:
     if not file.size:
         if reader.may_be_empty(file):
             return {"counts": []}

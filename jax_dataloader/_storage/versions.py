@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from jax_dataloader._base.failures import Changed
 
@@ -14,6 +14,19 @@ _KEYS = (
     *("generation", "ETag", "etag", "blob_id", "CRC", "mtime", "LastModified"),
     *("last_modified", "Last-Modified", "Content-MD5", "Digest", "created"),
 )
+
+
+class Listed(Protocol):
+    "What a listing said of a file, against which a client checks what it fetches."
+
+    @property
+    def path(self) -> str: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def version(self) -> str: ...
+    @property
+    def stamps(self) -> Stamps: ...
 
 
 def changed() -> Changed:
