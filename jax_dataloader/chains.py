@@ -15,13 +15,15 @@ import numpy as np
 
 from ._adapters.passes import Claim
 from jax_dataloader._base.checks import (
+    Array,
     check_callable,
     check_flag,
     check_int,
     check_optional_int,
+    check_rows,
 )
-from ._base.dataset import Indexable
-from ._base.describing import Described, describe_call
+from ._base.dataset import Indexable, OwnDataset
+from ._base.describing import Described, describe_call, describe_data
 from ._base.transform import Transform
 from ._codecs.text.shifting import LossMask, Shift
 from ._columns.tree import dotted
@@ -36,6 +38,7 @@ from jax_dataloader._loader.parts import (
     open_rest_of_files,
 )
 from ._sources.base import Source
+from ._sources.views import Selected
 from ._steps.filter import Keep
 from ._steps.flat_map import Expand, FlatMapped
 from ._steps.mix.dealing import Schedule
@@ -56,6 +59,10 @@ _ELSEWHERE = {
 }
 
 
+def _is_stream(dataset: object) -> bool:
+    return isinstance(dataset, OwnDataset) and dataset._is_stream
+
+
 class Composable(Described):
     "The methods of the datasets that can be chained."
 
@@ -64,7 +71,7 @@ class Composable(Described):
         def __getattr__(self, name: str) -> object:
             if name in _ELSEWHERE:
                 raise AttributeError(f"A dataset has no {name}. {_ELSEWHERE[name]}")
-            return object.__getattribute__(self, name)  # raises the usual error
+            return self.__getattribute__(name)  # raises the usual error
 
     def __repr__(self) -> str:
         with suppress(Exception):
@@ -76,7 +83,7 @@ class Composable(Described):
         kind: Callable[[Any, Opening, str], Composable] = StreamedDataset
         if indexed and isinstance(self, CountedDataset):
             kind = CountedDataset
-        elif indexed and not isinstance(self, Chain):
+        elif indexed and not _is_stream(self):
             kind = IndexedDataset
         return kind(self, step, f"{self._describe()}.{call}")
 
@@ -111,7 +118,7 @@ class Composable(Described):
     def take(self, count: int) -> Composable:
         "The first `count` rows, or all if there are fewer."
         count = check_int("count", count, 0)
-        if not isinstance(self, Chain):
+        if not _is_stream(self):
             return _rows(self, slice(count))
         endless = Opener().stream(self).traits.endless
         return self._then(partial(open_first, count, endless), f"take({count})")
@@ -119,7 +126,7 @@ class Composable(Described):
     def skip(self, count: int) -> Composable:
         "The rows after the first `count`."
         count = check_int("count", count, 0)
-        if not isinstance(self, Chain):
+        if not _is_stream(self):
             return _rows(self, slice(count, None))
         stream = Opener().stream(self)
         if stream.traits.endless:
@@ -253,10 +260,14 @@ def _map(
     return step(found) if isinstance(found, Source) else found.apply(step)
 
 
-def _choices(names: Sequence[Any], renamed: Mapping[str, Any]) -> Choices:
+def _listed(names: Sequence[Any]) -> list[Any]:
+    "Names that were given singly or in lists, as one list."
     lists = [each if isinstance(each, list | tuple) else [each] for each in names]
-    listed = [name for each in lists for name in each]
-    wanted = [(None, name) for name in listed] + list(renamed.items())
+    return [name for each in lists for name in each]
+
+
+def _choices(names: Sequence[Any], renamed: Mapping[str, Any]) -> Choices:
+    wanted = [(None, name) for name in _listed(names)] + list(renamed.items())
     choices: Choices = {}
     for new, old in wanted:
         paths = old if isinstance(old, tuple) else (old,)
@@ -279,8 +290,6 @@ def _select(choices: Choices, opener: Opener, dataset: object) -> Source | Strea
 
 
 def _rows(dataset: Composable, rows: slice) -> Composable:
-    from jax_dataloader.subsets import Subset
-
     return Subset.of_range(dataset, range(len(cast(Sized, dataset)))[rows])
 
 
@@ -323,6 +332,41 @@ class DatasetView(View, Dataset):
 
     def _slice(self, rows: slice) -> Composable:
         return _rows(self, rows)
+
+
+class Subset(DatasetView):
+    "Some rows of a dataset, read as fast as the dataset itself."
+
+    def __init__(self, dataset: Any, indices: Iterable[int]) -> None:
+        self.dataset = dataset
+        size = Opener().source(dataset, "Subset").size
+        self.indices: Array | range = check_rows("indices", indices, size)
+
+    @classmethod
+    def of_range(cls, dataset: Any, rows: range) -> Subset:
+        "One whose `indices` stay a range, which takes no memory."
+        subset = cls(dataset, [])
+        subset.indices = rows
+        return subset
+
+    def _describe(self) -> str:
+        if not isinstance(self.indices, range):
+            return describe_call("Subset", self.dataset, ...)
+        step = "" if self.indices.step == 1 else f":{self.indices.step}"
+        return f"{describe_data(self.dataset)}[{self.indices.start}:{self.indices.stop}{step}]"
+
+    def _open(self, opener: Opener) -> Source:
+        inner = opener.source(self.dataset, "Subset")
+        if (
+            isinstance(self.indices, range)
+            and self.indices
+            and min(self.indices[0], self.indices[-1]) >= 0
+        ):
+            check_rows("Subset.indices", [self.indices[0], self.indices[-1]], inner.size)
+            return Selected(inner, self.indices)
+        rows = check_rows("Subset.indices", self.indices, inner.size)
+        same = isinstance(self.indices, np.ndarray) and self.indices.dtype == rows.dtype
+        return Selected(inner, self.indices if same and (rows == self.indices).all() else rows)
 
 
 class DatasetStream(Chain, Composable):

@@ -6,9 +6,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -48,15 +48,16 @@ __all__ = ["FileDataset"]
 
 # %% ../nbs/files.ipynb #aa43fe03
 class FileStream(DatasetStream):
-    "What `FileDataset` gives with `count=False`."
+    "What a `FileDataset` reads with `count=False`."
 
-    def __init__(self, files: UncountedFiles) -> None:
+    def __init__(self, files: UncountedFiles, name: str) -> None:
+        self._name = name
         self.files = [file.url for file in files.listed]
         self.skipped = files.skipped
         self._files = files
 
     def _describe(self) -> str:
-        return f"{describe_files('FileDataset', self.files)[:-1]}, count=False)"
+        return f"{describe_files(self._name, self.files)[:-1]}, count=False)"
 
     def _open(self, opener: Opener) -> Stream:
         files, scope = self._files, opener.scope
@@ -107,6 +108,12 @@ def _data_and_format(
     return files, choose_format(files, named_format(format) if format else None, options)
 
 
+def _refuse_metadata(listings: list[Listing], source: FileSource) -> None:
+    rows = dict(zip(source.listed, np.diff(source.firsts).tolist()))
+    for listing in listings:
+        refuse_metadata(listing.files, rows)
+
+
 class RowsOfFiles(DatasetView):
     "What the datasets of files share."
 
@@ -126,8 +133,58 @@ class RowsOfFiles(DatasetView):
         return self.files[number], within
 
 
+class RowsOrStreamOfFiles(RowsOfFiles):
+    "Rows of files that were counted, or else a stream of them, which has no `len` and no `locate`."
+
+    _stream: FileStream | None = None
+
+    def _read_uncounted(self, files: UncountedFiles) -> None:
+        name = type(self).__name__
+        if not self._inherits(RowsOrStreamOfFiles, "__getitem__", "__getitems__", "__iter__"):
+            raise TypeError(
+                f"With count=False, the __getitem__ or __iter__ of {name} would not be called. "
+                "Change the rows with map(fn) instead."
+            )
+        self._stream = FileStream(files, name)
+        self._is_stream = True
+        self.files = self._stream.files
+        self.skipped = self._stream.skipped
+
+    def _opens_itself(self) -> bool:
+        methods = "__getitem__", "__getitems__", "__len__"
+        return self._is_stream or self._inherits(RowsOrStreamOfFiles, *methods)
+
+    def _describe(self) -> str:
+        return self._stream._describe() if self._stream else super()._describe()
+
+    def _open(self, opener: Opener) -> Any:
+        return self._stream._open(opener) if self._stream else super()._open(opener)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._stream[index] if self._stream else super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._stream) if self._stream else (self[row] for row in range(len(self)))
+
+    def __len__(self) -> int:
+        if self._stream:
+            raise TypeError(f"{self._describe()} has no len(). Omit count=False to count its rows.")
+        return super().__len__()
+
+    def __bool__(self) -> bool:
+        return self._is_stream or len(self) > 0
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str) -> object:
+            "Programs tell a stream by `hasattr(dataset, '__len__')`."
+            if name in ("__len__", "locate") and self._is_stream:
+                raise AttributeError(f"{self._describe()} is a stream, so it has no {name}.")
+            return super().__getattribute__(name)
+
+
 # %% ../nbs/files.ipynb #359d01c5
-class FileDataset(RowsOfFiles):
+class FileDataset(RowsOrStreamOfFiles):
     "The rows of many files, in order. `.files` lists their paths, and `.skipped` those that were left out."
 
     def __init__(
@@ -169,14 +226,10 @@ class FileDataset(RowsOfFiles):
         listings = in_numeric_order(listings) if numeric else listings
         files, reader = _data_and_format(listings, split, format, read, options)
         if not count:
-            # It has other methods than a dataset with row numbers, so it is of another class.
-            self.__class__ = cast(Any, FileStream)
-            cast(Any, self).__init__(UncountedFiles(files, reader, skip))
+            self._read_uncounted(UncountedFiles(files, reader, skip))
             return
         source = open_files(files, reader, Index(kept, True) if kept else None, skip)
-        rows = dict(zip(source.listed, np.diff(source.firsts).tolist()))
         if not given:
-            for listing in listings:
-                refuse_metadata(listing.files, rows)
+            _refuse_metadata(listings, source)
         super().__init__(source)
         self.skipped = list(source.skipped)

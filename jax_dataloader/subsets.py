@@ -11,55 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from ._base.checks import Array, check_rows
-from ._base.describing import describe_call, describe_data
+from ._base.checks import Array
+from ._base.describing import describe_data
 from ._base.permute import hash_key, permutation
 from ._loader.opener import Opener
 from ._sources.base import Source
 from ._sources.keys import hashed
-from ._sources.views import Selected, as_samples
+from ._sources.views import as_samples
 from ._sources.windows import concatenate
-from .chains import DatasetView
+from .chains import DatasetView, Subset
 from .random import to_seed
 
 # %% auto #0
-__all__ = ["Subset", "random_split", "ConcatDataset"]
-
+__all__ = ["random_split", "ConcatDataset", "Subset"]
 
 # %% ../nbs/subsets.ipynb #126bbb8c
-class Subset(DatasetView):
-    "Some rows of a dataset, read as fast as the dataset itself."
-
-    def __init__(self, dataset: Any, indices: Iterable[int]) -> None:
-        self.dataset = dataset
-        size = Opener().source(dataset, "Subset").size
-        self.indices: Array | range = check_rows("indices", indices, size)
-
-    @classmethod
-    def of_range(cls, dataset: Any, rows: range) -> Subset:
-        "One whose `indices` stay a range, which takes no memory."
-        subset = cls(dataset, [])
-        subset.indices = rows
-        return subset
-
-    def _describe(self) -> str:
-        if not isinstance(self.indices, range):
-            return describe_call("Subset", self.dataset, ...)
-        step = "" if self.indices.step == 1 else f":{self.indices.step}"
-        return f"{describe_data(self.dataset)}[{self.indices.start}:{self.indices.stop}{step}]"
-
-    def _open(self, opener: Opener) -> Source:
-        inner = opener.source(self.dataset, "Subset")
-        if (
-            isinstance(self.indices, range)
-            and self.indices
-            and min(self.indices[0], self.indices[-1]) >= 0
-        ):
-            check_rows("Subset.indices", [self.indices[0], self.indices[-1]], inner.size)
-            return Selected(inner, self.indices)
-        rows = check_rows("Subset.indices", self.indices, inner.size)
-        same = isinstance(self.indices, np.ndarray) and self.indices.dtype == rows.dtype
-        return Selected(inner, self.indices if same and (rows == self.indices).all() else rows)
+_all_ = ["Subset"]
 
 
 def _split_by(source: Source, lengths: list[float], seed: int, by: object) -> list[Array]:

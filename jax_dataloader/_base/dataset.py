@@ -1,8 +1,27 @@
-"""The base class of datasets, which the layers below `datasets` must recognise."""
+"""The base classes of datasets, which the layers below `datasets` must recognise."""
 
 from __future__ import annotations
 
 from typing import Any
+
+from jax_dataloader._base.describing import Described
+
+
+class OwnDataset(Described):
+    "A dataset of this package's, which the opener asks for its source or stream."
+
+    _is_stream = False  # it has no row numbers
+
+    def _opens_itself(self) -> bool:
+        "False for a user's subclass whose own methods must be called for the rows."
+        return True
+
+    def _open(self, opener: Any) -> Any:
+        raise NotImplementedError
+
+    def _inherits(self, parent: type, *methods: str) -> bool:
+        "Whether its class has left these methods as `parent` has them."
+        return all(getattr(type(self), m, None) is getattr(parent, m, None) for m in methods)
 
 
 class Indexable:

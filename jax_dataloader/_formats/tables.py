@@ -38,6 +38,18 @@ def _type_name(kind: pa.DataType) -> str:
     )
 
 
+def _check_same_columns(
+    file: File, types: dict[str, str], first: File, first_types: dict[str, str]
+) -> None:
+    if unshared := types.keys() ^ first_types.keys():
+        name = min(unshared)
+        has, lacks = (file, first) if name in types else (first, file)
+        raise ValueError(
+            f"{has.url} has the column {name!r}, but {lacks.url} doesn't. "
+            "Pass columns= to choose those that all files have."
+        )
+
+
 class Tables(Format):
     traits = IN_COLUMNS
     options: tuple[str, ...] = ("columns",)
@@ -102,13 +114,7 @@ class Tables(Format):
         widest: dict[str, tuple[File, str]] = {}
         varying = set()
         for file, types in filled:
-            if unshared := types.keys() ^ filled[0][1].keys():
-                name = min(unshared)
-                has, lacks = (file, filled[0][0]) if name in types else (filled[0][0], file)
-                raise ValueError(
-                    f"{has.url} has the column {name!r}, but {lacks.url} doesn't. "
-                    "Pass columns= to choose those that all files have."
-                )
+            _check_same_columns(file, types, *filled[0])
             for name, kind in types.items():
                 other, first = widest.setdefault(name, (file, kind))
                 if first == kind:

@@ -17,7 +17,7 @@ from jax_dataloader._formats.random import open_files
 from jax_dataloader._formats.records import Records
 from jax_dataloader._formats.source import FileSource
 from jax_dataloader._formats.tfrecord import TFRecord
-from jax_dataloader._storage.index import Index
+from jax_dataloader._storage.index import Counting, Index
 from jax_dataloader._storage.listing import walk
 from jax_dataloader._storage.storage import File, Store
 
@@ -52,10 +52,10 @@ class _Lengths(Index):
     def __init__(self, lengths: list[int]) -> None:
         self.lengths = lengths
 
-    def entries(self, files: list[File], reader: Format, skip: bool = False) -> list[Entry]:
+    def entries(self, files: list[File], reader: Counting, skip: bool = False) -> list[Entry]:
         return list(map(cast(Records, reader).of_length, files, self.lengths))
 
-    def drop(self, file: File, reader: Format) -> None:
+    def drop(self, file: File, reader: Counting) -> None:
         pass
 
 

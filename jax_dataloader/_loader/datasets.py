@@ -10,8 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from jax_dataloader._base.dataset import Indexable
-from jax_dataloader._base.describing import Described
+from jax_dataloader._base.dataset import Indexable, OwnDataset
 from jax_dataloader._base.tasks import Task
 from jax_dataloader._loader.opener import Opener
 from jax_dataloader._sources.base import Source, Want
@@ -20,8 +19,10 @@ from jax_dataloader._streams.cursor import Cursor
 from jax_dataloader.random import fresh_seed
 
 
-class Chain(Described):
+class Chain(OwnDataset):
     "A dataset of this package's that is read as a stream."
+
+    _is_stream = True
 
     def _open(self, opener: Opener) -> Stream:
         raise NotImplementedError
@@ -56,11 +57,14 @@ class _Opened:
         return self
 
 
-class View(Indexable, Described):
+class View(Indexable, OwnDataset):
     "An indexed dataset of this package's, which reads through the datasets inside it."
 
     def _open(self, opener: Opener) -> Source:
         raise NotImplementedError
+
+    def _opens_itself(self) -> bool:
+        return self._inherits(View, "__getitem__", "__getitems__", "__len__")
 
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)

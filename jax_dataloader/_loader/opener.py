@@ -21,6 +21,7 @@ from jax_dataloader._adapters.passes import Passes
 from jax_dataloader._adapters.presplit import WorkerSplit
 from jax_dataloader._adapters.replay import Replayed
 from jax_dataloader._base.checks import is_a, reads_like
+from jax_dataloader._base.dataset import OwnDataset
 from jax_dataloader._base.describing import describe_data
 from jax_dataloader._base.secrets import without_secrets
 from jax_dataloader._loader.registry import Registry
@@ -102,8 +103,7 @@ class Opener:
                 "with np.load, or pass jdl.FileDataset(path)."
             )
         found: Source | Stream | None
-        datasets = "jax_dataloader._loader.datasets"  # which imports this module
-        if reads_like(dataset, datasets, "View") or is_a(dataset, datasets, "Chain"):
+        if isinstance(dataset, OwnDataset) and dataset._opens_itself():
             found = dataset._open(self)
         elif (adapter := open_adapter(dataset)) is not None:
             return self.replayed(adapter)

@@ -236,6 +236,10 @@ class Sampling:
         undivided = stream.traits.together or stream.traits.one_lane
         if undivided and (self.num_lanes or saved or 1) == 1:
             return 1  # all shards read it, so a group may lie across their slices
+        return self._dividing_lanes(saved, shard, batch)
+
+    def _dividing_lanes(self, saved: int | None, shard: Shard, batch: int | None) -> int:
+        "As many as were asked for or saved, or else one for each shard."
         lanes = self.num_lanes or saved or shard.total
         if lanes % shard.total or (batch and batch % lanes):
             where = " in the state" if lanes == saved else ""

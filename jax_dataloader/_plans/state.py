@@ -34,7 +34,7 @@ def _checked(state: Any) -> dict[str, Any]:
         raise TypeError(
             f"The state must be the dict that state_dict() gave, but got a {type(state).__name__}."
         )
-    version = state.get("format")
+    version: Any = state.get("format")
     if isinstance(version, int) and version > FORMAT:
         raise ValueError(
             f"The state has format {version}, which is newer than this release reads ({FORMAT}). "

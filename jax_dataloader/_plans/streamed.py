@@ -17,8 +17,7 @@ from jax_dataloader._adapters.replay import Replayed
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.tasks import Extent, Lane, Shard, Task
 from jax_dataloader._plans.base import SteadyPlan, cut_task
-from jax_dataloader._plans.position import Position
-from jax_dataloader._plans.state import plain
+from jax_dataloader._plans.position import Position, plain
 from jax_dataloader._sources.base import Source
 from jax_dataloader._streams.base import Context, Run
 from jax_dataloader._streams.block import INDEX, ORIGIN, Block

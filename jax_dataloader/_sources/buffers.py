@@ -273,6 +273,45 @@ def _tensors(chunks: list[pa.Array], used: Callable[[], Masks]) -> ColumnReader:
     )
 
 
+def _scalars(chunks: list[pa.Array], kind: pa.DataType, types: Any) -> ColumnReader | None:
+    "The reader for numbers, flags or times. `types` is `pyarrow.types`."
+    if types.is_floating(kind):
+        return Numbers(chunks, f"f{kind.bit_width // 8}")
+    if types.is_integer(kind):
+        letter = "i" if types.is_signed_integer(kind) else "u"
+        return Numbers(chunks, f"{letter}{kind.bit_width // 8}")
+    if types.is_boolean(kind):
+        return Bits(chunks)
+    if types.is_timestamp(kind) and kind.tz is None:
+        return Numbers(chunks, np.int64, f"M8[{kind.unit}]")
+    if types.is_duration(kind):
+        return Numbers(chunks, np.int64, f"m8[{kind.unit}]")
+    if types.is_date(kind):
+        unit = "D" if types.is_date32(kind) else "ms"
+        return Numbers(chunks, f"i{kind.bit_width // 8}", f"M8[{unit}]")
+    return None
+
+
+def _structs(
+    chunks: list[pa.Array], used: Callable[[], Masks], stream: bool, nullable: frozenset[Path]
+) -> ColumnReader:
+    fields = {}
+    for i, field in enumerate(chunks[0].type):
+        arrays = [chunk.field(i) for chunk in chunks]
+        fields[field.name] = build_reader(arrays, used, stream, _within(nullable, field.name))
+    return Structs(fields)
+
+
+def _coded(chunks: list[pa.Array], used: Callable[[], Masks], stream: bool) -> ColumnReader:
+    "The reader for a dictionary of numbers."
+    if any(chunk.dictionary.null_count for chunk in chunks):
+        return build_reader([chunk.dictionary_decode() for chunk in chunks], used, stream)
+    return Coded(
+        build_reader([chunk.indices for chunk in chunks], used, stream),
+        build_reader([chunk.dictionary for chunk in chunks], used, stream),
+    )
+
+
 def build_reader(
     chunks: list[pa.Array],  # The column's arrays; at least one
     used: Callable[[], Masks],  # Called only when needed: masks of nested entries can be large
@@ -290,36 +329,12 @@ def build_reader(
         return ColumnReader(chunks)
     if isinstance(kind, pa.BaseExtensionType):
         return _tensors(chunks, used)
-    if types.is_integer(kind) or types.is_floating(kind):
-        if types.is_floating(kind):
-            letter = "f"
-        else:
-            letter = "i" if types.is_signed_integer(kind) else "u"
-        return Numbers(chunks, f"{letter}{kind.bit_width // 8}")
-    if types.is_boolean(kind):
-        return Bits(chunks)
-    if (types.is_timestamp(kind) and kind.tz is None) or types.is_duration(kind):
-        return Numbers(chunks, np.int64, f"{'m' if types.is_duration(kind) else 'M'}8[{kind.unit}]")
-    if types.is_date(kind):
-        return Numbers(
-            chunks, f"i{kind.bit_width // 8}", "M8[D]" if types.is_date32(kind) else "M8[ms]"
-        )
+    if (scalars := _scalars(chunks, kind, types)) is not None:
+        return scalars
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
         return _lists(chunks, used, stream)
     if types.is_struct(kind) and kind.num_fields:
-        return Structs(
-            {
-                f.name: build_reader(
-                    [c.field(i) for c in chunks], used, stream, _within(nullable, f.name)
-                )
-                for i, f in enumerate(kind)
-            }
-        )
+        return _structs(chunks, used, stream, nullable)
     if types.is_dictionary(kind) and types.is_primitive(kind.value_type):
-        if any(chunk.dictionary.null_count for chunk in chunks):
-            return build_reader([chunk.dictionary_decode() for chunk in chunks], used, stream)
-        return Coded(
-            build_reader([chunk.indices for chunk in chunks], used, stream),
-            build_reader([chunk.dictionary for chunk in chunks], used, stream),
-        )
+        return _coded(chunks, used, stream)
     return ColumnReader(chunks)

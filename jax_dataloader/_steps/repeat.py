@@ -65,10 +65,10 @@ class Repeated(StreamStep):
     def _pass(self, run: Run, number: int, size: int, state: Any) -> Blocks:
         return _pass(self.inner, run, number, run.epoch + number, number, size, state)
 
-    def open(self, run: Run, size: int, state: Any) -> Blocks:
+    def open(self, run: Run, size: int, state: PassCheckpoint | int | None) -> Blocks:
         if self.traits.counted:
-            return self._counted(run, size, state)
-        blocks = self._with_checkpoints(run, size, state or _START)
+            return self._counted(run, size, cast(int, state))
+        blocks = self._with_checkpoints(run, size, cast(PassCheckpoint, state or _START))
         if state is None and self.traits.packed and run.origin is not None and run.lane.total > 1:
             return self._unless_mostly_padding(blocks, run.lane)
         return blocks
@@ -214,13 +214,14 @@ class SomePasses(StreamStep):
         number, taken = lane.locate(earlier + taken, rows)
         return number - before, taken
 
-    def open(self, run: Run, size: int, state: Any) -> Blocks:
+    def open(self, run: Run, size: int, state: PassCheckpoint | int | None) -> Blocks:
         counted = self.traits.counted
         resumed: Any
         if counted:
-            first, resumed = self._locate(run.lane, state)
+            first, resumed = self._locate(run.lane, cast(int, state))
         else:
-            first, resumed = (state["pass"], state["inner"]) if state else (0, None)
+            at = cast(PassCheckpoint, state or _START)
+            first, resumed = at["pass"], at["inner"]
         for number in range(first, self.count):
             epoch = run.epoch * self.count + number
             passes = run.lane.passes * self.count + number

@@ -23,7 +23,7 @@ class Storage:
         self,
         options: Mapping[str, Any] | None = None,
         cache: str | os.PathLike[str] | None = None,
-        cache_bytes: int | None = None,
+        cache_bytes: float | None = None,
         retry_for: float = RETRY_FOR,
     ) -> None:
         if not isinstance(cache, str | os.PathLike | None) or "://" in str(cache):

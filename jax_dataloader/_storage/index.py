@@ -10,8 +10,8 @@ import threading
 import time
 import warnings
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
@@ -44,7 +44,7 @@ class Counting(Protocol):
     def reads_to_count(self) -> bool: ...
     def may_be_empty(self, file: File) -> bool: ...
     def count(self, file: File) -> Entry: ...
-    def explain(self, file: File, error: Exception) -> BaseException: ...
+    def explained(self, read: Callable[[File], Entry], file: File) -> Entry: ...
 
 
 def _checksum(value: object) -> int:
@@ -167,7 +167,9 @@ class Index:
         missing = [file for file in dict.fromkeys(files) if file not in found]
         if missing or self.holds_passwords:
             names = _names_under_one_folder(files) if self.given else {}
-            with self._saving() if self._keeps(reader) else nullcontext({}) as changes:
+            saving: AbstractContextManager[dict[str, Any]]
+            saving = self._saving() if self._keeps(reader) else nullcontext({})
+            with saving as changes:
                 found |= _Count(reader, skip, names, changes).of(missing, saved)
         return [found[file] for file in files]
 

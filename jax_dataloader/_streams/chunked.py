@@ -308,7 +308,7 @@ class Chunked(Stream):
     def describe(self) -> str:
         return f"chunks {self.digest} of the files' names and sizes, shuffle_buffer={self.buffer}"
 
-    def open(self, run: Run, size: int, state: Any) -> Blocks:
+    def open(self, run: Run, size: int, state: int) -> Blocks:
         "Decoding starts at once, so that lanes and the sources of a mixture start together."
         if state >= len(run.lane.span(self.source.size)):
             return iter(())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -108,7 +108,7 @@ class Ordered(Stream):
         block.table[:, ADDRESS] = self.address and rows + self.address
         return block
 
-    def open(self, run: Run, size: int, state: Any) -> Blocks:
+    def open(self, run: Run, size: int, state: int) -> Blocks:
         span = range(2**62) if self.size is None else run.lane.span(self.size)
         order = self.order if run.only_source is None else self.order.only(run.only_source)
         lookup = order.rows(run.seed, run.epoch, run.lane)

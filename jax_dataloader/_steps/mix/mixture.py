@@ -63,6 +63,53 @@ class MixtureCheckpoint(TypedDict):
     sources: dict[str, Mark]  # by number, of those that aren't counted
 
 
+def _mixed_traits(sources: list[Stream], schedule: Schedule) -> StreamTraits:
+    each = [source.traits for source in sources]
+    drawn = compress(each, np.any(schedule.shares, axis=0).tolist())
+    return StreamTraits(
+        endless=True,
+        mixed=True,
+        counted=all(traits.counted for traits in each),
+        stacked=all(traits.stacked for traits in each),
+        indexed=any(traits.indexed for traits in each),
+        runs_code=any(traits.runs_code for traits in each),
+        together=any(traits.together for traits in each),
+        one_lane=any(traits.one_lane for traits in each),
+        presplit=all(traits.presplit for traits in each),
+        can_skip=any(traits.can_skip for traits in each),
+        uses_buffer=any(traits.uses_buffer for traits in each),
+        filler=first_given(traits.filler for traits in drawn),
+        examples=next((traits.examples for traits in each if traits.examples), None),
+    )
+
+
+def _remixed_source(source: Stream, saved: Mark | None, count: int, remix: Remix) -> Mark:
+    "The new mark of a source that has given `count` rows."
+    mark = saved or Mark(count=count)
+    inner = without_maps(source)
+    if isinstance(inner, Mixture) and remix.changes(inner):
+        mark = {**mark, "count": count}
+    return source.remixed(mark, remix)
+
+
+def _layouts_of(cursors: dict[int, Cursor]) -> list[Any]:
+    "Every batch must have the same types, so each source shows its own before the first."
+    layouts = [each for c in cursors.values() if c.has_rows() for each in c.block.layouts()]
+    return distinct_layouts(layouts)
+
+
+def _take_dealt(cursors: dict[int, Cursor], groups: list[tuple[int, Array]]) -> Block:
+    "The next rows of the sources. `groups` has each source's number, and its places in the block."
+    if groups[0][0] < 0:
+        raise cannot_resume(
+            "a source was removed whose rows a filter or a pack has taken in. Keep it with "
+            "the weight 0, and remove it at a later restore."
+        )
+    pieces = [cursors[i].take(len(picks)).tagged(ORIGIN, i) for i, picks in groups]
+    order = np.concatenate([picks for _, picks in groups]).argsort()
+    return Block.join(pieces).take(order)
+
+
 class Mixture(Stream):
     "Rows of endless streams, dealt by a schedule."
 
@@ -70,23 +117,7 @@ class Mixture(Stream):
         self.recipe: Recipe | None = None
         self.sources = sources
         self.schedule = schedule
-        each = [source.traits for source in sources]
-        drawn = compress(each, np.any(schedule.shares, axis=0).tolist())
-        self.traits = StreamTraits(
-            endless=True,
-            mixed=True,
-            counted=all(traits.counted for traits in each),
-            stacked=all(traits.stacked for traits in each),
-            indexed=any(traits.indexed for traits in each),
-            runs_code=any(traits.runs_code for traits in each),
-            together=any(traits.together for traits in each),
-            one_lane=any(traits.one_lane for traits in each),
-            presplit=all(traits.presplit for traits in each),
-            can_skip=any(traits.can_skip for traits in each),
-            uses_buffer=any(traits.uses_buffer for traits in each),
-            filler=first_given(traits.filler for traits in drawn),
-            examples=next((traits.examples for traits in each if traits.examples), None),
-        )
+        self.traits = _mixed_traits(sources, schedule)
         self.nested = {
             i: source for i, source in enumerate(sources) if source.weights_so_far(0, Lane())
         }
@@ -129,6 +160,12 @@ class Mixture(Stream):
             if switch.delayed and draws < switch.draws:
                 return self.recipe.change.earlier, switch.draws
         return None, 0
+
+    def _ordered_until(self, run: Run, draws: int) -> int:
+        """The draw up to which it still is the mixture of indexed data that it was before a change.
+        Such a one numbers its rows' positions by its own draws."""
+        earlier, until = self._earlier(run, draws)
+        return until if earlier and not earlier.change and earlier.sources[0].ordered else 0
 
     def _dealer(self, run: Run, first: int) -> Callable[[Array], Array]:
         "From draws to the numbers of their sources, with -1 for one that was removed."
@@ -174,11 +211,7 @@ class Mixture(Stream):
         for i, (name, source) in enumerate(zip(recipe.names, self.sources)):
             if name in counts:
                 old = saved.get(str(earlier.names.index(name)))
-                if isinstance(without_maps(source), Mixture) and remix.changes(
-                    without_maps(source)
-                ):
-                    old = {**(old or {}), "count": counts[name]}
-                new = source.remixed(old or Mark(count=counts[name]), remix)
+                new = _remixed_source(source, old, counts[name], remix)
                 if new.get("token"):
                     marks[str(i)] = new
         if self.traits.counted:
@@ -186,20 +219,18 @@ class Mixture(Stream):
         checkpoint = MixtureCheckpoint(count=mark["count"], sources=marks)
         return Mark(count=mark["count"], token=checkpoint, rows=0, skip=0, check=None)
 
-    def open(self, run: Run, size: int, state: Any) -> Blocks:
+    def open(self, run: Run, size: int, state: MixtureCheckpoint | int | None) -> Blocks:
         if self.traits.together and len(self.sources) > 1:
             raise parted("A mixture", "Mix the inputs, and call flat_map on the mixture.")
-        at = state
-        if self.traits.counted or state is None:
-            at = MixtureCheckpoint(count=state or 0, sources={})
+        if not isinstance(state, dict):
+            state = MixtureCheckpoint(count=state or 0, sources={})
+        yield from self._blocks(run, size, state)
+
+    def _blocks(self, run: Run, size: int, at: MixtureCheckpoint) -> Blocks:
         deal = self._dealer(run, at["count"])
         cursors = self._cursors(run, at)
-        earlier, until = self._earlier(run, at["count"])
-        # A mixture of indexed data numbers its rows' positions by its own draws.
-        was_an_order = earlier and not earlier.change and earlier.sources[0].ordered
-        # Every batch must have the same types, so each source shows its own now.
-        layouts = [each for c in cursors.values() if c.has_rows() for each in c.block.layouts()]
-        layouts = distinct_layouts(layouts)
+        ordered_until = self._ordered_until(run, at["count"])
+        layouts = _layouts_of(cursors)
         marks = at["sources"] | {str(i): c.mark() for i, c in cursors.items() if not c.counted}
 
         # A saved block comes again as it was, though the batch size may have changed.
@@ -207,16 +238,9 @@ class Mixture(Stream):
         for start, dealt in _dealt_blocks(deal, at["count"], size, first_size):
             checkpoint = MixtureCheckpoint(count=start, sources=marks)
             groups = group_by(dealt)
-            if groups[0][0] < 0:
-                raise cannot_resume(
-                    "a source was removed whose rows a filter or a pack has taken in. Keep it with "
-                    "the weight 0, and remove it at a later restore."
-                )
-            pieces = [cursors[i].take(len(picks)).tagged(ORIGIN, i) for i, picks in groups]
-            order = np.concatenate([picks for _, picks in groups]).argsort()
-            block = Block.join(pieces).take(order)
-            if was_an_order and start < until:
-                count = min(until - start, block.size)
+            block = _take_dealt(cursors, groups)
+            if start < ordered_until:
+                count = min(ordered_until - start, block.size)
                 block.table[:count, POSITION] = run.positions(start, count)
             block.conform = layouts if len(layouts) > 1 else []
             marks = marks | {str(i): cursors[i].mark() for i, _ in groups if str(i) in marks}
