@@ -85,7 +85,9 @@ class _Rewind:
         "At the start of its block, from where the rows are counted on from `count`."
         if not mark.get("token"):
             return Mark(count=count)
-        checkpoint = self._checkpoint(stream, mark["token"], mark["skip"] or 0, count)
+        # A mixture marks its sources at the start of its block, and has drawn more since.
+        taken = (mark["skip"] or 0) + count - mark["count"]
+        checkpoint = self._checkpoint(stream, mark["token"], taken, count)
         return Mark(count=count, token=checkpoint, rows=0, skip=0, check=None)
 
     def _checkpoint(self, stream: Stream, checkpoint: Any, taken: int, count: int) -> Any:
@@ -121,6 +123,7 @@ class _Rewind:
             count=checkpoint["count"],
             lengths=list(stream.packer.lengths),
             new=[],
+            types=checkpoint.get("types", {}),
         )
 
     def _mixture(self, mixture: Mixture, checkpoint: Any, draws: int) -> Any:

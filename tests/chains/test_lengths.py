@@ -57,6 +57,12 @@ def sources(length):
     return jdl.MixedDataset(packed, dict.fromkeys(packed, 1))
 
 
+def test_the_count_for_a_mixture_of_packed_rows_has_its_last_batch():
+    before = loader(sources(32))
+    seen = sum(rows_of(first(before, 3)), [])
+    assert changed(loader(sources(64)), saved(before)) == (len(seen), False)
+
+
 ENDLESS = {
     "repeat first": lambda length: documents(1800).repeat().pack(length, 0),
     "pack first": lambda length: documents(1800).pack(length, 0).repeat(),

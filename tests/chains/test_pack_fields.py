@@ -189,7 +189,7 @@ def test_mistakes():
         whole(dataset.pack_fields({"text": 4}))
     with pytest.raises(ValueError, match="'source'.*can't hold"):
         whole(dataset.pack_fields({"source": 4, "target": 4}, pad_value=0.5))
-    with pytest.raises(ValueError, match="'source' is empty.*np.zeros"):
+    with pytest.raises(ValueError, match="'source' is empty.*np.asarray"):
         whole(dataset.skip(2).pack_fields({"source": 4, "target": 4}))
     with pytest.raises(ValueError, match="pad_value has 'text'"):
         dataset.pack_fields({"source": 4}, pad_value={"text": 1})

@@ -19,6 +19,7 @@ from jax_dataloader._columns.ragged import select
 from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.held import Columns
 from jax_dataloader._steps.filter import BlockWork, Kept
+from jax_dataloader._steps.packing.nulls import as_without_nulls
 from jax_dataloader._steps.packing.placing import Placement
 from jax_dataloader._steps.packing.windows import Packer
 from jax_dataloader._streams.base import Run
@@ -68,7 +69,7 @@ class ShiftDocuments(BlockWork):
             fields, lambda: source.reader(Want("columns"))(rows[read], visit.select(read))
         )
         if fields is not None:  # so that the samples are split only once
-            columns = dict(fields)
+            columns = {k: as_without_nulls(v, k, source, rows) for k, v in fields.items()}
         limit = self.limit if self.truncate else None
         inputs, targets = self.shift(columns, limit)
         too_long = inputs.lengths > (self.limit or math.inf)

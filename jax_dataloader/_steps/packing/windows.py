@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypedDict, cast
+from typing import Any, NamedTuple, TypeAlias, TypedDict, cast
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from jax_dataloader._sources.held import Columns
 from jax_dataloader._steps.filter import BlockWork, Processed
 from jax_dataloader._steps.packing.passes import Passes, find_passes
 from jax_dataloader._steps.packing.placing import Placement, cut, fitted
-from jax_dataloader._streams.base import Blocks, Run, StreamStep
+from jax_dataloader._streams.base import Blocks, Run, Stream, StreamStep
 from jax_dataloader._streams.block import CHECK, PART, POSITION, ROW, Block
 from jax_dataloader._streams.cursor import Cursor, Mark
 
@@ -33,6 +33,7 @@ _WINDOW = 128  # rows
 _WINDOW_VALUES = 2**26  # rows of patches or logits are large, so their windows have fewer
 _FEWEST_ROWS = 8
 _MOST_ADDED = 8  # rows, so that a window doesn't end where a pass does
+SavedTypes: TypeAlias = dict[str, list[Any]]  # for each field, its dtype's name and inner axes
 
 
 class Packer:
@@ -47,6 +48,13 @@ class Packer:
     def describe(self) -> str:
         "What decides the order, besides the lengths."
         raise NotImplementedError
+
+    def prepare(self, documents: Stream, run: Run, saved: SavedTypes | None) -> None:
+        "Before a run's first window."
+
+    def saved_types(self) -> SavedTypes:
+        "Of the fields whose types the documents decide."
+        return {}
 
     def rows(self, documents: Block, placed: Placement, run: Run) -> dict[str, Array]:
         raise NotImplementedError
@@ -80,6 +88,7 @@ class WindowCheckpoint(TypedDict):
     # For a restore that changes the length. States of formats 1 to 4 lack these.
     lengths: list[int]
     new: list[int]  # for each row in turn, its documents that no earlier row of the window has
+    types: SavedTypes
 
 
 def describe_lengths(lengths: tuple[int, ...]) -> str:
@@ -191,6 +200,7 @@ class Packed(StreamStep):
         return window, placed, passes
 
     def open(self, run: Run, size: int, state: WindowCheckpoint | None) -> Blocks:
+        self.packer.prepare(self.inner, run, state.get("types") if state else None)
         cursor = Cursor(self.inner, run, size, state["documents"] if state else None)
         offset = state["offset"] if state else 0
         count = state["count"] if state else 0
@@ -217,6 +227,7 @@ class Packed(StreamStep):
                 count=count,
                 lengths=list(self.packer.lengths),
                 new=placed.new_documents(order).tolist(),
+                types=self.packer.saved_types(),
             )
             offset = window.next_offset
             count += len(order)
