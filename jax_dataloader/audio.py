@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from ._base.checks import Array, check_flag, check_int, require
-from ._codecs.audio.parts import at_rate, cropped, open_recording, seconds_of
+from ._codecs.audio.parts import cropped, decoded, seconds_of
 from ._codecs.audio.recording import MOST_SAMPLES
 from ._codecs.media import MediaTransform
 from ._datasets.timed import SOUNDS, VIDEOS, TimedFolder, without_sources
@@ -35,8 +35,7 @@ class Decode(MediaTransform):
         require("av", "audio")
 
     def one(self, value: Any, draws: Array) -> Array:
-        with open_recording(value) as recording:
-            return at_rate(recording.read(0, None), recording.rate, self.rate, self.mono)
+        return decoded(value, self.rate, self.mono)
 
 
 # %% ../nbs/audio.ipynb #b82ada4c
@@ -64,8 +63,7 @@ class RandomCrop(MediaTransform):
 
     def one(self, value: Any, draws: Array) -> Array:
         length = round(self.seconds * self.rate)
-        with open_recording(value) as recording:
-            return cropped(recording, length, float(draws[0]), self.rate, self.mono)
+        return cropped(value, length, float(draws[0]), self.rate, self.mono)
 
 
 # %% ../nbs/audio.ipynb #72d310a8

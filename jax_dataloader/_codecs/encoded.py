@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import numbers
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -38,6 +39,9 @@ class Segment(NamedTuple):
 
 
 def check_segment(start: object, end: object) -> Segment:
+    for name, value in (("start", start), ("end", end)):
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            raise ValueError(f"the segment has no {name}. Fill it in, in seconds.")
     if not (isinstance(start, numbers.Real) and isinstance(end, numbers.Real)):
         raise ValueError(
             f"a segment's start and end must be seconds, but are {start!r:.40} and {end!r:.40}."

@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 
 from jax_dataloader._base.checks import Array, check_flag
-from jax_dataloader._codecs.encoded import SMALL_FILE, Local, Unread
+from jax_dataloader._codecs.encoded import SMALL_FILE, Local, Unread, check_segment
 from jax_dataloader._columns.columns import unstack
 from jax_dataloader._datasets.classes import without_split
 from jax_dataloader._datasets.folder import MediaFolder
@@ -91,7 +91,7 @@ def _check_segments(segments: Any, metadata: object) -> None:
 
 
 def _seconds(columns: Mapping[str, Any], name: str) -> Array:
-    "A gap becomes NaN, which is an error only when its row is decoded."
+    "A gap becomes NaN, which is an error of its row alone."
     if name not in columns:
         raise ValueError(
             f"metadata has no column {name!r} for segments. Its columns are {list(columns)}."
@@ -159,10 +159,20 @@ class TimedFolder(MediaFolder):
 
     def _durations(self) -> Array:
         source = self._source
-        if source.segments is not None:
-            return np.asarray(np.nan_to_num(np.diff(source.segments)[:, 0]).clip(0))
         media = list(dict.fromkeys(source.media))
         files = [source.store.file(path) for path in media] if source.local else media
         reader = _Durations(self._field, type(self)._seconds_of)
         entries = dict(zip(media, Index.default(files).entries(files, reader)))
-        return np.array([entries[each]["duration"] for each in source.media])
+        whole = np.array([entries[each]["duration"] for each in source.media])
+        if source.segments is None:
+            return whole
+        for row, (segment, seconds) in enumerate(zip(source.segments.tolist(), whole.tolist())):
+            try:
+                check_segment(*segment).check_within(seconds)
+            except ValueError as error:
+                raise ValueError(
+                    f"Row {row} of metadata names {source.where(row)[0]}, but {error} Correct the "
+                    "row, or remove it."
+                ) from None
+        starts, ends = source.segments.T
+        return np.asarray(np.round(np.minimum(ends, whole) - starts, 6))  # 2.2 - 1.2 is over 1

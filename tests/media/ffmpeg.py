@@ -23,7 +23,7 @@ def program():
     folder.parent.mkdir(exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not (folder / "bin/ffmpeg").exists():
-            python("-m", "tests.conda", folder, f"ffmpeg={release}.*=gpl*", timeout=900)
+            python("-m", "tests.conda", folder, f"ffmpeg {release}.* gpl*", timeout=900)
     return folder / "bin/ffmpeg"
 
 

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 import soundfile
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import jax_dataloader as jdl
@@ -129,7 +129,10 @@ def test_a_transform_works_within_a_segment(kind, start, length, rate, seed):
     stop = min(start + length, 48_000)
     value = {"array": samples, "sampling_rate": 16_000} if kind == "array" else {"bytes": data}
     segment = {**value, "start": start / 16_000, "end": stop / 16_000}
-    cut = {"array": samples[start:stop], "sampling_rate": 16_000}
+    everything = Decode(rate)({"array": samples, "sampling_rate": 16_000})
+    length = round((segment["end"] - segment["start"]) * rate)
+    assume(length)
+    cut = {"array": everything[round(segment["start"] * rate) :][:length], "sampling_rate": rate}
     for transform in (Decode(rate), RandomCrop(0.25, rate=rate)):
         found, expected = (transform(each, np.random.default_rng(seed)) for each in (segment, cut))
         np.testing.assert_allclose(found, expected, atol=1e-3, strict=True)
@@ -165,7 +168,7 @@ def test_a_function_of_the_user_gets_the_bytes(long):
         ((300, 301), "lies outside the file, which lasts 100.0"),
         ((99.5, 100.5), "lies outside the file, which lasts 100.0"),
         ((-1, 1), "lies outside"),
-        ((1, np.nan), "lies outside"),
+        ((1, np.nan), "has no end"),
         ((2, 2), "is empty"),
         ((3, 2), "is empty"),
     ],
@@ -227,8 +230,10 @@ def test_buckets_of_durations(tmp_path):
 
     (tmp_path / "0.flac").write_bytes(recording(sweep(2, 8000), 8000))
     assert AudioFolder(tmp_path, durations=True).durations.tolist() == [2, 1.25, 0.25, 1]
-    parts = AudioFolder(tmp_path, metadata=table("0.flac", (0.5, 1.25)), durations=True, **SEGMENTS)
+    parts = AudioFolder(tmp_path, metadata=table("0.flac", (0.35, 1.1)), durations=True, **SEGMENTS)
     assert parts[0]["duration"] == 0.75
+    with pytest.raises(ValueError, match="Row 1 of metadata names .*0.flac, but .* outside"):
+        AudioFolder(tmp_path, metadata=table("0.flac", (0, 1), (1, 3)), durations=True, **SEGMENTS)
     (tmp_path / "1.flac").write_bytes(b"<html>")
     with pytest.raises(ValueError, match="1.flac"):
         AudioFolder(tmp_path, durations=True)

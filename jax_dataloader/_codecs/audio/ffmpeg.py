@@ -125,6 +125,9 @@ class AnyRecording(Recording):
         if frame.pts is None:
             return None
         position = round((frame.pts - self.origin) * self.stream.time_base * self.rate)
+        if self.stream.codec_context.name == "vorbis":
+            # Its frames are multiples of 64 samples. Times copied from Matroska are off by less.
+            return None if (position - self.first_length) % 64 else int(position)
         if self.clock == "exact":
             return int(position)
         # All frames but the first have one length, so only some positions are possible.

@@ -15,59 +15,15 @@ from jax_dataloader._codecs.audio.ffmpeg import AnyRecording
 from jax_dataloader._codecs.audio.recording import Recording, Samples, check_length
 from jax_dataloader._codecs.audio.sndfile import open_plain
 from jax_dataloader._codecs.containers import as_damage_to
-from jax_dataloader._codecs.encoded import LEEWAY, Segment, open_encoded, split_segment
+from jax_dataloader._codecs.encoded import Segment, open_encoded, split_segment
 from jax_dataloader._codecs.headers import read_header
 
 _MARGIN = 0.02  # seconds that are decoded beyond a crop, so that the resampler's edges don't show
-
-
-class _Part(Recording):
-    "A segment, as if it had been cut from the decoded samples."
-
-    def __init__(self, whole: Recording, segment: Segment) -> None:
-        self.whole = whole
-        self.rate = whole.rate
-        self.segment = segment
-        self.start = round(segment.start * self.rate) - whole.delay
-        self.stop = round(segment.end * self.rate) - whole.delay
-        if self.stop == self.start:
-            raise ValueError(f"{segment} is empty.")
-        self.kept: Array | None = None
-
-    def _check(self, end: int) -> None:
-        "`end` is where its samples were seen to end."
-        if end <= self.start or end < self.stop - LEEWAY * self.rate:
-            self.segment.check_within((self.whole.count() + self.whole.delay) / self.rate)
-
-    def _decoded(self, start: int, stop: int) -> Array:
-        "These frames of the whole, with silence before a sound that starts late."
-        samples = self.whole.read(max(start, 0), max(stop, 1))[: max(stop, 0)]
-        if start < 0:
-            return np.pad(samples, [(min(stop, 0) - start, 0), (0, 0)])
-        return samples
-
-    def count(self) -> int:
-        if isinstance(self.whole, AnyRecording) and self.stop - self.start < 60 * self.rate:
-            self.kept = self.read(0, None)  # which is quicker than finding the end of the whole
-            return len(self.kept)
-        end = min(self.whole.count(), self.stop)
-        self._check(end)
-        return end - self.start
-
-    def read(self, start: int, stop: int | None) -> Array:
-        if self.kept is not None:
-            return self.kept[start:stop]
-        first = self.start + start
-        last = self.stop if stop is None else min(self.start + stop, self.stop)
-        samples = self._decoded(first, last)
-        if len(samples) < last - first:
-            self._check(first + len(samples))
-        return samples
+_SHORT = 60  # seconds of a segment, which is quicker to decode than the end of its file is to find
 
 
 @contextmanager
 def open_recording(value: object) -> Iterator[Recording]:
-    value, segment = split_segment(value)
     with as_damage_to("recording"), open_encoded(value) as file:
         recording: Recording | None
         if file is None:
@@ -77,10 +33,10 @@ def open_recording(value: object) -> Iterator[Recording]:
             recording = open_plain(file, header) if header.plain else None
             recording = recording or AnyRecording(file, header)
         with closing(recording):
-            yield recording if segment is None else _Part(recording, segment)
+            yield recording
 
 
-def at_rate(samples: Array, given: int, rate: int, mono: bool) -> Array:
+def _at_rate(samples: Array, given: int, rate: int, mono: bool) -> Array:
     if mono:
         channels = samples.shape[1]
         samples = (
@@ -94,21 +50,83 @@ def at_rate(samples: Array, given: int, rate: int, mono: bool) -> Array:
     return cast(Array, require("soxr", "audio").resample(samples, given, rate))
 
 
-def cropped(recording: Recording, length: int, draw: float, rate: int, mono: bool) -> Array:
-    "`length` samples of the whole at `rate`, from the start that `draw` chooses."
-    total = int(recording.count() * rate / recording.rate + 0.5)  # as soxr rounds
-    start = int(draw * (max(total - length, 0) + 1))
-    margin = 0 if rate == recording.rate else math.ceil(_MARGIN * rate)
-    # Decoding starts where a sample of the file and one of the result fall together.
-    ratio = Fraction(recording.rate, rate)
-    first = max(start - margin, 0) // ratio.denominator * ratio.denominator
-    samples = recording.read(int(first * ratio), math.ceil((start + length + margin) * ratio))
-    samples = at_rate(samples, recording.rate, rate, mono)[start - first :][:length]
-    out = np.zeros((length, *samples.shape[1:]), np.float32)
-    out[: len(samples)] = samples
-    return out
+def _seconds(recording: Recording) -> float:
+    return (recording.count() + recording.delay) / recording.rate
 
 
 def seconds_of(value: object) -> float:
     with open_recording(value) as recording:
-        return (recording.count() + recording.delay) / recording.rate
+        return _seconds(recording)
+
+
+class _Resampled:
+    "A recording at another rate. Any part of it is that part of the whole."
+
+    def __init__(self, recording: Recording, rate: int, mono: bool) -> None:
+        self.recording = recording
+        self.rate = rate
+        self.mono = mono
+
+    def count(self) -> int:
+        return int(self.recording.count() * self.rate / self.recording.rate + 0.5)  # as soxr rounds
+
+    def read(self, start: int, stop: int) -> Array:
+        "Silence comes before a sound that starts late. At its end, the samples are fewer."
+        if start < 0:
+            samples = self.read(0, max(stop, 1))[: max(stop, 0)]
+            silence = np.zeros((min(stop, 0) - start, *samples.shape[1:]), np.float32)
+            return np.concatenate([silence, samples])
+        given = self.recording.rate
+        margin = 0 if self.rate == given else math.ceil(_MARGIN * self.rate)
+        # Decoding starts where a sample of the file and one of the result fall together.
+        ratio = Fraction(given, self.rate)
+        first = max(start - margin, 0) // ratio.denominator * ratio.denominator
+        samples = self.recording.read(int(first * ratio), math.ceil((stop + margin) * ratio))
+        return _at_rate(samples, given, self.rate, self.mono)[start - first : stop - first]
+
+    def bounds(self, segment: Segment) -> tuple[int, int]:
+        "Segments of one duration have one length."
+        length = round((segment.end - segment.start) * self.rate)
+        if not length:
+            raise ValueError(f"{segment} is empty.")
+        start = round((segment.start - self.recording.delay / self.recording.rate) * self.rate)
+        return start, start + length
+
+    def part(self, segment: Segment) -> Array:
+        start, stop = self.bounds(segment)
+        samples = self.read(start, stop)
+        if len(samples) < stop - start:
+            segment.check_within(_seconds(self.recording))
+        return samples
+
+    def crop(self, segment: Segment | None, length: int, draw: float) -> Array:
+        def chosen(start: int, stop: int) -> tuple[int, int]:
+            start += int(draw * (max(stop - start - length, 0) + 1))
+            return start, min(start + length, stop)
+
+        if segment is None:
+            return self.read(*chosen(0, self.count()))
+        if isinstance(self.recording, AnyRecording) and segment.end - segment.start < _SHORT:
+            samples = self.part(segment)
+            return samples[slice(*chosen(0, len(samples)))]
+        segment.check_within(_seconds(self.recording))
+        start, stop = self.bounds(segment)
+        return self.read(*chosen(start, min(stop, self.count())))
+
+
+def decoded(value: object, rate: int, mono: bool) -> Array:
+    value, segment = split_segment(value)
+    with open_recording(value) as recording:
+        if segment is None:
+            return _at_rate(recording.read(0, None), recording.rate, rate, mono)
+        return _Resampled(recording, rate, mono).part(segment)
+
+
+def cropped(value: object, length: int, draw: float, rate: int, mono: bool) -> Array:
+    "`length` samples of the whole or its segment, from the start that `draw` chooses."
+    value, segment = split_segment(value)
+    with open_recording(value) as recording:
+        samples = _Resampled(recording, rate, mono).crop(segment, length, draw)
+    out = np.zeros((length, *samples.shape[1:]), np.float32)
+    out[: len(samples)] = samples
+    return out

@@ -237,9 +237,8 @@ def seconds_of(value: object) -> float:
         open_encoded(value) as file,
         closing(Reader(cast(BinaryIO, file))) as reader,
     ):
-        stream = reader.stream
-        if is_mp4(reader.container) and stream.frames and stream.duration:
-            return float((stream.start_time + stream.duration) * reader.tick - reader.origin)
+        if is_mp4(reader.container) and reader.stream.frames and reader.stated_seconds:
+            return float(reader.stated_seconds)
         if states_duration(reader.container, reader.header):
             return float(reader.stated_seconds - reader.origin)
         try:
