@@ -10,7 +10,8 @@ import numpy as np
 from jax_dataloader._base.checks import check_flag, check_int, check_names, check_optional_int
 from jax_dataloader._codecs.text.shifting import PACKED_FIELDS, Shift
 from jax_dataloader._loader.opener import Opener
-from jax_dataloader._steps.packing.fields import FieldPacker, TakeFields
+from jax_dataloader._steps.packing.fields import FieldPacker
+from jax_dataloader._steps.packing.take_fields import TakeFields
 from jax_dataloader._steps.packing.tokens import ShiftDocuments, TokenPacker
 from jax_dataloader._steps.packing.windows import Packed
 from jax_dataloader._streams.groups import for_packing
@@ -94,10 +95,12 @@ class PackFields:
         self.truncate = check_flag("truncate", truncate)
 
     def __call__(self, opener: Opener, dataset: object) -> Packed:
+        iterables = len(opener.registry.passes)
         work = TakeFields(self.lengths, self.truncate)
         documents = opener.processed(
             for_packing(opener.stream(dataset)), work, "pack_fields", False
         )
         addresses = opener.registry.addresses
-        packer = FieldPacker(self.lengths, self.padding, self.max_segments, addresses)
+        can_sample = len(opener.registry.passes) == iterables
+        packer = FieldPacker(self.lengths, self.padding, self.max_segments, addresses, can_sample)
         return Packed(documents, packer, opener.scope.shuffle, passes_apart=True)

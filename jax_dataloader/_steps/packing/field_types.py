@@ -13,7 +13,6 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from jax_dataloader._adapters.replay import Replayed
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.failures import Misuse
 from jax_dataloader._base.naming import Where
@@ -22,9 +21,8 @@ from jax_dataloader._columns.columns import Ragged
 from jax_dataloader._columns.dtypes import common_dtype
 from jax_dataloader._columns.ragged import select
 from jax_dataloader._sources.held import Columns
-from jax_dataloader._steps.mix.mixture import Mixture
 from jax_dataloader._steps.packing.take_fields import UNKNOWN, name_document, wrong_shape
-from jax_dataloader._streams.base import Run, Stream, StreamStep
+from jax_dataloader._streams.base import Run, Stream
 from jax_dataloader._streams.block import PART, ROW, Block
 from jax_dataloader._streams.cursor import Cursor
 
@@ -135,12 +133,3 @@ class Survey:
                 f"map(lambda x: np.asarray(x, np.float32).reshape(-1, 768), field={unknown[0]!r})."
             )
         return types
-
-
-def can_sample(stream: Stream) -> bool:
-    "Not a user's iterable, which a second reading might use up or change."
-    if isinstance(stream, Mixture):
-        return all(map(can_sample, stream.sources))
-    if isinstance(stream, StreamStep):
-        return can_sample(stream.inner)
-    return not isinstance(stream, Replayed)

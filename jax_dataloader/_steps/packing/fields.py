@@ -18,14 +18,11 @@ from jax_dataloader._base.checks import Array
 from jax_dataloader._base.naming import Where
 from jax_dataloader._base.runs import ranges
 from jax_dataloader._columns.dtypes import check_fits, named_dtype
-from jax_dataloader._steps.packing.field_types import Survey, can_sample, conformed, pieces_of
+from jax_dataloader._steps.packing.field_types import Survey, conformed, pieces_of
 from jax_dataloader._steps.packing.placing import Placement
-from jax_dataloader._steps.packing.take_fields import TakeFields
 from jax_dataloader._steps.packing.windows import Packer, SavedTypes
 from jax_dataloader._streams.base import Run, Stream
 from jax_dataloader._streams.block import Block
-
-__all__ = ["FieldPacker", "TakeFields"]
 
 
 class FieldPacker(Packer):
@@ -35,6 +32,7 @@ class FieldPacker(Packer):
         padding: Mapping[str, Any],
         max_segments: int | None,
         where: Where,
+        can_sample: bool,  # Not a user's iterable, which a second reading might use up or change
     ) -> None:
         self.given = list(lengths)
         self.names = sorted(lengths)  # so that the dict's order decides no row
@@ -42,6 +40,7 @@ class FieldPacker(Packer):
         self.padding = padding
         self.max_segments = max_segments
         self.where = where
+        self.can_sample = can_sample
         self.types: dict[str, Array] = {}  # for each field, an array with no entries
 
     def describe(self) -> str:
@@ -53,7 +52,7 @@ class FieldPacker(Packer):
                 name: np.empty((0, *shape), named_dtype(dtype))
                 for name, (dtype, *shape) in saved.items()
             }
-        elif not self.types and can_sample(documents):
+        elif not self.types and self.can_sample:
             survey = Survey(self.names, self.where)
             survey.sample(documents, run)
             self.types = survey.types() if survey.count else {}
