@@ -193,6 +193,12 @@ def _open(value: object) -> BinaryIO | None:
     return _open_url(path) if "://" in path else _open_local(path)
 
 
+def _raise_failure(file: object) -> None:
+    "A decoder may have swallowed the error of a remote file."
+    if isinstance(file, RemoteFile) and file.failure is not None:
+        raise file.failure from file.failure.__cause__
+
+
 @contextmanager
 def open_encoded(value: object) -> Iterator[BinaryIO | None]:
     "Bytes, a path, or Hugging Face's dict of the two, as a file. `None` for anything else."
@@ -202,8 +208,7 @@ def open_encoded(value: object) -> Iterator[BinaryIO | None]:
     finally:
         if file is not None:
             file.close()
-        if isinstance(file, RemoteFile) and file.failure is not None:
-            raise file.failure from file.failure.__cause__
+        _raise_failure(file)
 
 
 def size_of(file: BinaryIO) -> int:
