@@ -10,7 +10,7 @@ from contextlib import suppress
 from importlib import import_module
 from numbers import Integral
 from operator import attrgetter
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from ._base.checks import check_choice
 from ._loader.base import BaseDataLoader
@@ -71,7 +71,7 @@ class DataLoader:
         options = {
             k: v for k, v in locals().items() if k not in ("self", "backend", "backend_options")
         }
-        if isinstance(backend, Integral):
+        if isinstance(cast(object, backend), Integral):
             raise TypeError(f"The second argument is backend. Pass batch_size={backend} by name.")
         check_choice("backend", backend, tuple(_BACKENDS))
         self.dataloader = _BACKENDS[backend](**options, **backend_options)

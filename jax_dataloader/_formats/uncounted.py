@@ -44,8 +44,8 @@ from jax_dataloader._storage.index import count_one
 from jax_dataloader._storage.storage import File, threads_for
 from jax_dataloader._streams.base import Blocks, Run, Stream, StreamTraits
 from jax_dataloader._streams.block import ADDRESS, CHECK, POSITION, Block
-from jax_dataloader._streams.chunked import cut_at_borders, gathering_ahead
-from jax_dataloader._streams.memory import MOST_WHOLE, BufferMeter, WholeMeter
+from jax_dataloader._streams.chunked import Track, cut_at_borders, gathering_ahead
+from jax_dataloader._streams.memory import MOST_WHOLE, BufferMeter, WholeMeter, mixes_poorly
 
 _TRACKS, _FEWEST_TRACKS = 64, 8  # of all lanes together, and of one lane
 _UNSHUFFLED = 256  # rows that are read ahead without shuffling
@@ -110,9 +110,9 @@ class UncountedFiles(Source):
                 f"Skipped the rest of {file.url}: {cause}. See dataset.skipped.", stacklevel=2
             )
 
-    def _in_stored_order(self) -> _Track:
+    def _in_stored_order(self) -> _ByteTrack:
         line = _Line(self, np.arange(len(self.unit_sizes)))
-        return _Track(line, 0, 0, int(line.bounds[-1]), 1)
+        return _ByteTrack(line, 0, 0, int(line.bounds[-1]), 1)
 
     def first_row_bytes(self) -> int:
         "About how large its first few rows are once they are read."
@@ -140,7 +140,8 @@ class UncountedFiles(Source):
     def buffer_for_few_files(self) -> int | None:
         "One that holds all the rows, if the files are too few to be mixed in the usual one."
         total = int(self.sizes.sum())
-        if 16 * int(self.sizes[~(self.is_text & self.can_cut)].max(initial=0)) <= total:
+        largest = int(self.sizes[~(self.is_text & self.can_cut)].max(initial=0))
+        if not mixes_poorly(largest, total):
             return None
         if total > MOST_WHOLE:
             raise ValueError(
@@ -185,7 +186,7 @@ class _Line:
         return int(self.files.unit_files[self.order[unit]]), range(first, first + length)
 
 
-class _Track:
+class _ByteTrack(Track):
     "Reads the bytes of a line from `start` to `stop`, after `taken` rows of the first part."
 
     def __init__(self, line: _Line, start: int, taken: int, stop: int, fewest: int) -> None:
@@ -195,7 +196,6 @@ class _Track:
         self.taken = taken
         self.stop = stop
         self.sources: Iterator[Source] | None = None  # of the current part
-        self.rest: Piece | None = None
 
     def _read(self, number: int, part: range, size: int) -> Iterator[Source]:
         files = self.line.files
@@ -230,13 +230,10 @@ class _Track:
                 self.rest = whole(source)
             ended = self.rest is None
             if self.rest:
-                source, rows = self.rest
-                found.append((number, (source, rows[:count])))
-                if meter:
-                    meter.add((source, rows[:count]))
-                self.rest = (source, rows[count:]) if len(rows) > count else None
-                self.taken += len(rows[:count])
-                count -= len(rows[:count])
+                source, rows = self._take_from(self.rest, count, meter)
+                found.append((number, (source, rows)))
+                self.taken += len(rows)
+                count -= len(rows)
                 ended = isinstance(source, Unreadable)
             if ended:
                 self.start += len(part)
@@ -282,7 +279,7 @@ class Uncounted(Stream):
     def _rest(self) -> UncountedFiles:
         return self.files.after(self.first) if self.first else self.files
 
-    def _tracks(self, run: Run, state: FilesCheckpoint | None) -> list[_Track]:
+    def _tracks(self, run: Run, state: FilesCheckpoint | None) -> list[_ByteTrack]:
         order = np.arange(len(self._rest.unit_sizes))
         lanes = run.lane.total
         if len(order) < lanes and not self.files.can_cut.any() and lanes > 1:
@@ -302,7 +299,9 @@ class Uncounted(Stream):
         cuts = line.cuts(start, stop, wanted)
         starts = state["tracks"] if state else [[cut, 0] for cut in cuts[:-1]]
         fewest = 1 if self.large_rows else 64
-        return [_Track(line, at, taken, end, fewest) for (at, taken), end in zip(starts, cuts[1:])]
+        return [
+            _ByteTrack(line, at, taken, end, fewest) for (at, taken), end in zip(starts, cuts[1:])
+        ]
 
     def _block(self, run: Run, count: int, taken: list[tuple[int, Piece]]) -> Block:
         pieces = [trimmed(piece) if len(taken) > 1 else piece for _, piece in taken]

@@ -24,7 +24,7 @@ from jax_dataloader._loader.options import Options
 from jax_dataloader._loader.pipeline import Meter, Parts, Pipeline
 from jax_dataloader._loader.stages.collate import Unbatched
 from jax_dataloader._loader.stages.flatten import spec_of
-from jax_dataloader._plans.changes import find_changes, remix
+from jax_dataloader._plans.changes import Changes, find_changes, remix
 from jax_dataloader._plans.migrations import FIRST_MENDED, first_shuffles
 from jax_dataloader._plans.open_epoch import OpenEpoch
 from jax_dataloader._plans.position import Position, Progress
@@ -127,7 +127,7 @@ class BaseDataLoader:
     def _current(self, thorough: bool = False) -> Pipeline:
         "The pipeline for the dataset as it is now."
         if self._resources is None:  # in a copy, whose parts may not have existed when it was made
-            self._start_afresh()
+            self._start_afresh()  # type: ignore[unreachable]
         if self._pipeline is None or self._pipeline.stale(thorough):
             self._pipeline = Pipeline(self._data, self._parts)
             if self._pipeline.plan.traits.endless:
@@ -191,7 +191,7 @@ class BaseDataLoader:
             opened = self._open_epoch(pipeline, at, opened)
             make = partial(_run, pipeline, opened, at)
             batches = make()
-        resources = opened and opened.context.resources
+        resources = opened.context.resources if opened else None
         if endless:
             return EndlessEpoch(batches, resources, at, progress, again=make)
         iterator = EpochIterator(batches, resources, at, progress)
@@ -341,13 +341,7 @@ class BaseDataLoader:
         if lengths := find_length_change(saved, pipeline.plan, check_flag("strict", strict)):
             saved = lengths.relabelled(saved, pipeline.plan)
         changes = find_changes(saved, pipeline.plan, strict)
-        lanes = saved["plan"].get("num_lanes")
-        other_lanes = lanes and pipeline.plan.lanes not in (None, lanes)
-        sizes = pipeline.options.batch_sizes_to_keep(saved["plan"], pipeline.plan.shard.total)
-        before = pipeline.parts.restored
-        if other_lanes or changes.recipes != before.changed or sizes != before.batch_sizes:
-            asked = {"lanes": lanes, "changed": changes.recipes, "batch_sizes": sizes}
-            pipeline = self._reopened(pipeline, **asked)
+        pipeline = self._laid_out_as(saved, pipeline, changes)
         if lengths:
             saved = lengths.rewound(saved, pipeline.plan, remixes=bool(changes.fresh))
         if changes.fresh:
@@ -378,6 +372,17 @@ class BaseDataLoader:
         self._seed = seed
         self._pipeline = pipeline
         self._parts = pipeline.parts
+
+    def _laid_out_as(self, saved: dict[str, Any], pipeline: Pipeline, changes: Changes) -> Pipeline:
+        "The pipeline with the lanes, mixtures and batch sizes that a state needs."
+        lanes = saved["plan"].get("num_lanes")
+        other_lanes = lanes and pipeline.plan.lanes not in (None, lanes)
+        sizes = pipeline.options.batch_sizes_to_keep(saved["plan"], pipeline.plan.shard.total)
+        before = pipeline.parts.restored
+        if other_lanes or changes.recipes != before.changed or sizes != before.batch_sizes:
+            asked = {"lanes": lanes, "changed": changes.recipes, "batch_sizes": sizes}
+            return self._reopened(pipeline, **asked)
+        return pipeline
 
     def _reopened(self, pipeline: Pipeline, **restored: Any) -> Pipeline:
         parts = pipeline.parts

@@ -56,24 +56,33 @@ _MOST_GATHERED = 32  # batches
 _MEASURED = 1280  # rows that are decoded at a time, at most, for a buffer with a limit
 
 
-class _Track:
+class Track:
+    "Reads one stretch of a lane, as many rows at a time as it is asked for."
+
+    rest: Piece | None = None  # what is left of the last piece
+
+    def _take_from(self, piece: Piece, count: int, meter: BufferMeter | None) -> Piece:
+        "Up to `count` rows of a piece. The others become the `rest`."
+        source, rows = piece
+        taken = source, rows[:count]
+        if meter:
+            meter.add(taken)
+        self.rest = (source, rows[count:]) if len(rows) > count else None
+        return taken
+
+
+class _ChunkTrack(Track):
     "Reads runs of places in turn."
 
     def __init__(self, chunks: Chunks, runs: Iterator[tuple[int, int]], size: int) -> None:
         self.pieces = (piece for start, stop in runs for piece in chunks.span(start, stop, size))
-        self.rest: Piece | None = None
 
     def take(self, count: int, meter: BufferMeter | None) -> list[Piece]:
         taken = []
         while count:
-            source, rows = self.rest or next(self.pieces)
-            wanted = rows[:count]
-            rest = rows[count:]
-            if meter:
-                meter.add((source, wanted))
-            taken.append((source, wanted))
-            self.rest = (source, rest) if len(rest) else None
-            count -= len(wanted)
+            source, rows = self._take_from(self.rest or next(self.pieces), count, meter)
+            taken.append((source, rows))
+            count -= len(rows)
         return taken
 
 
@@ -167,7 +176,7 @@ class LaneReader:
         cuts = cut_at_borders(borders, min(wanted, len(borders) - 1))
         self.track_starts = cuts[:-1]
         self.track_lengths = np.diff(cuts).tolist()
-        self.tracks: list[_Track] = []
+        self.tracks: list[_ChunkTrack] = []
         fitting = _UNSHUFFLED_BYTES // max(stream.chunks.row_bytes, 1)
         ahead = min(max(fitting, 16), _UNSHUFFLED)
         self.buffer_count = -(-len(span) // (stream.buffer or ahead))
@@ -198,7 +207,7 @@ class LaneReader:
         for start, skip, length in zip(self.track_starts, skips, self.track_lengths):
             runs = self._runs(int(start + skip), int(start + length))
             size = self.stream.rows_at_a_time(length // self.buffer_count + 1)
-            self.tracks.append(_Track(self.stream.chunks, runs, size))
+            self.tracks.append(_ChunkTrack(self.stream.chunks, runs, size))
 
     def fetch(self, number: int) -> Fetch[Block]:
         "Start on a buffer. The one before it must have been decoded."

@@ -59,6 +59,11 @@ class BufferMeter:
         )
 
 
+def mixes_poorly(largest: int, total: int) -> bool:
+    "Whether data must be shuffled whole, as its largest chunk or file is over a sixteenth of it."
+    return 16 * largest > total
+
+
 class WholeMeter(BufferMeter):
     "Counts the bytes of data that is shuffled whole."
 

@@ -8,7 +8,6 @@ host share that work, and each takes its own part of the permutation.
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from jax_dataloader._sources.base import Chunks, Piece, Source
 from jax_dataloader._streams.base import Blocks, Run
 from jax_dataloader._streams.block import PART, POSITION, ROW, Block
 from jax_dataloader._streams.chunked import Chunked, LaneReader, gathering_ahead
-from jax_dataloader._streams.memory import WholeMeter
+from jax_dataloader._streams.memory import WholeMeter, mixes_poorly
 
 _BLOCK = 2**17  # rows that are listed at a time, since a row's line can be larger than its data
 _OVERHEAD = 12  # bytes for each row: its number in its piece, while decoding and afterwards
@@ -28,7 +27,7 @@ _PIECES = 256  # in which the data is decoded and measured
 def too_few_chunks(chunks: Chunks, buffer: int) -> bool:
     "Whether a buffer of this size would mix the data poorly."
     rows = int(chunks.bounds[-1])
-    return rows > buffer and int(np.diff(chunks.bounds).max()) > rows / 16
+    return rows > buffer and mixes_poorly(int(np.diff(chunks.bounds).max()), rows)
 
 
 class _Decoded:
@@ -79,7 +78,7 @@ class ShuffledWhole(Chunked):
     def describe(self) -> str:
         return f"chunks {self.digest} of the files' names and sizes, shuffled whole"
 
-    def open(self, run: Run, size: int, state: Any) -> Blocks:
+    def open(self, run: Run, size: int, state: int) -> Blocks:
         places = run.lane.span(self.source.size)[state:]
         if not places:
             return iter(())
