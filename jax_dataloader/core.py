@@ -174,7 +174,7 @@ class DataLoader:
         self,
         state: dict[str, Any] | list[dict[str, Any]],  # One state, or a list of all shards'
         *,
-        strict: bool = True,  # With `False`, the global batch size and the length of packed rows may differ from the state's
+        strict: bool = True,  # With `False`, the global batch size and packed length may differ from the state's
     ) -> None:
         "Make the next `iter()` go on from `state`, with its seed. Also `set_state`."
         self.dataloader.load_state_dict(state, strict=strict)
