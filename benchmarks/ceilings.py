@@ -155,7 +155,9 @@ def saved(folder: Path) -> Load:
 def text(folder: Path) -> Load:
     from benchmarks.files import tokenized
 
-    return Load(tokenized(folder)[0].repeat().pack(2048, 50256, split=True), 32, 32)
+    return Load(
+        tokenized(folder)[0].repeat().pack(2048, 50256, split=True), 32, 32, {"prefetch_factor": 2}
+    )
 
 
 def speech(folder: Path) -> Load:
