@@ -31,10 +31,33 @@ def _from_values(values: list[Any], path: Path, empty: object) -> Array | Ragged
     lengths = np.fromiter(map(len, values), np.int64, len(values))
     if (joined := _joined_arrays(values, path)) is not None:
         return Ragged(joined, lengths)
+    if _differ_within(values):
+        return _from_arrays(values, path)
     items = list(chain.from_iterable(values))
     if items and set(map(type, items)) <= {int, float, bool}:
         return Ragged(exact_array(items, path), lengths)
     return Ragged(_from_values(items, path, empty), lengths)
+
+
+def _differ_within(values: list[Any]) -> bool:
+    filled = all(type(value) is np.ndarray and value.size for value in values)
+    return filled and len({value.shape[1:] for value in values}) > 1
+
+
+def _from_arrays(arrays: list[Array], path: Path) -> Ragged:
+    "Arrays that differ on inner axes too, with a level of `Ragged` for each axis up to the last of those."
+    if odd := [array for array in arrays if array.ndim != arrays[0].ndim]:
+        raise ValueError(
+            f"Cannot pad {field_name(path)}: its rows have different numbers of axes, with the "
+            f"shapes {arrays[0].shape} and {odd[0].shape}. Give them the same axes in a map."
+        )
+    shapes = np.array([array.shape for array in arrays])
+    levels = 1 + int(np.flatnonzero((shapes != shapes[0]).any(0)).max(initial=0))
+    flat = [array.reshape(-1, *array.shape[levels:]) for array in arrays]
+    values: Array | Ragged = np.concatenate(flat, dtype=common_dtype(flat, path))
+    for axis in reversed(range(levels)):
+        values = Ragged(values, shapes[:, axis].repeat(shapes[:, :axis].prod(1)))
+    return cast(Ragged, values)
 
 
 def _joined_arrays(rows: list[Any], path: Path) -> Array | None:

@@ -231,3 +231,16 @@ def test_rows_that_are_ragged_inside(backend):
     ):
         batch = whole(dataset, backend, collate_fn=jdl.PadCollate())
         assert_same_tree(batch, {"x": np.int32([[[1, 0], [2, 3]], [[4, 0], [0, 0]]])})
+
+
+@given(st.lists(st.tuples(*[st.integers(1, 3)] * 3), min_size=1, max_size=4))
+def test_arrays_that_differ_on_any_axes_are_padded_as_numpy_pads_them(shapes):
+    rows = [np.arange(1, 1 + np.prod(shape), dtype=np.uint8).reshape(shape) for shape in shapes]
+    most = np.max(shapes, 0)
+    expected = np.stack([np.pad(row, [(0, n) for n in most - row.shape]) for row in rows])
+    assert_same_tree(jdl.PadCollate()([{"x": row} for row in rows]), {"x": expected})
+
+
+def test_a_grey_image_among_coloured_ones_is_named_by_its_shape():
+    with pytest.raises(ValueError, match=r"'x'.*shapes \(4, 4, 3\) and \(4, 4\)"):
+        jdl.PadCollate()([{"x": np.ones((4, 4, 3))}, {"x": np.ones((4, 4))}])
