@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ._base.checks import check_int, check_seconds, is_a
+from ._base.checks import check_int, is_a
 from ._base.failures import unwrap
 from ._base.tasks import Task
 from ._codecs.images.transform import ImageTransform
@@ -53,12 +53,14 @@ class Report:
     advice: list[str]  # What to try
     filler: float = 0  # The share of rows that are filler
     cores: int = 1  # About the most that workers can keep busy, beside the loader's own thread
-    work_seconds: float = 0  # That one core would take for a batch
+    work_seconds: float = (
+        0  # Of CPU time for a batch; waiting for a disk or a network takes no core
+    )
 
     def cores_needed(self, step_seconds: float) -> int:
         "How many cores feed a training step that takes so long."
-        if not check_seconds("step_seconds", step_seconds):
-            raise ValueError("step_seconds must be above 0. Pass the time that your step takes.")
+        if not step_seconds > 0:
+            raise ValueError(f"step_seconds must be above 0, but got {step_seconds!r}.")
         return max(1, math.ceil(self.work_seconds / step_seconds))
 
     def _cores(self) -> list[str]:
@@ -127,11 +129,12 @@ class _Timed(Stage):
             without_filler = take_rows(work.data, np.arange(work.count))
             with self.stage.telling(work):
                 log["real"], log["cells"] = self.stage.collate.real_cells(without_filler)
-        start = perf_counter()
+        start, cpu = perf_counter(), thread_time()
         result = self.stage(work)
         if isinstance(self.stage, Place):
             sys.modules["jax"].block_until_ready(result.data)
         log[self.stage.name] += perf_counter() - start  # type: ignore[assignment]
+        log.update({f"{self.stage.name} cpu": thread_time() - cpu})
         result.log = log
         return result
 
@@ -200,8 +203,8 @@ class _Timing(_Counting, Stage):
 
 def _count_cores(totals: Counter[str], steps: int) -> tuple[int, float]:
     "By Amdahl's law; and the seconds of all the work on a batch."
-    shared = totals["read"] + totals["collate"] + totals["jobs"]
-    serial = max(totals["serial"], 0) + totals["place"]
+    shared = totals["read cpu"] + totals["collate cpu"] + totals["jobs"]
+    serial = max(totals["serial"], 0) + totals["place cpu"]
     return max(1, int(shared / (serial + _HANDOVER * steps))), (shared + serial) / steps
 
 
@@ -223,10 +226,10 @@ def _measure(loader: BaseDataLoader, steps: int) -> tuple[Report, Pipeline]:
     _, batches = loader.rehearse(steps, counting)
     times = [perf_counter(), *(perf_counter() for _ in batches)]
     # Each worker's first batch is start-up, and they arrive together. So do those of a block.
-    if pipeline.builtin_only:
-        skip = 0
-    else:
-        skip = min(max(1, pipeline.options.fixed_workers), max(0, len(times) - 2))
+    workers = pipeline.parts.workers
+    skip = min(workers.count if workers else 1, max(0, len(times) - 2))
+    if pipeline.builtin_only or (workers and len(times) <= 4 * workers.count * workers.prefetch):
+        skip = 0  # or too few would be left to time
     rate = sum(counting.rows[skip : len(times) - 1]) / max(times[-1] - times[skip], 1e-9)
     filler = 1 - totals["rows"] / totals["filled"] if totals["filled"] else 0
     report = Report(shapes.total(), rate, seconds, dict(shapes.most_common()), padding, [], filler)

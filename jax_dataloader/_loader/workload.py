@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from jax_dataloader._codecs.media import MediaTransform
-from jax_dataloader._columns.tree import leaves
 from jax_dataloader._formats.format import Custom
 from jax_dataloader._loader.opener import Opener
+from jax_dataloader._sources.arrays import ArraySource
 from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.samples import SampleSource
 from jax_dataloader._sources.views import Wrapper
@@ -20,7 +20,7 @@ class Workload(NamedTuple):
     by_batch: bool  # or for many at once
     elsewhere: bool  # or to choose, list or collate them
     transforms: bool  # this package's, or another library's decoders, work on the rows
-    media: bool  # they decode images, sound or video
+    media: bool  # they decode images, sound or video, in data that no step can change in place
     fetches: bool  # reading a row may wait for a file
 
     @property
@@ -51,10 +51,9 @@ def _bottom(source: Source) -> Source:
     return source
 
 
-def _holds_numbers(source: Source) -> bool:
-    if source.arrays is None or source.traits.files:
-        return False
-    return all(array.dtype.kind in "biuf" for array, _ in leaves(source.arrays))
+def _is_writable(source: Source) -> bool:
+    "The user's lists and arrays. Workers read ahead, and would miss what a step writes to them."
+    return isinstance(source, SampleSource | ArraySource) and not source.traits.files
 
 
 def _calls_by_row_and_batch(
@@ -84,12 +83,12 @@ def survey(opener: Opener, users_collate: bool, samplers: list[object]) -> Workl
     given_samplers = [sampler for sampler in samplers if sampler is not None]
     own_order = bool(registry.passes) or not all(map(_is_ours, given_samplers))
     decoders = any(getattr(source, "decoders", None) for source in sources)
-    decoded = bool(sources) and all(map(_holds_numbers, sources))
+    decodes = decoders or any(map(_is_of_media, steps))
     return Workload(
         own_class,
         *_calls_by_row_and_batch(sources, steps, own_class),
         elsewhere=users_collate or own_order or any(map(_has_users_format, sources)),
         transforms=decoders or any(step.transform for step in steps),
-        media=decoders or (not decoded and any(map(_is_of_media, steps))),
+        media=decodes and not any(map(_is_writable, sources)),
         fetches=any(map(_fetches, sources)),
     )

@@ -8,6 +8,7 @@ user's code runs in processes from the start. Their number grows with the share 
 from __future__ import annotations
 
 import math
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -108,7 +109,14 @@ class AutoPool(Pool):
         )
 
     @property
+    def left_behind(self) -> bool:
+        "In a forked child, which has none of the workers, and does their work itself."
+        return self.either and self.pid != os.getpid()
+
+    @property
     def current(self) -> Pool | None:
+        if self.left_behind:
+            return None
         return self.processes if self.ready and self.may_have_processes else self.threads
 
     @property
@@ -171,9 +179,11 @@ class AutoPool(Pool):
         known = [min(c) for c in self.costs.values() if len(c) > 1 or c[0][0] > _COLD_START]
         return max(known, default=(0, 0))
 
-    def wait(self, poll: Callable[[], object]) -> Any:
+    def result(self, job: Job, task: Task, ticket: Ticket) -> Any:
+        if self.left_behind:
+            return job(task)
         began = time.monotonic()
-        result = super().wait(poll)
+        result = self.wait(ticket.get)
         self._note_waiting(time.monotonic() - began)
         return result
 
@@ -226,7 +236,7 @@ class AutoPool(Pool):
             return self.submit(job, task, shares)
 
     def _pools(self) -> list[Pool]:
-        return [pool for pool in (self.threads, self.processes) if pool]
+        return [pool for pool in (self.threads, self.processes) if pool and not self.left_behind]
 
     def starting(self) -> bool:
         return self.current is not None and self.current.starting()

@@ -129,4 +129,3 @@ class Link:
         for end in (self.hold, self.lifeline, self.replies, self.replying):
             end.close()
         self.board.file.close()
-        self.memory.close()

@@ -26,6 +26,7 @@ from jax_dataloader._base.checks import Array
 
 SPACING = 2**36  # bytes between areas
 ALIGNMENT = 64  # lets jax.device_put on the CPU use a buffer without copying it
+_MAP_FIXED = 0x10  # on Linux and macOS
 _SMALLEST_MAP = 1 << 20
 _MOST_LENT = 4096  # areas; a process may have only so many maps
 
@@ -89,15 +90,20 @@ def _libc() -> Any:
     return libc
 
 
-def _map(file: SharedFile, offset: int, size: int) -> tuple[memoryview, int]:
-    "A view and its address. Python's own `mmap` would hold a descriptor for each batch that is kept."
+def _mmap(at: int | None, size: int, sharing: int, file: SharedFile, offset: int) -> int:
     access = mmap.PROT_READ | mmap.PROT_WRITE
-    address = _libc().mmap(None, size, access, mmap.MAP_SHARED, file.file.fileno(), offset)
+    address: int = _libc().mmap(at, size, access, sharing, file.file.fileno(), offset)
     if address == -1:
         raise MemoryError(
             f"Cannot map {size:,} bytes for a batch: {os.strerror(ctypes.get_errno())}. Lower "
             "batch_size, num_workers or prefetch_factor, or keep fewer batches."
         )
+    return address
+
+
+def _map(file: SharedFile, offset: int, size: int) -> tuple[memoryview, int]:
+    "A view and its address. Python's own `mmap` would hold a descriptor for each batch that is kept."
+    address = _mmap(None, size, mmap.MAP_SHARED, file, offset)
     memory = (ctypes.c_char * size).from_address(address)
     weakref.finalize(memory, _libc().munmap, address, size).atexit = False
     return memoryview(memory).cast("B"), address
@@ -110,6 +116,7 @@ class Area:
         self.file = file
         self.number = number
         self.maps: list[tuple[memoryview, int]] = []  # each is at least twice the one before
+        self.private = False
 
     def view(self, size: int) -> memoryview:
         "Of at least the first `size` bytes."
@@ -128,6 +135,14 @@ class Area:
                 return address - start
         return None
 
+    def make_private(self, private: bool) -> None:
+        "What is written to a private area is copied first, and no other process sees it."
+        if private != self.private and not self.file.file.closed:
+            sharing = _MAP_FIXED | (mmap.MAP_PRIVATE if private else mmap.MAP_SHARED)
+            for view, address in self.maps:
+                _mmap(address, len(view), sharing, self.file, self.number * SPACING)
+            self.private = private
+
     def clear(self) -> None:
         "Give its memory back to the system."
         if self.maps and hasattr(mmap, "MADV_REMOVE"):
@@ -136,8 +151,8 @@ class Area:
 
 
 class _Forks:
-    """A forked child sees the batches that its parent held, so their memory must stay as it is. Each
-    child inherits a pipe, which closes when it ends."""
+    """A forked child sees the batches that its parent held, so their memory must stay as it is, and
+    what either writes to them must be its own. Each child inherits a pipe, which closes when it ends."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -148,7 +163,10 @@ class _Forks:
 
     def _before(self) -> None:
         self.alive_since(0)
-        if any(stock.lent for stock in list(_stocks)):
+        lent = [area for stock in list(_stocks) for area in list(stock.lent)]
+        for area in lent:
+            area.make_private(True)
+        if lent:
             self.count += 1
             self.pipes[self.count], writing = os.pipe()
             self.writing.append(writing)
@@ -182,7 +200,7 @@ class Stock:
         self.most_idle = 0
         self.idle: deque[Area] = deque()
         self.cleared: deque[int] = deque()
-        self.lent: set[int] = set()
+        self.lent: set[Area] = set()
         self.seen_by_forks: deque[tuple[Area, int]] = deque()
         _stocks.add(self)
 
@@ -216,7 +234,7 @@ class Stock:
     def lend(self, area: Area, size: int) -> Array:
         "The area's bytes. Every view of them, however it was made, keeps this array alive."
         owner = np.frombuffer(area.view(size), np.uint8)
-        self.lent.add(area.number)
+        self.lent.add(area)
         weakref.finalize(owner, self._return, area, _forks.count).atexit = False
         return owner
 
@@ -226,7 +244,8 @@ class Stock:
         if forks != _forks.count and _forks.alive_since(forks):
             self.seen_by_forks.append((area, forks))
             return
-        self.lent.discard(area.number)
+        self.lent.discard(area)
+        area.make_private(False)
         self.give_back(area)
 
     def close(self) -> None:

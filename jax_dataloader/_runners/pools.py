@@ -90,6 +90,9 @@ class Pool(Runner):
                 )
         raise closed_error()
 
+    def result(self, job: Job, task: Task, ticket: Ticket) -> Any:
+        return self.wait(ticket.get)
+
     def _start_next(self, line: _Line) -> None:
         task = attempt(lambda tasks: next(tasks, None), line.tasks)
         if task is None or type(task) is Failure or self.closed:
@@ -133,7 +136,7 @@ class Pool(Runner):
         task, ticket, load = line.pending.popleft()
         line.load -= load
         self.held -= 1
-        result = self.wait(ticket.get)
+        result = self.result(line.job, task, ticket)
         self._top_up(line)
         if line.job.group and self.lines:
             self._work_ahead()

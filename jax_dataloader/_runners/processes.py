@@ -7,6 +7,7 @@ a hung worker when the interpreter exits.
 
 from __future__ import annotations
 
+import errno
 import os
 import queue
 import select
@@ -14,7 +15,8 @@ import signal
 import time
 import weakref
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
@@ -33,6 +35,7 @@ from jax_dataloader._runners.worker import serve
 
 _MOST_RESENT = 64 << 20  # bytes of a changed dataset that go to running workers; more restarts them
 _MOST_UNPICKLED = 1 << 20  # bytes of a task, times the workers that each unpickle all of it
+_LARGEST_FILE = 2**50  # bytes, of which nearly all are holes
 _ATOMIC = 512  # bytes that every system writes to a pipe in one piece
 
 
@@ -52,6 +55,28 @@ def process_context(given: object = None) -> object:
             f"a fork; got {given!r}."
         )
     return context
+
+
+def _check_file_size_limit() -> None:
+    import resource
+
+    if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < _LARGEST_FILE:
+        raise OSError(
+            errno.EFBIG,
+            "Worker processes share memory through a sparse file, whose size the limit on files "
+            "forbids. Run `ulimit -f unlimited`, or pass worker_type='thread'.",
+        )
+
+
+@contextmanager
+def _naming_the_file_limit() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # loky may fail anew as it cleans up
+        if errno.EMFILE not in (getattr(each, "errno", 0) for each in (error, error.__context__)):
+            raise
+        message = "Too many open files to start a worker. Raise `ulimit -n`, or lower num_workers."
+        raise OSError(errno.EMFILE, message) from error
 
 
 def _environment() -> dict[str, str]:
@@ -163,6 +188,8 @@ class _Crew:
                 area.clear()
         self.under_way.clear()
         self.link.cut()
+        if not self.out.lent:  # or else it closes with the last batch
+            self.link.memory.close()
         for each in self.queues:
             each.ours.close()
             each.theirs.close()
@@ -191,7 +218,9 @@ class ProcessPool(Pool):
     ) -> None:
         super().__init__(workers)
         self.count = count or workers.count
-        self.link = Link(workers.count, context, loads_torch)
+        _check_file_size_limit()
+        with _naming_the_file_limit():
+            self.link = Link(workers.count, context, loads_torch)
         self.crew = _Crew(self.link, context)
         self.generation = 0  # a task is cancelled once another has begun
         self.setup: Setup | None = None
@@ -246,7 +275,8 @@ class ProcessPool(Pool):
 
     def grow(self, count: int) -> None:
         while len(self.crew.processes) < count:
-            self.crew.launch(own_queue=self.workers.in_turn)
+            with _naming_the_file_limit():
+                self.crew.launch(own_queue=self.workers.in_turn)
         self.count = count
 
     def submit(self, job: Job, task: Task, shares: int) -> Ticket:

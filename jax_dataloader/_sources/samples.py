@@ -48,11 +48,14 @@ class SampleSource(OwnMethods):
     "Anything with `__len__` and `__getitem__`."
 
     traits = Traits(stacked=False, columnar=False, code="row")
+    takes_ints = False  # it is known to, as a row has been read
 
     def _row(self, index: int, convert: bool, private: bool) -> Any:
         try:
             sample = self.dataset[index]
         except (TypeError, AttributeError, IndexError, ValueError, AssertionError) as error:
+            if self.takes_ints:
+                raise
             if isinstance(self.dataset, Indexable):
                 note = "__getitem__ got one int. If it needs an array of rows, set batched = True"
                 add_note(error, f"{note} on the class.")
@@ -60,6 +63,7 @@ class SampleSource(OwnMethods):
                 note = "If __getitem__ needs an array of rows, subclass jdl.Dataset and set"
                 add_note(error, f"{note} batched = True.")
             raise
+        self.takes_ints = True
         return snapshot(sample, convert, private)
 
     def reader(self, want: Want) -> Reader:

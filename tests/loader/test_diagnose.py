@@ -85,9 +85,12 @@ def test_a_chain_in_processes():
 
 
 def test_cores():
-    slow = jdl.diagnose(jdl.DataLoader(Rows(40, lambda i: time.sleep(0.01) or i), batch_size=10))
-    assert slow.cores > 10 and slow.cores_needed(0.05) >= 3 and slow.cores_needed(60) == 1
+    slow = jdl.diagnose(jdl.DataLoader(Rows(40, lambda _: sum(range(10**6))), batch_size=10))
+    assert slow.cores > 10 and slow.cores_needed(0.01) >= 3 and slow.cores_needed(60) == 1
     assert f"can use: about {slow.cores}" in str(slow)
     assert jdl.diagnose(jdl.DataLoader(np.arange(400), batch_size=10)).cores == 1
+    sleeping = Rows(64, lambda i: time.sleep(0.02) or i)
+    report = jdl.diagnose(jdl.DataLoader(sleeping, "jax", 8, num_workers=8, worker_type="thread"))
+    assert report.cores_needed(0.02) == 1 and report.samples_per_second <= 400
     filtered = jdl.as_dataset(range(128)).filter(lambda _: sum(range(100_000)))
     assert jdl.diagnose(jdl.DataLoader(filtered, batch_size=64)).cores > 5

@@ -14,7 +14,7 @@ from PIL import Image
 import jax_dataloader as jdl
 from jax_dataloader._base import threads
 from jax_dataloader._runners import auto, cores
-from tests.support import Items, Rows, assert_same_tree, eventually, python
+from tests.support import Items, Rows, assert_same_tree, eventually, notes, python
 from tests.workers.rows import slow_pid
 
 CROP = jdl.vision.RandomResizedCrop(96)
@@ -73,6 +73,10 @@ def test_only_media_without_the_users_code_has_workers_by_default(backend, crops
         assert chosen(dataset, backend) is None
     assert chosen(crops, collate_fn=jdl.on_batch(dict)) is chosen(crops, sampler=iter([0])) is None
     assert chosen(jdl.as_dataset(np.zeros((9, 99, 99, 3), np.uint8)).map(CROP)) is None
+    assert (
+        chosen(jdl.as_dataset({"image": ["a.jpg"], "y": np.ones(1)}).map(CROP, field="image"))
+        is None
+    )
     assert chosen(jdl.as_dataset(Items(9)).map(CROP)) is None
 
 
@@ -230,3 +234,23 @@ def test_packing_has_its_next_window_ready():
             next(loader)
             time.sleep(0.02)
         assert 2 * 2200 < len(read) < 2.5 * 2200
+
+
+def test_a_forked_process_goes_on_with_a_default_iterator(photos):
+    script = f"""
+import os, jax_dataloader as jdl
+crops = jdl.vision.ImageFolder("{photos}").map(jdl.vision.Resize((300, 300)), field="image")
+batches = iter(jdl.DataLoader(crops.repeat(3), batch_size=8))
+for _ in range(9):
+    next(batches)
+if not os.fork():
+    os._exit(len(list(batches)))
+print(os.waitstatus_to_exitcode(os.wait()[1]), len(list(batches)))
+"""
+    assert python("-c", script) == "9 9\n"
+
+
+def test_a_damaged_row_gets_no_advice_on_batches():
+    with pytest.raises(IndexError) as caught:
+        list(jdl.DataLoader(Rows(4, lambda i: [0, 1][i])))
+    assert "row 2" in notes(caught) and "batched" not in notes(caught)

@@ -63,12 +63,12 @@ def test_what_is_kept_of_processes_batches_is_never_written_over():
         assert not any(str(os.getpid()) in name for name in {*os.listdir("/dev/shm")} - in_dev_shm)
     del loader
     gc.collect()
-    assert shared_files() <= files
+    assert len(shared_files() - files) == 1
     assert len(kept) == len(everything) == 16
     assert all(is_intact(*batch) for batch in kept + everything)
     del kept, everything, images
     gc.collect()
-    assert len(shared_maps()) <= len(maps)
+    assert len(shared_maps()) <= len(maps) and shared_files() <= files
 
 
 def test_batches_from_processes_that_are_on_the_device_stay_as_they_were():
@@ -149,9 +149,14 @@ wait, go = os.pipe()
 if not os.fork():
     os.read(wait, 1)
     os._exit(0 if (images.T == labels).all() else 1)
+if not os.fork():
+    images += 1
+    os._exit(0)
+assert os.wait()[1] == 0 and (images.T == labels).all()
+images += 1
 del images
-for _ in loader:
-    pass
+for _ in range(2):
+    assert all((images.T == labels % 251).all() for images, labels in loader)
 loader.close()
 os.write(go, b".")
 print(os.wait()[1])
@@ -205,3 +210,16 @@ def test_processes_that_end_amid_a_shared_batch_leave_nothing(ending):
         p for p in set(psutil.Process().children()) - children if "popen_loky" in str(p.cmdline())
     ]
     assert shared_files() <= files and not left
+
+
+@pytest.mark.parametrize("limit, value, advice", [("FSIZE", 10**9, "-f"), ("NOFILE", 12, "-n")])
+def test_a_limit_that_forbids_processes_is_named(limit, value, advice):
+    script = f"""
+import resource, jax_dataloader as jdl
+resource.setrlimit(resource.RLIMIT_{limit}, ({value}, {value}))
+try:
+    list(jdl.DataLoader(range(9), num_workers=2, worker_type="process"))
+except OSError as error:
+    print(error)
+"""
+    assert f"ulimit {advice}" in python("-c", script)
