@@ -41,10 +41,10 @@ from ._sources.base import Source
 from ._sources.views import Selected
 from ._steps.filter import Keep
 from ._steps.flat_map import Expand, FlatMapped
-from ._steps.mix.dealing import Schedule
 from ._steps.repeat import some_passes
 from ._steps.select import Choices, Selection
 from ._streams.base import Stream
+from ._streams.schedule import Schedule
 
 # %% auto #0
 __all__ = ["as_dataset"]

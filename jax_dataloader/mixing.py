@@ -16,8 +16,8 @@ from ._base.checks import check_int
 from ._base.describing import describe_call
 from ._loader.mixtures import open_mixture
 from ._loader.opener import Opener
-from ._steps.mix.dealing import Schedule
 from ._streams.base import Stream
+from ._streams.schedule import Schedule
 from .chains import DatasetStream, repeatable
 
 # %% auto #0

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 from jax_dataloader._adapters.base import Adapter, Reading
 from jax_dataloader._adapters.steering import Epoch, epochs_of
@@ -19,18 +19,22 @@ from jax_dataloader._runners.base import Job
 from jax_dataloader._sources.base import Source
 from jax_dataloader._streams.base import Context, Run
 
+# What a task has in place of rows: a pass's own random name, the batch size, and the epoch to set.
+_Request: TypeAlias = tuple[bytes, int, int | None]
+
 
 class _NextBatch(Shared):
     "In a worker: the next batch of its copy of the stream, or `None` at the end."
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
-        self.request = None
+        self.request: _Request | None = None
 
     def __call__(self, task: Task) -> Source | None:
-        if task.rows != self.request:
-            self.request = task.rows
-            _, size, given_epoch = task.rows
+        request = cast(_Request, task.rows)
+        if request != self.request:
+            self.request = request
+            _, size, given_epoch = request
             if given_epoch is not None:
                 self.adapter.iterable.set_epoch(given_epoch)
             run = Run(cast(Context, None), task.seed, task.epoch)
@@ -64,7 +68,7 @@ class WorkerSplit(Adapter):
 
     def read(self, iterable: Any, run: Run, size: int, state: Any) -> Reading:
         epochs = [int(n) for n in epochs_of(iterable).values() if type(n) is Epoch]
-        request = os.urandom(8), size, epochs[0] if epochs and not self.on_a_copy else None
+        request: Any = os.urandom(8), size, epochs[0] if epochs and not self.on_a_copy else None
         active = list(range(self.workers))
 
         def tasks() -> Iterator[Task]:

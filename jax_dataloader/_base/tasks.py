@@ -20,13 +20,13 @@ each. The global batches are the same, so a state moves between such numbers of 
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
-from jax_dataloader._base.naming import FileRows, Where
+from jax_dataloader._base.naming import FileRows, Rows, Where
 from jax_dataloader._base.permute import hash_seed
 
 
@@ -99,6 +99,16 @@ class Extent(NamedTuple):
     probe: Any = 0  # a row to collate when there is none: its number, or a block that holds it
 
 
+class RowBlock(Protocol):
+    "A stream's `Block`, as far as the layers under the streams know it."
+
+    size: int
+
+    @property
+    def positions(self) -> Array: ...
+    def numbers(self, where: Where | None) -> Rows: ...
+
+
 class Task(NamedTuple):
     "One step on one shard."
 
@@ -106,7 +116,7 @@ class Task(NamedTuple):
     epoch: int
     step: int
     shard: int
-    rows: Any  # an array of row numbers, or a stream's `Block`
+    rows: Array | RowBlock  # row numbers, or a stream's rows
     position: int = 0  # of the first row in the global plan
     extent: Extent = Extent()
     stream_state: Any = None  # where a stream stands after this step

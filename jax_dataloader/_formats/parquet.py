@@ -46,6 +46,12 @@ def _always_a_list(kind: pa.DataType) -> bool:
     ) and not str(kind).startswith("struct")
 
 
+def _null_counts(groups: list[Any], column: int) -> dict[int, int | None]:
+    "A column's nulls in each row group that has rows; `None` where the footer doesn't say."
+    found = {k: group.column(column).statistics for k, group in enumerate(groups) if group.num_rows}
+    return {k: s.null_count if s and s.has_null_count else None for k, s in found.items()}
+
+
 class Parquet(Tables):
     suffixes = ("parquet", "parq", "pq")
 
@@ -75,20 +81,26 @@ class Parquet(Tables):
 
     def count(self, file: File) -> Entry:
         reader = self._open(file, Handle(file))
+        footer = reader.metadata
+        types = self.types(reader.schema_arrow)
+        groups = list(map(footer.row_group, range(footer.num_row_groups)))
+        nulls = self._fields_with_nulls(reader, types, groups)
+        counts = [group.num_rows for group in groups]
+        return {"counts": counts, "types": types, "nulls": sorted(nulls)}
+
+    def _fields_with_nulls(
+        self, reader: Any, types: dict[str, str], groups: list[Any]
+    ) -> set[Path]:
+        "From the footer's statistics, and where those leave it open, from the rows."
         schema = reader.schema_arrow
         footer = reader.metadata
-        types = self.types(schema)
-        groups = list(map(footer.row_group, range(footer.num_row_groups)))
         nulls: set[Path] = set()
         unsure: dict[tuple[str, bool], set[int]] = {}  # row groups, by column and whether of lists
         for i, (name, *inner) in enumerate(reader.reader.column_paths):
             column = footer.schema.column(i)
             if name not in types or not column.max_definition_level:
                 continue
-            found = {
-                k: group.column(i).statistics for k, group in enumerate(groups) if group.num_rows
-            }
-            counts = {k: s.null_count if s and s.has_null_count else None for k, s in found.items()}
+            counts = _null_counts(groups, i)
             if any(counts.values()) and not inner:
                 nulls.add((name,))
             elif not _always_a_list(schema.field(name).type):
@@ -99,8 +111,7 @@ class Parquet(Tables):
                 batches = reader.iter_batches(_SAMPLE, sorted(doubtful), [name], use_threads=False)
                 for batch in islice(batches, 1 if of_lists else None):
                     nulls |= self.nulls(batch, [name])
-        counts_of_groups = [group.num_rows for group in groups]
-        return {"counts": counts_of_groups, "types": types, "nulls": sorted(nulls)}
+        return nulls
 
     def _extent(self, file: File, chunk: int) -> tuple[int, int, int]:
         "Where a row group's columns start and stop, and how many of the bytes between are theirs."

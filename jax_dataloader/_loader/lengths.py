@@ -23,8 +23,7 @@ from jax_dataloader._steps.mix.mixture import Mixture
 from jax_dataloader._steps.packing.windows import Packed, WindowCheckpoint, describe_lengths
 from jax_dataloader._steps.repeat import Repeated, SomePasses
 from jax_dataloader._steps.take import RestOfEndless
-from jax_dataloader._streams.base import Stream, StreamStep, without_maps
-from jax_dataloader._streams.cursor import Mark
+from jax_dataloader._streams.base import Mark, Stream, StreamStep, without_maps
 
 Lengths = tuple[int, ...]
 _DESCRIBED = re.compile(r"rows of (\d+(?: and \d+)*), (?:split=|fields )")

@@ -12,13 +12,13 @@ import numpy as np
 from jax_dataloader._base.tasks import Lane
 from jax_dataloader._loader.opener import Opener, Places
 from jax_dataloader._sources.joined import Joined
-from jax_dataloader._steps.mix.dealing import Schedule
 from jax_dataloader._steps.mix.mixture import Mixture
 from jax_dataloader._steps.mix.opening import Mixed
 from jax_dataloader._steps.mix.recipe import Ingredient, Recipe
 from jax_dataloader._steps.repeat import Repeated
 from jax_dataloader._streams.base import Stream
 from jax_dataloader._streams.ordered import Ordered
+from jax_dataloader._streams.schedule import Schedule
 
 # Takes the source's own opener, its number, and its name for errors.
 OpenSource: TypeAlias = Callable[[Opener, int, str], Stream]

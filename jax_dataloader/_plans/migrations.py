@@ -10,7 +10,7 @@ from jax_dataloader._plans.base import Plan
 from jax_dataloader._plans.changes import saved_recipes
 from jax_dataloader._plans.position import Position
 from jax_dataloader._steps.mix.recipe import Recipes
-from jax_dataloader._streams.cursor import Mark
+from jax_dataloader._streams.base import Mark
 
 ALL_DATA = "all the data, whatever its name"
 FIRST_MENDED = 4  # the format that came with the orders of `first_shuffles`

@@ -19,9 +19,9 @@ from jax_dataloader._base.tasks import Extent, Lane, Shard, Task
 from jax_dataloader._plans.base import SteadyPlan, cut_task
 from jax_dataloader._plans.position import Position, plain
 from jax_dataloader._sources.base import Source
-from jax_dataloader._streams.base import Context, Run
+from jax_dataloader._streams.base import Context, Mark, Run
 from jax_dataloader._streams.block import INDEX, ORIGIN, Block
-from jax_dataloader._streams.cursor import Cursor, Mark
+from jax_dataloader._streams.cursor import Cursor
 from jax_dataloader._streams.groups import check_whole
 from jax_dataloader.samplers import Group
 

@@ -141,7 +141,8 @@ def _pickler_class() -> Any:
             super().__init__(*arguments)
 
         def reducer_override(self, value: Any) -> Any:
-            if _is_ordinary(type(value)):
+            kind: Any = type(value)
+            if _is_ordinary(kind):
                 return NotImplemented
             if self.found and (reduced := self._note(value, self.found)):
                 return reduced
@@ -166,7 +167,7 @@ def _pickler_class() -> Any:
                 found.shared.append(value)
             elif isinstance(value, FunctionType | type | ModuleType):
                 found.code.append(value)
-            elif is_generator(type(value)):
+            elif is_generator(type(value)):  # type: ignore[arg-type]
                 for name, generator in global_generators().items():
                     if generator is value:
                         return global_generator, (name,)

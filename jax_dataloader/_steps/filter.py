@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
 
@@ -23,9 +23,9 @@ from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.held import Columns, Items, whole
 from jax_dataloader._sources.skipping import identify, read_skipping
 from jax_dataloader._steps.map import Step
-from jax_dataloader._streams.base import REGROUPED, Blocks, Run, Stream, StreamStep
+from jax_dataloader._streams.base import REGROUPED, Blocks, Mark, Run, Stream, StreamStep
 from jax_dataloader._streams.block import BUCKET, INDEX, ORIGIN, PART, ROW, Block
-from jax_dataloader._streams.cursor import Cursor, Mark
+from jax_dataloader._streams.cursor import Cursor
 
 _MOST_AHEAD = 1024  # blocks
 _SILENT_ROWS = 1_000_000  # dropped in a row from endless data of unknown size, before a warning
@@ -75,7 +75,7 @@ class BlockWork(Shared):
         results = []
         skipped = dict[int, str]()
         visit = task.visit(self.where)
-        for picks, part in task.rows.by_part():
+        for picks, part in cast(Block, task.rows).by_part():
             errors: dict[int, str] = {}
             kept = self.process(
                 part.parts[0], part.table[:, ROW].copy(), visit.select(picks), errors
@@ -89,7 +89,7 @@ def report_skipped(run: Run, task: Task, errors: Mapping[int, str], mixed: bool)
     "Tell the loader of the rows of a task's block that couldn't be read."
     if run.context.report_skipped is None:
         return
-    table = task.rows.table
+    table = cast(Block, task.rows).table
     origin = table[:, ORIGIN] if mixed else None
     if run.origin is not None:
         origin = np.full(len(table), run.origin)
@@ -178,13 +178,13 @@ class Processed(StreamStep):
         used, table[:, PART] = np.unique(table[:, PART], return_inverse=True)
         return Block([parts[number] for number in used], table, block.conform)
 
-    def open(self, run: Run, size: int, state: Any) -> Blocks:
+    def open(self, run: Run, size: int, state: BlockCheckpoint | None) -> Blocks:
         dropped = 0  # in a row
         for task, outcome in run.context.resources.map(self.job, self._tasks(run, state)):
             results, skipped = unwrap(outcome)
             if skipped:
                 report_skipped(run, task, skipped, self.traits.mixed)
-            block = self._kept(task.rows, results)
+            block = self._kept(cast(Block, task.rows), results)
             self.blocks_seen += 1
             self.rows_kept += block.size
             before = dropped

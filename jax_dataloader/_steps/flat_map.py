@@ -28,9 +28,9 @@ from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.held import Items
 from jax_dataloader._steps.filter import BlockWork, Kept, Processed, report_skipped
 from jax_dataloader._steps.map import Step
-from jax_dataloader._streams.base import Blocks, Run, StreamStep
+from jax_dataloader._streams.base import Blocks, Mark, Run, StreamStep
 from jax_dataloader._streams.block import CHECK, PART, POSITION, ROW, Block
-from jax_dataloader._streams.cursor import Cursor, Mark
+from jax_dataloader._streams.cursor import Cursor
 from jax_dataloader._streams.groups import GROUP, shuffled_groups, shuffled_rows
 from jax_dataloader._streams.memory import BufferMeter
 

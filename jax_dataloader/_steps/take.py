@@ -8,9 +8,9 @@ from typing import NamedTuple, TypedDict
 
 from jax_dataloader._base.permute import hash_key
 from jax_dataloader._base.tasks import Lane
-from jax_dataloader._streams.base import REGROUPED, Blocks, Run, Stream, StreamStep
+from jax_dataloader._streams.base import REGROUPED, Blocks, Mark, Run, Stream, StreamStep
 from jax_dataloader._streams.block import ROW, Block
-from jax_dataloader._streams.cursor import Cursor, Mark
+from jax_dataloader._streams.cursor import Cursor
 from jax_dataloader._streams.groups import GROUP, shuffled_groups, shuffled_rows
 from jax_dataloader._streams.memory import BufferMeter
 

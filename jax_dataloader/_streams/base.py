@@ -12,7 +12,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypedDict
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -24,17 +24,51 @@ from jax_dataloader._runners.base import EpochResources, LoaderResources, Payloa
 from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.skipping import Skipped
 from jax_dataloader._streams.block import Block
-
-if TYPE_CHECKING:
-    from jax_dataloader._steps.map import Step
-    from jax_dataloader._steps.mix.dealing import Schedule
-    from jax_dataloader._steps.mix.remix import Remix
-    from jax_dataloader._streams.cursor import Cursor, Mark
+from jax_dataloader._streams.schedule import Schedule
 
 Blocks: TypeAlias = Iterator[tuple[Block, Any]]
 # Anything but "train" must leave the user's iterables as they are: "peek" reads a first batch,
 # "copy" any batches, and "exact" must give those that training gives.
 Purpose: TypeAlias = Literal["train", "peek", "copy", "exact"]
+
+
+class Mark(TypedDict, total=False):
+    "Where a cursor stands. On a counted stream it has only the first two keys."
+
+    count: int  # rows taken in all
+    weights: int  # `weights_so_far`, if there is a mixture
+    token: Any  # the checkpoint of the current block
+    rows: int  # that block's size
+    skip: int | None  # the rows taken of it; `None` for all
+    check: int | None  # the checksum of those, if it is known
+
+
+class Progress(Protocol):
+    "How far a cursor has come."
+
+    stream: Stream
+    count: int
+
+
+class RowStep(Protocol):
+    "A function that can be put on top of any source, and so on each of a stream's blocks."
+
+    runs_code: bool
+
+    def __call__(self, source: Source) -> Source: ...
+    def stacked(self, before: bool) -> bool: ...
+    def layouts(self, before: list[Any]) -> list[Any]: ...
+
+
+class Remixing(Protocol):
+    "A change of mixtures, on one lane's way down the streams."
+
+    epoch: int
+    lane: Lane
+
+    def changes(self, stream: Stream) -> bool: ...
+    def begin(self, mixture: Stream, draws: int) -> bool: ...
+    def under_a_step(self) -> Remixing: ...
 
 
 @dataclass
@@ -52,7 +86,9 @@ class Context:
     # Passes that are decoded whole, for as long as a lane reads them.
     decoded: WeakValueDictionary[Any, Any] = dataclasses.field(default_factory=WeakValueDictionary)
 
-    cursors: list[Cursor] | None = None  # all that were opened, for one who asks how far they came
+    cursors: list[Progress] | None = (
+        None  # all that were opened, for one who asks how far they came
+    )
 
     @classmethod
     def without_workers(cls, seed: int, epoch: int, purpose: Purpose = "train") -> Context:
@@ -148,7 +184,7 @@ class Stream:
         "If it is endless, a number of draws within which every row comes, where that is known."
         return None
 
-    def apply(self, step: Step) -> Stream:
+    def apply(self, step: RowStep) -> Stream:
         "The stream with a function on top."
         return MappedStream(self, step)
 
@@ -161,7 +197,7 @@ class Stream:
         "The schedule of the outermost mixture that it reads."
         return None
 
-    def remixed(self, mark: Mark, remix: Remix) -> Mark:
+    def remixed(self, mark: Mark, remix: Remixing) -> Mark:
         "A mark that was saved before a mixture in this stream was changed, for the stream as it is."
         return mark
 
@@ -186,7 +222,7 @@ class StreamStep(Stream):
     def mixing(self) -> Schedule | None:
         return self.inner.mixing
 
-    def remixed(self, mark: Mark, remix: Remix) -> Mark:
+    def remixed(self, mark: Mark, remix: Remixing) -> Mark:
         checkpoint = mark.get("token")
         if not (checkpoint and self.inner_key):
             return mark
@@ -205,7 +241,7 @@ REGROUPED = {"counted": False, "has_lanes": False, "whole_batches": False}
 class MappedStream(StreamStep):
     "A stream whose blocks have a function to go through when they are read."
 
-    def __init__(self, inner: Stream, step: Step) -> None:
+    def __init__(self, inner: Stream, step: RowStep) -> None:
         examples = inner.traits.examples and step(inner.traits.examples)
         stacked = step.stacked(inner.traits.stacked)
         runs_code = step.runs_code or inner.traits.runs_code
@@ -242,7 +278,7 @@ class MappedStream(StreamStep):
     def weights_so_far(self, count: int, lane: Lane) -> int:
         return self.inner.weights_so_far(count, lane)
 
-    def remixed(self, mark: Mark, remix: Remix) -> Mark:
+    def remixed(self, mark: Mark, remix: Remixing) -> Mark:
         return self.inner.remixed(mark, remix)
 
 

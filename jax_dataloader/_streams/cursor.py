@@ -7,21 +7,10 @@ block again, and a checksum of its rows' identities shows whether it is the same
 from __future__ import annotations
 
 import zlib
-from typing import Any, TypedDict
+from typing import Any
 
-from jax_dataloader._streams.base import Run, Stream
+from jax_dataloader._streams.base import Mark, Run, Stream
 from jax_dataloader._streams.block import POSITION, Block
-
-
-class Mark(TypedDict, total=False):
-    "Where a cursor stands. On a counted stream it has only the first two keys."
-
-    count: int  # rows taken in all
-    weights: int  # `weights_so_far`, if there is a mixture
-    token: Any  # the checkpoint of the current block
-    rows: int  # that block's size
-    skip: int | None  # the rows taken of it; `None` for all
-    check: int | None  # the checksum of those, if it is known
 
 
 class CannotResume(ValueError):

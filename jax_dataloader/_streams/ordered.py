@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zlib
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,13 +12,10 @@ from jax_dataloader._base.tasks import Lane
 from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.joined import Joined
 from jax_dataloader._sources.traits import Files
-from jax_dataloader._streams.base import Blocks, Run, Stream, StreamTraits
+from jax_dataloader._streams.base import Blocks, RowStep, Run, Stream, StreamTraits
 from jax_dataloader._streams.block import ADDRESS, INDEX, ORIGIN, PART, PASS, POSITION, ROW, Block
 from jax_dataloader._streams.passes import tagged
-
-if TYPE_CHECKING:
-    from jax_dataloader._steps.map import Step
-    from jax_dataloader._steps.mix.dealing import Schedule
+from jax_dataloader._streams.schedule import Schedule
 
 _BLOCK = 4096  # rows that are looked up at a time
 
@@ -122,7 +118,7 @@ class Ordered(Stream):
             yield block, None
             count += len(rows)
 
-    def apply(self, step: Step) -> Stream:
+    def apply(self, step: RowStep) -> Stream:
         return Ordered(step(self.source), self.order, self.address)
 
     @property

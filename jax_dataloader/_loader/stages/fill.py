@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -197,7 +197,7 @@ class Fill(Stage):
             return
         first = task.extent.probe
         if work.count:
-            first = task.rows[0 if work.kept is None else work.kept[0]]
+            first = cast(Array, task.rows)[0 if work.kept is None else work.kept[0]]
         yield from (np.array([(first + i) % source.size]) for i in range(min(source.size, _TRIES)))
         yield from _spread(source.size)
 

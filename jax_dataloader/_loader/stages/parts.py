@@ -20,6 +20,7 @@ from jax_dataloader._runners.pieces import Adjoin, Room
 from jax_dataloader._sources.base import Reader, Source
 from jax_dataloader._sources.held import whole
 from jax_dataloader._sources.skipping import read_skipping, set_rows
+from jax_dataloader._streams.block import Block
 
 
 class Part(NamedTuple):
@@ -111,17 +112,22 @@ class ReadInParts:
 
     def fits(self, task: Task) -> bool:
         "Plain copies are quicker made in one go."
-        return bool(task.rows.size) and not (self.stage if self.stage.source else task.rows).pure
+        reading = self.stage if self.stage.source else cast(Block, task.rows)
+        return bool(task.rows.size) and not reading.pure
 
     def read(self, task: Task, rows: range) -> Part:
         stage = self.stage
         picks = slice(rows.start, rows.stop)
         visit = task.visit(stage.where).select(picks)
-        some = task.rows[picks] if stage.source else task.rows.take(picks)
-        if not stage.skip:
-            data = self.reader(some, visit) if stage.source else some.read(self.want, visit)
-            return Part(rows.start, data, NONE_SKIPPED)
-        source, numbers = (stage.source, some) if stage.source else whole(some)
+        if stage.source:
+            source, numbers = stage.source, cast(Array, task.rows)[picks]
+            if not stage.skip:
+                return Part(rows.start, self.reader(numbers, visit), NONE_SKIPPED)
+        else:
+            block = cast(Block, task.rows).take(picks)
+            if not stage.skip:
+                return Part(rows.start, block.read(self.want, visit), NONE_SKIPPED)
+            source, numbers = whole(block)
         data, _, errors = read_skipping(source, self.want, numbers, visit)
         return Part(rows.start, data, {rows.start + at: error for at, error in errors.items()})
 

@@ -27,9 +27,9 @@ import numpy as np
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.permute import hash_key, permutation
-from jax_dataloader._streams.base import Blocks, Run, Stream, StreamStep
+from jax_dataloader._streams.base import Blocks, Mark, Run, Stream, StreamStep
 from jax_dataloader._streams.block import BUCKET, Block
-from jax_dataloader._streams.cursor import Cursor, Mark
+from jax_dataloader._streams.cursor import Cursor
 from jax_dataloader._streams.groups import parted
 
 _WINDOW = 2048  # rows, at least

@@ -10,7 +10,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import compress
-from typing import TYPE_CHECKING, Any, TypedDict, cast
+from typing import Any, TypedDict, cast
 
 import numpy as np
 
@@ -20,16 +20,22 @@ from jax_dataloader._base.runs import group_by
 from jax_dataloader._base.tasks import Lane
 from jax_dataloader._columns.joining import distinct_layouts
 from jax_dataloader._sources.traits import first_given
-from jax_dataloader._steps.mix.dealing import Dealer, Schedule
+from jax_dataloader._steps.mix.dealing import Dealer
 from jax_dataloader._steps.mix.recipe import Recipe
-from jax_dataloader._streams.base import Blocks, Run, Stream, StreamTraits, without_maps
+from jax_dataloader._streams.base import (
+    Blocks,
+    Mark,
+    Remixing,
+    Run,
+    Stream,
+    StreamTraits,
+    without_maps,
+)
 from jax_dataloader._streams.block import ORIGIN, POSITION, Block
-from jax_dataloader._streams.cursor import Cursor, Mark, cannot_resume
+from jax_dataloader._streams.cursor import Cursor, cannot_resume
 from jax_dataloader._streams.groups import parted
 from jax_dataloader._streams.ordered import Ordered
-
-if TYPE_CHECKING:
-    from jax_dataloader._steps.mix.remix import Remix
+from jax_dataloader._streams.schedule import Schedule
 
 _DEALT = 4096  # draws that are dealt at a time
 
@@ -83,7 +89,7 @@ def _mixed_traits(sources: list[Stream], schedule: Schedule) -> StreamTraits:
     )
 
 
-def _remixed_source(source: Stream, saved: Mark | None, count: int, remix: Remix) -> Mark:
+def _remixed_source(source: Stream, saved: Mark | None, count: int, remix: Remixing) -> Mark:
     "The new mark of a source that has given `count` rows."
     mark = saved or Mark(count=count)
     inner = without_maps(source)
@@ -199,7 +205,7 @@ class Mixture(Stream):
                 cursor.take(count - cursor.count)  # after a change, it was saved a block earlier
         return cursors
 
-    def remixed(self, mark: Mark, remix: Remix) -> Mark:
+    def remixed(self, mark: Mark, remix: Remixing) -> Mark:
         "It starts again at the mark's own draw. Its sources' marks move to their new numbers."
         recipe = self.recipe
         earlier = recipe and recipe.change and recipe.change.earlier

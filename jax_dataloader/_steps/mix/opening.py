@@ -14,7 +14,7 @@ from jax_dataloader._base.checks import Array
 from jax_dataloader._base.permute import Lookup, hash_key, hash_seed, permute_each
 from jax_dataloader._base.tasks import Lane
 from jax_dataloader._sources.joined import Joined
-from jax_dataloader._steps.mix.dealing import Dealer, Schedule
+from jax_dataloader._steps.mix.dealing import Dealer
 from jax_dataloader._steps.mix.mixture import (
     Mixture,
     describe_mixture,
@@ -22,11 +22,12 @@ from jax_dataloader._steps.mix.mixture import (
     weights_so_far,
 )
 from jax_dataloader._steps.repeat import Repeated
-from jax_dataloader._streams.base import Context, Run, Stream
+from jax_dataloader._streams.base import Context, Mark, Run, Stream
 from jax_dataloader._streams.block import ORIGIN, ROW
-from jax_dataloader._streams.cursor import Cursor, Mark
+from jax_dataloader._streams.cursor import Cursor
 from jax_dataloader._streams.ordered import EachOnce, Order, Ordered
 from jax_dataloader._streams.passes import tagged
+from jax_dataloader._streams.schedule import Schedule
 
 
 class Mixed(Order):

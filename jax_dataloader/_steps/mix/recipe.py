@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from jax_dataloader._base.tasks import Lane
-from jax_dataloader._steps.mix.dealing import Dealer, Schedule
+from jax_dataloader._steps.mix.dealing import Dealer
+from jax_dataloader._streams.schedule import Schedule
 
 # Each mixture's recipe, by the names of the sources that it lies in. The outermost has none.
 Recipes: TypeAlias = "dict[tuple[str, ...], Recipe]"

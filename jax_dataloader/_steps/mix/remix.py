@@ -16,8 +16,8 @@ from jax_dataloader._base.tasks import Lane
 from jax_dataloader._steps.mix.dealing import Dealer
 from jax_dataloader._steps.mix.mixture import Mixture
 from jax_dataloader._steps.mix.recipe import Change, Recipe, Switch
-from jax_dataloader._streams.base import Context, Run, Stream, without_maps
-from jax_dataloader._streams.cursor import Cursor, Mark
+from jax_dataloader._streams.base import Context, Mark, Run, Stream, without_maps
+from jax_dataloader._streams.cursor import Cursor
 
 _NOT_YET = 2**62
 
@@ -30,7 +30,7 @@ class Remix:
     lane: Lane
     changing: list[Recipe]
     under_step: bool = False
-    waiting: list[Mixture] = dataclasses.field(default_factory=list)  # for their switch
+    waiting: list[Stream] = dataclasses.field(default_factory=list)  # for their switch
 
     def changes(self, stream: Stream) -> bool:
         return any(getattr(stream, "recipe", None) is recipe for recipe in self.changing)
@@ -38,7 +38,7 @@ class Remix:
     def under_a_step(self) -> Remix:
         return replace(self, under_step=True)
 
-    def begin(self, mixture: Mixture, draws: int) -> bool:
+    def begin(self, mixture: Stream, draws: int) -> bool:
         "Set a mixture's switch, if it is one that changes."
         if not self.changes(mixture):
             return False
@@ -47,8 +47,8 @@ class Remix:
         self._switch(mixture, _NOT_YET if self.under_step else draws)
         return True
 
-    def _switch(self, mixture: Mixture, draws: int) -> None:
-        recipe = cast(Recipe, mixture.recipe)
+    def _switch(self, mixture: Stream, draws: int) -> None:
+        recipe = cast(Recipe, cast(Mixture, mixture).recipe)
         change = cast(Change, recipe.change)
         offsets = [0] * len(recipe.sources)
         if draws != _NOT_YET:

@@ -25,9 +25,9 @@ from jax_dataloader._sources.held import Columns
 from jax_dataloader._steps.filter import BlockWork, Processed
 from jax_dataloader._steps.packing.passes import Passes, find_passes
 from jax_dataloader._steps.packing.placing import Placement, cut, fitted
-from jax_dataloader._streams.base import Blocks, Run, Stream, StreamStep
+from jax_dataloader._streams.base import Blocks, Mark, Run, Stream, StreamStep
 from jax_dataloader._streams.block import CHECK, PART, POSITION, ROW, Block
-from jax_dataloader._streams.cursor import Cursor, Mark
+from jax_dataloader._streams.cursor import Cursor
 
 _WINDOW = 128  # rows
 _WINDOW_VALUES = 2**26  # rows of patches or logits are large, so their windows have fewer
