@@ -100,6 +100,8 @@ def cases(draw, pictures):
         lengths = "ids" if steps else 1 + np.arange(size) // 5 % 4
         size, shuffle = options.pop("batch_size"), options.pop("shuffle")
         options.pop("drop_last", None)
+        if steps and "num_shards" in options:  # buckets on lanes need it
+            options["pad_batches"] = True
         options["batch_sampler"] = jdl.BucketBatchSampler(
             lengths, size, boundaries=[2, 4], shuffle=shuffle
         )
