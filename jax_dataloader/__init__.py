@@ -85,6 +85,7 @@ Modules:
 - `jax_dataloader._steps.mix.mixture`: Deal draws to sources that are read in order: files, streams, and filtered or packed data.
 - `jax_dataloader._steps.mix.opening`: Repeat and mix indexed sources without reading them as streams.
 - `jax_dataloader._steps.mix.remix`: Carry a lane's marks over from one mixture to another.
+- `jax_dataloader._steps.packing.field_types`: Settle each packed field's dtype and inner axes once, for all windows, lanes and hosts.
 - `jax_dataloader._steps.packing.fields`: Pack several fields at once, each along its first axis, and shift nothing.
 - `jax_dataloader._steps.packing.passes`: Keep the passes of repeated data apart, in a window that holds more than one.
 - `jax_dataloader._steps.packing.placing`: Lay a window's documents out in rows.

@@ -145,9 +145,15 @@ class _Search:
         self.places: set[Place] = set()
         self.settings: dict[int, Setting | None] = {}  # by the value's id
         self.waiting: list[Any] = []
+        self.pickled: set[int] = set()  # the code that is sent, by its name or else whole
+
+    def _add_pickled(self, code: Iterable[Any]) -> None:
+        for each in code:
+            self.waiting.append(each)
+            self.pickled.add(id(each))
 
     def run(self, code: Iterable[Any]) -> list[Setting]:
-        self.waiting += code
+        self._add_pickled(code)
         while self.waiting:
             value = self.waiting.pop()
             if id(value) not in self.followed:
@@ -188,7 +194,7 @@ class _Search:
         except Exception:  # such as a lock or an open file, of which a worker makes its own
             return None
         finally:
-            self.waiting += found.code
+            self._add_pickled(found.code)
         return Setting((), _checksum(parts), parts)
 
     def _module(self, module: ModuleType) -> None:
@@ -220,8 +226,11 @@ class _Search:
                     self._take(Place(function.__module__, function.__qualname__, name), value)
         names, imports = _names(function.__code__)
         seen: set[int] = set()
-        for scope in (function.__globals__, *_imported(imports, function.__globals__)):
-            self._look_up(sorted(names), scope, seen)
+        scope = function.__globals__
+        if id(function) in self.pickled and not _is_importable(function):
+            scope = scope | {"__name__": None}  # its globals go with it, and no worker imports them
+        for each in (scope, *_imported(imports, function.__globals__)):
+            self._look_up(sorted(names), each, seen)
 
     def _look_up(self, names: list[str], scope: dict[str, Any], seen: set[int]) -> None:
         "Take the names from a module's globals, and from those of the modules among them."

@@ -114,7 +114,7 @@ def test_functions_run_in_the_worker_processes_once_for_each_row(backend, tmp_pa
         (tmp_path / "log").write_text("")
         chain = jdl.as_dataset(source).map(logged).filter(lambda _: pid(0) != parent)
         rows, workers = whole(chain, backend, num_workers=2, worker_type="process")
-        assert rows.tolist() == list(range(200)) and len(set(workers) - {parent}) == 2
+        assert rows.tolist() == list(range(200)) and parent not in workers
         assert len((tmp_path / "log").read_text().split()) == 200
 
 

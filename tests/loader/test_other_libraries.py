@@ -201,8 +201,11 @@ def test_skipping_keeps_batches_full(backend, endless):
     ],
 )
 def test_one_warning_of_lost_targets(fields, options, message):
+    learnt = {"prompt_length": 1, "mask": [1] * 4, "attention_mask": [1] * 4}
+    documents = [{"input_ids": [1, 2, 3, 4], **fields}] * 200
+    documents[-1] = documents[-1] | {name: learnt[name] for name in fields}  # or it is an error
     with warnings.catch_warnings(record=True, action="always") as caught:
-        list(jdl.as_dataset([{"input_ids": [1, 2, 3, 4], **fields}] * 200).pack(2, 9, **options))
+        list(jdl.as_dataset(documents).pack(2, 9, **options))
     assert [message in str(each.message) for each in caught] == [True] * bool(message)
 
 
