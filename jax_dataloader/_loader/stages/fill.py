@@ -124,7 +124,9 @@ class Fill(Stage):
             work.data = self._copies(self.one_row(work), count)
         work.size = self.full_size(work)
         if not count:
-            work.data = _blank(*self._probe(work), work.size)
+            # From this task's own row: one kept from earlier would depend on the worker.
+            one = self.one_row(work)
+            work.data = _blank(self._copies(one, 2), self._copies(one, 3), work.size)
             count = work.size
         if count and (work.size > count or self.walks_all):
             work.data = self._arrange(work.data, (), count, work)
