@@ -13,6 +13,7 @@ from benchmarks import peers
 from benchmarks.images import CROP, write_photographs
 from benchmarks.timing import Race
 from benchmarks.workloads import ours, rng
+from tests.support import usual_priority
 
 CAMERAS = ["observation.images.top", "observation.images.wrist"]
 CLIP_CROP = jdl.vision.RandomResizedCrop(224)
@@ -191,6 +192,7 @@ def write_robot(folder: Path) -> tuple[Path, np.ndarray]:
     actions = rng.random((400, 14), np.float32)
     cameras = {name: moving_photograph(400, 480, 640) for name in CAMERAS}
     root = write_folder(folder / "robot", [100] * 4, {"action": actions}, cameras, "libsvtav1")
+    usual_priority()
     return root, actions
 
 

@@ -7,7 +7,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import ABSENT, BACKENDS
+from tests.support import ABSENT, BACKENDS, usual_priority
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
@@ -28,6 +28,11 @@ def own_cache(tmp_path_factory):
     os.environ.setdefault("HF_HOME", f"{cache}/huggingface")
     os.environ.setdefault("PIP_CACHE_DIR", f"{cache}/pip")
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def at_usual_priority():
+    usual_priority()
 
 
 @pytest.fixture(scope="session")

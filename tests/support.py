@@ -143,3 +143,9 @@ def noisy(i):
 
 def pid(_):
     return os.getpid()
+
+
+def usual_priority():
+    """As root, the AV1 encoder gives its caller real-time priority, which starves other processes."""
+    if hasattr(os, "sched_setscheduler"):
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
