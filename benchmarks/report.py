@@ -29,17 +29,22 @@ COMPARED = {
     "parquet-table": "a table in Parquet",
     "parquet-tokens": "tokens in Parquet, padded",
     "csv": "a table in CSV",
+    "clicks": "click logs, hashed",
     "hdf5": "compressed HDF5",
     "text": "tokenizing and packing",
+    "pairs": "packing sentence pairs",
     "tokens": "token files",
     "cifar": "cropping small images",
     "imagenet": "cropping JPEGs",
-    "imagenet-saved": "the same, resized and saved once",
+    "augment": "the same, with RandAugment",
+    "imagenet-saved": "JPEGs, resized and saved once",
     "photos": "cropping large JPEGs",
     "segments": "cropping JPEGs with masks",
     "tfds": "PNGs from TFDS",
     "speech": "crops of MP3 files",
     "clips": "clips of H.264 files",
+    "long-audio": "segments of long recordings",
+    "long-video": "clips of long H.264 files",
     "robot": "LeRobot, two cameras",
     "jpeg": "your own decoding",
     "tar-jpeg": "the same, from tar files",
@@ -57,6 +62,8 @@ OPTIONS = [
     ("two worker threads, against one", "imagenet", "jdl jax", "one core"),
     ("frames from a `save`, against videos", "robot", "jdl jax, from a save", "jdl jax"),
     ("`count=False`, against counted files", "uncounted", "count=False", "counted"),
+    ("counting a wide CSV file, against pandas' read", "open-csv", "jdl, wide", "pandas, wide"),
+    ("counting long CSV files, likewise", "open-csv", "jdl, long", "pandas, long"),
     ("30 ms of delay to S3, against none", "s3", "30 ms delay", "no delay"),
     ("a warm cache, against local files", "s3", "warm cache", "local files"),
     ("`by=` and `pad=`, against bare slices", "windows", "jdl, by= and pad=", "floor"),
@@ -64,6 +71,19 @@ OPTIONS = [
     ("1,024 shards, against one", "shards", "1,024 shards", "1 shard"),
     ("1,000 sources, against three", "sources", "1,000 sources", "3 sources"),
 ]
+
+CEILINGS = {
+    "folders": "JPEGs in class folders",
+    "tar": "JPEGs in tar files",
+    "filter": "the same, under a filter",
+    "parquet": "JPEGs in Parquet",
+    "tfrecord": "JPEGs in TFRecord",
+    "save": "a save of 256 x 256",
+    "text": "text, tokenized and packed to 2,048",
+    "speech": "speech",
+    "clips": "clips",
+    "robot": "robot",
+}
 
 
 def ratio_cells(rates: Rates, contender: str, other: str) -> str:
@@ -100,6 +120,28 @@ def options(results: dict[str, Rates]) -> str:
         f"With `count=False`, a host fetches {fetched:.2%} of the bytes of 30,000 files for its first batch.",
         f"With buckets on 16 lanes, {real['lanes']} of a batch's cells hold data. With the lengths known ahead",
         f"it is {real['known lengths']}, and with one width {real['one width']}.",
+    ]
+    return "\n".join(lines)
+
+
+def large_host(results: dict[str, Rates]) -> str:
+    lines = [
+        "| Pipeline | Busiest thread | The loader's process | With the workers | Ceiling, in cores |",
+        "|---|--:|--:|--:|--:|",
+    ]
+    for name, words in CEILINGS.items():
+        rates = results[f"ceiling-{name}"]
+        spent = [1e6 / median(rates[who]) for who in ("busiest thread", "loader's process", "all")]
+        cores = quartiles(rates, "busiest thread", "all")[1]
+        lines.append(f"| {words} | {' | '.join(f'{each:,.0f}' for each in spent)} | {cores:.0f} |")
+
+    found = {name: median(values) for name, values in results["scheduling"].items()}
+    lines += [
+        "",
+        "Rows that sleep for 2 ms let 32 threads run side by side. With batches of 1,024, the first takes "
+        f"{found['first']:.1f} times its ideal of 64 ms.",
+        f"While the loop is busy, {found['held']:.0f} batches are held. With steps of 192 ms and epochs of 16, "
+        f"it waits {found['waiting']:.1%} of the time.",
     ]
     return "\n".join(lines)
 
@@ -163,6 +205,7 @@ def write_manual() -> None:
     parts = {
         "comparison": comparison(results),
         "options": options(results),
+        "large host": large_host(results),
         "machine": machines(stored()),
     }
     page = MANUAL / "benchmarks.md"
