@@ -35,7 +35,7 @@ from jax_dataloader._streams.cursor import CannotResume, cannot_resume
 from jax_dataloader._streams.memory import BufferMeter
 from jax_dataloader._streams.shuffle import shuffled
 
-_MOST_READ = 2500  # rows that a buffer takes at a time; the order of interleaved files depends on it
+_MOST_READ = 2500  # rows for a buffer at a time; the order of interleaved files depends on it
 
 
 class OwnState(TypedDict):
