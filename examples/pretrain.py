@@ -36,7 +36,7 @@ Params = dict[str, jax.Array]
 optimizer = optax.adam(1e-2)
 
 
-def make_folders(root: Path) -> list[str]:
+def write_text(root: Path) -> None:
     (root / "code").mkdir(), (root / "prose").mkdir()
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))[:64]:
         source = path.read_text("utf-8")
@@ -48,6 +48,16 @@ def make_folders(root: Path) -> list[str]:
         ]
         with fsspec.open(f"{root}/prose/{path.stem}.jsonl.zst", "wt", compression="zstd") as file:
             file.writelines(json.dumps({"text": ast.get_docstring(n) or ""}) + "\n" for n in nodes)
+
+
+def sample_folders(root: Path) -> list[str]:
+    """They are written once, since a save can't be resumed from other files than it began with."""
+    if jax.process_index() == 0 and not root.exists():
+        root.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = Path(tempfile.mkdtemp(dir=root.parent))
+        write_text(unfinished)
+        unfinished.rename(root)
+    sync_global_devices("written")
     return [f"{root}/code", f"{root}/prose"]
 
 
@@ -193,8 +203,7 @@ def main() -> None:
         bind = args.coordinator if args.coordinator.startswith("127.0.0.1:") else None
         options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": bind}
         jax.distributed.initialize(args.coordinator, args.hosts, args.host, **options)
-    with tempfile.TemporaryDirectory() as scratch:
-        train(args, args.folders or make_folders(Path(scratch)))
+    train(args, args.folders or sample_folders(args.checkpoints / "text"))
 
 
 if __name__ == "__main__":
