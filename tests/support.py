@@ -60,6 +60,14 @@ def first(loader, count):
     return list(itertools.islice(loader, count))
 
 
+def trained(loader, count):
+    """As `first`, but a single batch is no look, so that a state counts it."""
+    if count != 1:
+        return first(loader, count)
+    batch = next(loader, None)
+    return [] if batch is None else [batch]
+
+
 def saved(loader):
     return json.loads(json.dumps(loader.state_dict()))
 

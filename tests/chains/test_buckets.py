@@ -8,7 +8,16 @@ import pytest
 
 import jax_dataloader as jdl
 from tests.chains.bucketed import PAD, rows, sampler
-from tests.support import BACKENDS, ROOT, Items, assert_same_tree, first, free_address, saved
+from tests.support import (
+    BACKENDS,
+    ROOT,
+    Items,
+    assert_same_tree,
+    first,
+    free_address,
+    saved,
+    trained,
+)
 
 
 def hosts(dataset, count, backend="jax", **options):
@@ -57,7 +66,7 @@ def test_resume_on_another_number_of_hosts(endless, before, after, backend):
     def take(loaders, count):
         return [
             (step[0].bucket_key, ids(step))
-            for step in zip(*(first(each, count) for each in loaders))
+            for step in zip(*(trained(each, count) for each in loaders))
         ]
 
     unbroken = take(hosts(dataset, 1, **options), 55)

@@ -20,6 +20,7 @@ from tests.support import (
     first,
     rows_of,
     saved,
+    trained,
 )
 
 KINDS = {
@@ -310,7 +311,7 @@ def test_lanes_resume_on_another_number_of_shards(
         ]
 
     def joined(loaders, count):
-        return [numbers(step) for step in zip(*(first(loader, count) for loader in loaders))]
+        return [numbers(step) for step in zip(*(trained(loader, count) for loader in loaders))]
 
     unbroken, old, new = (
         joined(shards(1, backend=backends[0], num_lanes=4), stop + 5),

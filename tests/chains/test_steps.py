@@ -21,6 +21,7 @@ from tests.support import (
     notes,
     rows_of,
     saved,
+    trained,
     whole,
 )
 
@@ -145,7 +146,7 @@ STEPS = {
     st.sampled_from(BACKENDS),
     st.sampled_from([1, 2, 4]),
     st.sampled_from([1, 2, 4]),
-    st.integers(2, 12),  # one batch alone is a look, which no state counts
+    st.integers(1, 12),
 )
 def test_steps_together(names, endless, shuffle, backend, before, after, stop):
     """The same global batches on any backend, workers and hosts, across a restore."""
@@ -165,7 +166,8 @@ def test_steps_together(names, endless, shuffle, backend, before, after, stop):
 
     def joined(loaders, steps):
         return [
-            np.concatenate(step).tolist() for step in zip(*(first(each, steps) for each in loaders))
+            np.concatenate(step).tolist()
+            for step in zip(*(trained(each, steps) for each in loaders))
         ]
 
     unbroken = joined(hosts(1), stop + 5)

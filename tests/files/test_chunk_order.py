@@ -18,7 +18,16 @@ from sklearn.datasets import load_digits
 
 import jax_dataloader as jdl
 from tests.files.written import numbers, write
-from tests.support import BACKENDS, ROOT, assert_same_tree, count_calls, first, python, saved
+from tests.support import (
+    BACKENDS,
+    ROOT,
+    assert_same_tree,
+    count_calls,
+    first,
+    python,
+    saved,
+    trained,
+)
 
 N = np.arange(3000)
 
@@ -185,7 +194,7 @@ def test_lanes_over_files(suffix, sizes, chunk, buffer, layout, stop, backend, e
         def joined(loaders, count):
             return [
                 numbers(step)
-                for step in zip(*(first(each, count) for each in loaders), strict=True)
+                for step in zip(*(trained(each, count) for each in loaders), strict=True)
             ]
 
         unbroken, stop = joined(shards(1, num_lanes=lanes), steps), int(stop * (steps - 1))

@@ -12,7 +12,7 @@ import jax_dataloader as jdl
 from tests.files.written import numbers
 from tests.files.written import write as write_others
 from tests.stores.web import web_server
-from tests.support import first, saved, whole
+from tests.support import first, saved, trained, whole
 
 SUFFIXES = ["jsonl", "jsonl.gz", "json", "csv", "parquet", "arrow", "tar"]
 
@@ -34,7 +34,7 @@ def hosts(dataset, count, size, backend="jax", **options):
 
 
 def steps(loaders, count):
-    return [numbers(step) for step in zip(*(first(loader, count) for loader in loaders))]
+    return [numbers(step) for step in zip(*(trained(loader, count) for loader in loaders))]
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

@@ -1,7 +1,6 @@
 """Options drawn together: each combination matches a plain loop, or is refused at construction."""
 
 import json
-from itertools import islice
 
 import datasets
 import jax
@@ -13,7 +12,7 @@ from hypothesis import strategies as st
 
 import jax_dataloader as jdl
 from jax_dataloader._loader.pipeline import Pipeline
-from tests.support import BACKENDS, Items, Rows, assert_same_tree, first, saved
+from tests.support import BACKENDS, Items, Rows, assert_same_tree, first, saved, trained
 
 
 def sample(i):
@@ -172,7 +171,7 @@ def test_options_together(
     ]
     stop = min(stop, max(0, len(expected) - 1))
     with make() as first, make() as second:
-        head = list(islice(first, stop))
+        head = trained(first, stop)
         second.load_state_dict(json.loads(json.dumps(first.state_dict())))
         assert_same_tree([*head, *second], expected)
 
