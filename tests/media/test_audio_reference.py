@@ -9,7 +9,7 @@ from unittest.mock import patch
 import numpy as np
 import soundfile
 import soxr
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from jax_dataloader.audio import Decode, RandomCrop
@@ -148,7 +148,8 @@ def written(seed, folder):
     return cases
 
 
-@settings(max_examples=examples(40) // AT_ONCE, phases=[Phase.generate])
+@settings(max_examples=examples(40) // AT_ONCE, phases=[Phase.explicit, Phase.generate])
+@example(2**32)  # a seek that lands where Vorbis changes its blocks
 @given(st.integers(0, 2**32))
 def test_recordings_crops_and_segments_are_ffmpegs(seed):
     with tempfile.TemporaryDirectory() as folder:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
@@ -45,10 +45,11 @@ class AnyRecording(Recording):
         first = next(frames, None)
         if first is None:
             raise ValueError("its audio stream is empty.")
-        self.unread: Iterator[Any] | None = chain([first], frames)
+        following = list(islice(frames, 1 if self._is_vorbis else 0))
+        self.unread: Iterator[Any] | None = chain([first], following, frames)
         self.rate = first.rate
         self.layout = first.layout
-        self.origin = first.pts
+        self.origin = self._stamp(first, *following)
         self.first_length = first.samples
         self.seconds = (self.container.duration or 0) / 1e6
         if self.stream.duration:
@@ -121,11 +122,22 @@ class AnyRecording(Recording):
                     failure = error
         yield from decoder.decode(None)
 
-    def _position(self, frame: Any) -> int | None:
-        if frame.pts is None:
+    @property
+    def _is_vorbis(self) -> bool:
+        return bool(self.stream.codec_context.name == "vorbis")
+
+    def _stamp(self, frame: Any, following: Any = None) -> Any:
+        "FFmpeg's time for Vorbis is too late where a short block follows a long one, but not twice running."
+        if not self._is_vorbis or following is None or None in (frame.pts, following.pts):
+            return frame.pts
+        length = round(frame.samples / (self.rate * self.stream.time_base))
+        return min(frame.pts, following.pts - length)
+
+    def _position(self, frame: Any, following: Any) -> int | None:
+        if (stamp := self._stamp(frame, following)) is None:
             return None
-        position = round((frame.pts - self.origin) * self.stream.time_base * self.rate)
-        if self.stream.codec_context.name == "vorbis":
+        position = round((stamp - self.origin) * self.stream.time_base * self.rate)
+        if self._is_vorbis:
             # Its frames are multiples of 64 samples. Times copied from Matroska are off by less.
             return None if (position - self.first_length) % 64 else int(position)
         if self.clock == "exact":
@@ -149,7 +161,7 @@ class AnyRecording(Recording):
             next(frames, None)  # its time may be a guess
             first, second = next(frames, None), next(frames, None)  # the last may be short
             if second is not None:
-                position = self._position(first)
+                position = self._position(first, second)
                 if position is None:
                     return None
                 if position <= start - lead * self.rate:
