@@ -95,10 +95,11 @@ def test_torchs_worker_info_in_processes_of_the_jax_backend():
     import torch
 
     def seed(_, info=torch.utils.data.get_worker_info):
-        return info().seed
+        return info().seed - info().id  # as in torch, one base for each epoch
 
     with jdl.DataLoader(Rows(2, seed), num_workers=2, worker_type="process") as loader:
-        assert len({int(batch[0]) for _ in range(2) for batch in loader}) == 4
+        bases = [{int(batch[0]) for batch in loader} for _ in range(2)]
+    assert list(map(len, bases)) == [1, 1] and bases[0] != bases[1]
 
 
 def test_an_exception_group_from_processes():
