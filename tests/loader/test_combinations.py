@@ -103,7 +103,9 @@ def reference(rows, sampler, shard, shards, limit, pad, collate, stream):
     size = limit if pad is True else pad * max(1, -(-max(map(len, parts)) // pad))
     data = collate((mine * size)[:size]) if mine else zeroed(collate([]), size)
     if isinstance(data, tuple):  # tokens, whose filler has no targets
-        data = collate(((mine or rows[:1] or [0]) * size)[:size])
+        in_slices = not stream and sampler in ("plain", "shuffle", "drop_last", "weighted")
+        stand_in = [0] if in_slices or not rows else rows[:1]  # for a shard that has no row
+        data = collate(((mine or stand_in) * size)[:size])
         data[1][len(mine) :] = -100
     index = np.int64(mine + [-1] * (size - len(mine)))
     data, label = data if isinstance(data, tuple) else (data, None)

@@ -145,10 +145,12 @@ print(len({int(pid) for batch in jdl.DataLoader(Rows(200, slow_pid), "jax", 16, 
     assert python("-c", script) == "1 1 1 0\n1\n"
 
 
-def test_a_small_job_and_a_first_batch_start_no_workers(crops, host, workers):
+def test_a_small_job_and_a_first_batch_start_no_workers(crops, host, workers, monkeypatch):
     host(16)
+    monkeypatch.setattr(auto, "_THREADS_AFTER", 60)  # small, however busy this machine is
+    monkeypatch.setattr(auto, "_PROCESSES_AFTER", 60)
     loader = jdl.DataLoader(crops, batch_size=48)
-    assert len(list(loader)) == 1 and workers()[1] == 0
+    assert len(list(loader)) == 1 and workers() == (0, 0)
     assert len(list(jdl.DataLoader(jdl.Subset(crops, range(2))))) == 2 and workers() == (0, 0)
 
 
