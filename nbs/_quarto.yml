@@ -36,6 +36,7 @@ website:
       - section: Reference
         contents:
           - api.qmd
+          - changelog.qmd
           - benchmarks.md
           - migrating.ipynb
           - batch.ipynb

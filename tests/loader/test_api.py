@@ -34,8 +34,20 @@ def test_a_released_name(name):
         assert kept == RELEASED[name]
 
 
-def test_the_api_page_lists_every_public_name():
-    listed = set(re.findall(r"`([\w.]+)`", (ROOT / "nbs/api.qmd").read_text())) - {"jax_dataloader"}
+def linked(pattern):
+    """The names on the API page that link to an anchor. The manual's build checks that it exists."""
+    page = (ROOT / "nbs/api.qmd").read_text()
+    return set(re.findall(rf"\[`{pattern}`\]\([\w/.]+#[\w.]+\)", page))
+
+
+def test_the_api_page_links_every_method():
+    classes = jdl.Dataset, jdl.DataLoader
+    methods = {name for kind in classes for name, _ in inspect.getmembers(kind, inspect.isfunction)}
+    assert linked(r"\.(\w+)\(\)") == {name for name in methods if not name.startswith("_")}
+
+
+def test_the_api_page_links_every_public_name():
+    listed = linked(r"([\w.]+)")
     public = {name for name in jdl.__all__ if not inspect.ismodule(getattr(jdl, name))}
     inner = {
         f"{module}.{name}"
