@@ -1,6 +1,5 @@
 """Run notebooks as tests."""
 
-import os
 import re
 import subprocess
 import sys
@@ -12,9 +11,7 @@ from tests.support import ROOT
 def run_notebooks(path):
     """Those that have run. nbdev-test succeeds even if it finds none."""
     command = [Path(sys.executable).with_name("nbdev-test"), path, "--n-workers", "0", "--do-print"]
-    # The pages share a process, and one that imports TensorFlow fixes the backend of Keras.
-    environment = {**os.environ, "KERAS_BACKEND": "jax"}
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     output = done.stdout + done.stderr
     assert done.returncode == 0, output
     return {(ROOT / each).resolve() for each in re.findall(r"Completed (\S+\.ipynb)", output)}
