@@ -9,18 +9,34 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterator
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from jax_dataloader._adapters.base import Adapter, Reading
 from jax_dataloader._adapters.steering import Epoch, epochs_of
+from jax_dataloader._base.checks import Array
 from jax_dataloader._base.failures import unwrap
+from jax_dataloader._base.naming import Where
 from jax_dataloader._base.tasks import Shared, Task
 from jax_dataloader._runners.base import Job
 from jax_dataloader._sources.base import Source
 from jax_dataloader._streams.base import Context, Run
 
-# What a task has in place of rows: a pass's own random name, the batch size, and the epoch to set.
-_Request: TypeAlias = tuple[bytes, int, int | None]
+
+class _Request(NamedTuple):
+    "A task's block, whose rows the worker has yet to read, so none has a position or number."
+
+    pass_name: bytes  # random, and another for each pass
+    size: int
+    given_epoch: int | None  # to set on the stream
+
+    @property
+    def positions(self) -> Array:
+        return np.arange(0)
+
+    def numbers(self, where: Where | None) -> Array:
+        return np.arange(0)
 
 
 class _NextBatch(Shared):
@@ -34,11 +50,10 @@ class _NextBatch(Shared):
         request = cast(_Request, task.rows)
         if request != self.request:
             self.request = request
-            _, size, given_epoch = request
-            if given_epoch is not None:
-                self.adapter.iterable.set_epoch(given_epoch)
+            if request.given_epoch is not None:
+                self.adapter.iterable.set_epoch(request.given_epoch)
             run = Run(cast(Context, None), task.seed, task.epoch)
-            self.sources = self.adapter.read(self.adapter.iterable, run, size, None)[0]
+            self.sources = self.adapter.read(self.adapter.iterable, run, request.size, None)[0]
         return next(self.sources, None)
 
 
@@ -68,7 +83,8 @@ class WorkerSplit(Adapter):
 
     def read(self, iterable: Any, run: Run, size: int, state: Any) -> Reading:
         epochs = [int(n) for n in epochs_of(iterable).values() if type(n) is Epoch]
-        request: Any = os.urandom(8), size, epochs[0] if epochs and not self.on_a_copy else None
+        given_epoch = epochs[0] if epochs and not self.on_a_copy else None
+        request = _Request(os.urandom(8), size, given_epoch)
         active = list(range(self.workers))
 
         def tasks() -> Iterator[Task]:

@@ -20,7 +20,7 @@ from collections.abc import Iterator, Sized
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Any, TypedDict
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -67,7 +67,7 @@ ReplayCheckpoint = TypedDict(
 
 
 class _LazyCheckpoint:
-    "A checkpoint whose costly parts are added only if it is saved."
+    "The history of the passes, and the iterable's latest state, are added only if it is saved."
 
     def __init__(self, fields: ReplayCheckpoint, passes: Passes, current: Pass, lock: Any) -> None:
         self.fields = fields
@@ -86,7 +86,11 @@ class _LazyCheckpoint:
         return checkpoint
 
 
-class Replayed(Stream):
+# The first block may come with the checkpoint that was saved.
+_Resumed: TypeAlias = Blocks[_LazyCheckpoint | ReplayCheckpoint]
+
+
+class Replayed(Stream[ReplayCheckpoint | None]):
     "A user's iterable, through a shuffle buffer if there is one."
 
     def __init__(
@@ -148,7 +152,7 @@ class Replayed(Stream):
 
     def _read(
         self, passes: Passes, run: Run, like: ReplayCheckpoint, own: OwnState | None = None
-    ) -> Blocks:
+    ) -> Blocks[_LazyCheckpoint]:
         "A pass from its start, or from the iterable's `own` state, in blocks `like` a checkpoint's."
         adapter = self.adapter.for_format_1(run.epoch) if like.get("format") else self.adapter
         number = own["blocks"] if own else 0
@@ -192,7 +196,7 @@ class Replayed(Stream):
         block.table[:, POSITION] = np.arange(first, first + block.size)
         return block
 
-    def _seek(self, passes: Passes, run: Run, checkpoint: ReplayCheckpoint) -> Blocks | None:
+    def _seek(self, passes: Passes, run: Run, checkpoint: ReplayCheckpoint) -> _Resumed | None:
         "Load the iterable's own state, and see whether the checkpoint's block comes again."
         own = checkpoint["own"]
         if not own or passes.one_shot:
@@ -213,7 +217,7 @@ class Replayed(Stream):
         passes.count = count_before
         return None
 
-    def _replay(self, passes: Passes, run: Run, checkpoint: ReplayCheckpoint) -> Blocks | None:
+    def _replay(self, passes: Passes, run: Run, checkpoint: ReplayCheckpoint) -> _Resumed | None:
         "Read the next pass from its start, and see whether the checkpoint's block comes again."
         blocks = self._read(passes, run, checkpoint)
         found = _reach(blocks, 1, checkpoint["first"])
@@ -225,7 +229,7 @@ class Replayed(Stream):
             _exhaust(blocks)  # a sampler's next pass depends on how far this one went
         return None
 
-    def _resume(self, passes: Passes, run: Run, checkpoint: ReplayCheckpoint) -> Blocks:
+    def _resume(self, passes: Passes, run: Run, checkpoint: ReplayCheckpoint) -> _Resumed:
         if blocks := self._seek(passes, run, checkpoint):
             return blocks
         if earlier := passes.of_epoch(run.epoch):
@@ -266,7 +270,7 @@ class Replayed(Stream):
                 return like, first[1].fields["first"]
         return like, None
 
-    def _begin(self, passes: Passes, run: Run, size: int) -> Blocks:
+    def _begin(self, passes: Passes, run: Run, size: int) -> Blocks[_LazyCheckpoint]:
         like, expected = self._prepare(passes, run, size)
         blocks = self._read(passes, run, like)
         if (first := next(blocks, None)) is None:
@@ -287,7 +291,7 @@ class Replayed(Stream):
         del first
         yield from blocks
 
-    def _passes_for(self, run: Run, state: Any) -> tuple[Passes, Run]:
+    def _passes_for(self, run: Run, state: ReplayCheckpoint | None) -> tuple[Passes, Run]:
         "Only training may move the user's iterable. A look uses a copy, or keeps what it reads."
         passes = self.passes
         context = run.context
@@ -301,7 +305,7 @@ class Replayed(Stream):
         purpose: Purpose = "copy" if context.purpose == "peek" else context.purpose
         return passes.twin(), run._replace(context=replace(context, purpose=purpose))
 
-    def open(self, run: Run, size: int, state: ReplayCheckpoint | None) -> Blocks:
+    def open(self, run: Run, size: int, state: ReplayCheckpoint | None) -> _Resumed:
         passes, run = self._passes_for(run, state)
         lanes = 1 if self.split else run.lane.total
         if run.context.lanes_here > 1 and passes.stateful:
@@ -349,7 +353,9 @@ def _exhaust(blocks: Blocks) -> None:
     deque(blocks, maxlen=0)
 
 
-def _reach(blocks: Blocks, count: int, crc: int) -> tuple[Block, Any] | None:
+def _reach(
+    blocks: Blocks[_LazyCheckpoint], count: int, crc: int
+) -> tuple[Block, _LazyCheckpoint] | None:
     "The last of `count` more blocks, if the checksum is `crc` there."
     found = next(islice(blocks, count - 1, None), None)
     return found if found and found[1].fields["latest"] == crc else None

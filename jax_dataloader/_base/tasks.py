@@ -26,6 +26,7 @@ import numpy as np
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
+from jax_dataloader._base.marks import StreamState
 from jax_dataloader._base.naming import FileRows, Rows, Where
 from jax_dataloader._base.permute import hash_seed
 
@@ -90,23 +91,24 @@ class Shard(NamedTuple):
         return len(range(count)[self.cut(count, limit)])
 
 
+class RowBlock(Protocol):
+    "A stream's `Block`, as far as the layers under the streams know it."
+
+    @property
+    def size(self) -> int: ...
+    @property
+    def positions(self) -> Array: ...
+    def numbers(self, where: Where | None) -> Rows: ...
+
+
 class Extent(NamedTuple):
     "What filling a batch needs to know, beyond its own rows."
 
     widest: int = 0  # rows on the fullest shard
     limit: int | None = None  # the most rows that a batch like this one has
     bucket_key: float | None = None
-    probe: Any = 0  # a row to collate when there is none: its number, or a block that holds it
-
-
-class RowBlock(Protocol):
-    "A stream's `Block`, as far as the layers under the streams know it."
-
-    size: int
-
-    @property
-    def positions(self) -> Array: ...
-    def numbers(self, where: Where | None) -> Rows: ...
+    # A row to collate when there is none: its number, or a block that holds it.
+    probe: int | RowBlock = 0
 
 
 class Task(NamedTuple):
@@ -119,7 +121,7 @@ class Task(NamedTuple):
     rows: Array | RowBlock  # row numbers, or a stream's rows
     position: int = 0  # of the first row in the global plan
     extent: Extent = Extent()
-    stream_state: Any = None  # where a stream stands after this step
+    stream_state: StreamState | None = None  # where a stream stands after this step
 
     def __reduce__(self) -> tuple[object, ...]:
         return Task, self[:-1]  # the stream_state stays with the loader

@@ -247,7 +247,7 @@ class FilesCheckpoint(TypedDict):
     count: int  # the rows before the buffer
 
 
-class Uncounted(Stream):
+class Uncounted(Stream[FilesCheckpoint | None]):
     first = 0  # rows of the stored order that are left out
 
     def __init__(
@@ -321,7 +321,7 @@ class Uncounted(Stream):
             return WholeMeter(self.buffer)
         return BufferMeter(self.buffer) if self.buffer and self.limited else None
 
-    def open(self, run: Run, size: int, state: FilesCheckpoint | None) -> Blocks:
+    def open(self, run: Run, size: int, state: FilesCheckpoint | None) -> Blocks[FilesCheckpoint]:
         tracks = self._tracks(run, state)
         threads = run.context.resources.threads(threads_for(self.files.listed[:1]))
 
@@ -334,7 +334,7 @@ class Uncounted(Stream):
                 threads.submit(partial(track.take, meter=meter), share) for track in live
             ]
 
-        def blocks(checkpoint: FilesCheckpoint, outcomes: list[Outcome]) -> Blocks:
+        def blocks(checkpoint: FilesCheckpoint, outcomes: list[Outcome]) -> Blocks[FilesCheckpoint]:
             while outcomes:
                 taken = [piece for each in outcomes for piece in unwrap(threads.wait(each))]
                 current = checkpoint

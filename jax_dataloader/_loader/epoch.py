@@ -7,12 +7,13 @@ from typing import Any, Self, TypeAlias
 
 from jax_dataloader._adapters.passes import Passes
 from jax_dataloader._base.failures import Failure
+from jax_dataloader._base.marks import StreamState
 from jax_dataloader._plans.open_epoch import OpenEpoch
 from jax_dataloader._plans.position import Position, Progress
 from jax_dataloader._runners.base import EpochResources
 
 # Each batch, after the step and the stream state that follow it.
-Batches: TypeAlias = Iterator[tuple[int, Any, Any]]
+Batches: TypeAlias = Iterator[tuple[int, StreamState | None, Any]]
 
 
 class EpochIterator:

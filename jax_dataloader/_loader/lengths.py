@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
+from jax_dataloader._base.marks import Mark
 from jax_dataloader._base.tasks import Lane
 from jax_dataloader._loader.mixtures import digest
 from jax_dataloader._plans.base import Plan
@@ -23,7 +24,7 @@ from jax_dataloader._steps.mix.mixture import Mixture
 from jax_dataloader._steps.packing.windows import Packed, WindowCheckpoint, describe_lengths
 from jax_dataloader._steps.repeat import Repeated, SomePasses
 from jax_dataloader._steps.take import RestOfEndless
-from jax_dataloader._streams.base import Mark, Stream, StreamStep, without_maps
+from jax_dataloader._streams.base import Stream, StreamStep, without_maps
 
 Lengths = tuple[int, ...]
 _DESCRIBED = re.compile(r"rows of (\d+(?: and \d+)*), (?:split=|fields )")

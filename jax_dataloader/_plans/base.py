@@ -153,11 +153,11 @@ class SteadyPlan(Plan):
         last = self.shard.rest(left, self.batch_size, self.lanes or 1)
         return {count for count, occurs in ((self.batch_size, full), (last, left)) if occurs}
 
-    def extent(self, left: int, probe: Any = 0) -> Extent:
+    def extent(self, left: int) -> Extent:
         "For a step with `left` rows of the epoch still to come."
         first = Shard(0, self.shard.total)
         widest = first.rest(min(left, self.stride), self.batch_size, self.lanes or 1)
-        return Extent(widest, self.batch_size, None, probe)
+        return Extent(widest, self.batch_size)
 
     def describe(self, at: Position) -> dict[str, Any]:
         length = self.source.size if self.source and not self.traits.endless else self.stream.size

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from jax_dataloader._base.marks import StreamState
 from jax_dataloader._base.tasks import Extent, Shard, Task
 from jax_dataloader._plans.position import Position
 from jax_dataloader._plans.streamed import StreamPlan
@@ -59,7 +60,10 @@ class BucketPlan(StreamPlan):
                 return block
         return None
 
-    def _task(self, context: Context, step: int, row: int, block: Block, stream_state: Any) -> Task:
+    def _task(
+        self, context: Context, step: int, row: int, block: Block, stream_state: StreamState | None
+    ) -> Task:
+        assert stream_state is not None  # buckets are never counted
         bucket = next(iter(stream_state["lanes"].values()))["token"]["bucket"]
         limit = self.limits[bucket]
         widest = limit

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias, cast
 
+from jax_dataloader._base.marks import Mark
 from jax_dataloader._base.tasks import Lane
 from jax_dataloader._plans.base import Plan, SteadyPlan
 from jax_dataloader._plans.position import Position
 from jax_dataloader._steps.mix.recipe import Change, Recipe, Recipes, Switch
 from jax_dataloader._steps.mix.remix import Remix
-from jax_dataloader._streams.base import Mark
 
 _Pairs: TypeAlias = dict[tuple[str, ...], tuple[Recipe, Recipe]]  # by path: as saved, and as now
 _FIRST_NEW_PLACE = 10_000  # of a new source's steps, whose draws must be like no other step's

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jax_dataloader._adapters.replay import OwnState, ReplayCheckpoint
+from jax_dataloader._base.marks import Mark
 from jax_dataloader._plans.base import Plan
 from jax_dataloader._plans.changes import saved_recipes
 from jax_dataloader._plans.position import Position
 from jax_dataloader._steps.mix.recipe import Recipes
-from jax_dataloader._streams.base import Mark
 
 ALL_DATA = "all the data, whatever its name"
 FIRST_MENDED = 4  # the format that came with the orders of `first_shuffles`

@@ -12,6 +12,7 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
+from jax_dataloader._base.marks import StreamState
 from jax_dataloader._plans.open_epoch import OpenEpoch
 
 
@@ -27,7 +28,7 @@ class Position:
     epoch: int
     step: int = 0
     # For data that isn't counted: its streams' positions, at this step or before.
-    stream_state: Any = None
+    stream_state: StreamState | None = None
     origin: tuple[int, int] = (0, 0)  # the step and row at which the batch size last changed
     end: int | None = None  # the step at which the epoch is over, once that is certain
     handed_over: int = 0  # batches, by the iterator that moves this position

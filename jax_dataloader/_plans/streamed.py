@@ -15,11 +15,12 @@ from jax_dataloader._adapters.base import Indices
 from jax_dataloader._adapters.passes import Passes
 from jax_dataloader._adapters.replay import Replayed
 from jax_dataloader._base.checks import Array
+from jax_dataloader._base.marks import Mark, StreamState
 from jax_dataloader._base.tasks import Extent, Lane, Shard, Task
 from jax_dataloader._plans.base import SteadyPlan, cut_task
 from jax_dataloader._plans.position import Position, plain
 from jax_dataloader._sources.base import Source
-from jax_dataloader._streams.base import Context, Mark, Run
+from jax_dataloader._streams.base import Context, Run
 from jax_dataloader._streams.block import INDEX, ORIGIN, Block
 from jax_dataloader._streams.cursor import Cursor
 from jax_dataloader._streams.groups import check_whole
@@ -88,14 +89,12 @@ class StreamPlan(SteadyPlan):
         for step in steps:
             if (block := self._take(cursors, size)) is None and end is None:
                 return
-            stream_state = None
+            stream_state: StreamState | None = None
             if not self.traits.counted:
-                positions = {str(cursor.lane.number): cursor.mark() for cursor in cursors}
-                stream_state = {
-                    **(at.stream_state or {}),
-                    "row": row + self.stride,
-                    "lanes": positions,
-                }
+                marks = {str(cursor.lane.number): cursor.mark() for cursor in cursors}
+                stream_state = {"row": row + self.stride, "lanes": marks}
+                if at.stream_state:
+                    stream_state = at.stream_state | stream_state
             yield self._task(context, step, row, block or Block.join([]), stream_state)
             row += self.stride
 
@@ -114,7 +113,7 @@ class StreamPlan(SteadyPlan):
         return True
 
     def _task(
-        self, context: Context, step: int, row: int, block: Block, stream_state: object
+        self, context: Context, step: int, row: int, block: Block, stream_state: StreamState | None
     ) -> Task:
         shard = self.shard
         size = self.batch_size
@@ -170,7 +169,7 @@ class SamplerPlan(StreamPlan):
         return None if self.traits.whole_batches else super().row_counts()
 
     def _task(
-        self, context: Context, step: int, row: int, block: Block, stream_state: object
+        self, context: Context, step: int, row: int, block: Block, stream_state: StreamState | None
     ) -> Task:
         limit, first = (None, None) if self.traits.whole_batches else (self.batch_size, row)
         task = cut_task(context, step, self.shard, Group(Indices.rows(block), limit), first)

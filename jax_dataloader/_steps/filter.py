@@ -7,6 +7,7 @@ Where reading ran the user's code, the results come back too, so that it runs on
 from __future__ import annotations
 
 import warnings
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypedDict, cast
 
@@ -15,6 +16,7 @@ import numpy as np
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.failures import unwrap
+from jax_dataloader._base.marks import Mark
 from jax_dataloader._base.naming import Where
 from jax_dataloader._base.tasks import Lane, Shared, Task
 from jax_dataloader._columns.tree import to_numpy
@@ -23,7 +25,7 @@ from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.held import Columns, Items, whole
 from jax_dataloader._sources.skipping import identify, read_skipping
 from jax_dataloader._steps.map import Step
-from jax_dataloader._streams.base import REGROUPED, Blocks, Mark, Run, Stream, StreamStep
+from jax_dataloader._streams.base import REGROUPED, Blocks, Run, Stream, StreamStep
 from jax_dataloader._streams.block import BUCKET, INDEX, ORIGIN, PART, ROW, Block
 from jax_dataloader._streams.cursor import Cursor
 
@@ -132,7 +134,7 @@ class BlockCheckpoint(TypedDict):
     rows: int  # how many it had before any were dropped
 
 
-class Processed(StreamStep):
+class Processed(StreamStep[BlockCheckpoint | None]):
     "The rows of a stream that some `BlockWork` keeps."
 
     inner_key = "inner"
@@ -153,16 +155,19 @@ class Processed(StreamStep):
             return f"{self.name} of {self.inner.size} rows, {self.inner.describe()}"
         return f"{self.name} of {self.inner.describe()}"
 
-    def _tasks(self, run: Run, state: BlockCheckpoint | None) -> Iterator[Task]:
+    def _tasks(
+        self, run: Run, state: BlockCheckpoint | None, checkpoints: deque[BlockCheckpoint]
+    ) -> Iterator[Task]:
+        "Each task's checkpoint is appended to `checkpoints`, and waits there for its result."
         cursor = Cursor(self.inner, run, self.block_rows, state["inner"] if state else None)
         size = state["rows"] if state else self.block_rows
         seed = run.context.seed
         epoch = run.context.epoch
         while cursor.has_rows():
-            checkpoint = BlockCheckpoint(inner=cursor.mark(), rows=size)
+            checkpoints.append(BlockCheckpoint(inner=cursor.mark(), rows=size))
             block = cursor.take(size)
             size = self.block_rows
-            yield Task(seed, epoch, int(block.positions[0]), 0, block, stream_state=checkpoint)
+            yield Task(seed, epoch, int(block.positions[0]), 0, block)
 
     def _kept(self, block: Block, results: list[Kept]) -> Block:
         parts = list(block.parts)
@@ -178,9 +183,11 @@ class Processed(StreamStep):
         used, table[:, PART] = np.unique(table[:, PART], return_inverse=True)
         return Block([parts[number] for number in used], table, block.conform)
 
-    def open(self, run: Run, size: int, state: BlockCheckpoint | None) -> Blocks:
+    def open(self, run: Run, size: int, state: BlockCheckpoint | None) -> Blocks[BlockCheckpoint]:
         dropped = 0  # in a row
-        for task, outcome in run.context.resources.map(self.job, self._tasks(run, state)):
+        checkpoints = deque[BlockCheckpoint]()
+        tasks = self._tasks(run, state, checkpoints)
+        for task, outcome in run.context.resources.map(self.job, tasks):
             results, skipped = unwrap(outcome)
             if skipped:
                 report_skipped(run, task, skipped, self.traits.mixed)
@@ -191,7 +198,7 @@ class Processed(StreamStep):
             dropped = 0 if block.size else dropped + task.rows.size
             if self.traits.endless and dropped:
                 self._check_starved(before, dropped, run.lane)
-            yield block, task.stream_state
+            yield block, checkpoints.popleft()
 
     def _check_starved(self, before: int, dropped: int, lane: Lane) -> None:
         # A lane sees other rows in each pass, so it takes many to be sure that it has seen all.

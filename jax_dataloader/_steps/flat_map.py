@@ -20,6 +20,7 @@ import numpy as np
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Draws, Visit
 from jax_dataloader._base.failures import Misuse, add_note, is_damage
+from jax_dataloader._base.marks import Mark
 from jax_dataloader._base.naming import name_rows
 from jax_dataloader._base.permute import hash_key
 from jax_dataloader._base.tasks import Task
@@ -28,7 +29,7 @@ from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.held import Items
 from jax_dataloader._steps.filter import BlockWork, Kept, Processed, report_skipped
 from jax_dataloader._steps.map import Step
-from jax_dataloader._streams.base import Blocks, Mark, Run, StreamStep
+from jax_dataloader._streams.base import Blocks, Run, StreamStep
 from jax_dataloader._streams.block import CHECK, PART, POSITION, ROW, Block
 from jax_dataloader._streams.cursor import Cursor
 from jax_dataloader._streams.groups import GROUP, shuffled_groups, shuffled_rows
@@ -188,7 +189,7 @@ def _first_rows(expansions: Processed) -> Source:
     return first(cast(Source, expansions.traits.filler))
 
 
-class FlatMapped(StreamStep):
+class FlatMapped(StreamStep[FlatCheckpoint | None]):
     inner_key = "inner"
 
     def __init__(
@@ -225,7 +226,7 @@ class FlatMapped(StreamStep):
             return shuffled_groups(window, key, first > 0, window.size == self.buffer)
         return shuffled_rows(window, key)
 
-    def open(self, run: Run, size: int, state: FlatCheckpoint | None) -> Blocks:
+    def open(self, run: Run, size: int, state: FlatCheckpoint | None) -> Blocks[FlatCheckpoint]:
         cursor = Cursor(self.inner, run, size, state["inner"] if state else None)
         reader = _Reader(cursor, run, state["offset"] if state else 0, self.skip_errors)
         count = state["count"] if state else 0

@@ -17,8 +17,6 @@ from jax_dataloader._streams.ordered import EachOnce, Ordered
 from jax_dataloader._streams.passes import tagged
 
 _MOST_EMPTY_PASSES = 64  # in a row, times the number of lanes; the lane then reads all the data
-
-
 _FEWEST_PACKED = 4  # rows of a lane in one pass over a source of a mixture
 
 PassCheckpoint = TypedDict(
@@ -45,7 +43,7 @@ def _pass(
     )
 
 
-class Repeated(StreamStep):
+class Repeated(StreamStep[PassCheckpoint | int | None]):
     "Each pass has a seed of its own, and moves a lane to another part of the data."
 
     def __init__(self, inner: Stream, name: str, shuffled: bool) -> None:
@@ -65,7 +63,9 @@ class Repeated(StreamStep):
     def _pass(self, run: Run, number: int, size: int, state: Any) -> Blocks:
         return _pass(self.inner, run, number, run.epoch + number, number, size, state)
 
-    def open(self, run: Run, size: int, state: PassCheckpoint | int | None) -> Blocks:
+    def open(
+        self, run: Run, size: int, state: PassCheckpoint | int | None
+    ) -> Blocks[PassCheckpoint | None]:
         if self.traits.counted:
             return self._counted(run, size, cast(int, state))
         blocks = self._with_checkpoints(run, size, cast(PassCheckpoint, state or _START))
@@ -73,7 +73,7 @@ class Repeated(StreamStep):
             return self._unless_mostly_padding(blocks, run.lane)
         return blocks
 
-    def _counted(self, run: Run, size: int, first: int) -> Blocks:
+    def _counted(self, run: Run, size: int, first: int) -> Blocks[None]:
         rows = cast(int, self.inner.size)
 
         def start(count: int) -> tuple[Blocks, int]:
@@ -82,7 +82,7 @@ class Repeated(StreamStep):
             end = count - taken + len(run.lane._replace(passes=number).span(rows))
             return self._pass(run, number, size, taken), end
 
-        def blocks(count: int, current: Blocks, end: int) -> Blocks:
+        def blocks(count: int, current: Blocks, end: int) -> Blocks[None]:
             while True:
                 block, _ = next(current)
                 count += block.size
@@ -92,7 +92,9 @@ class Repeated(StreamStep):
 
         return blocks(first, *start(first))
 
-    def _unless_mostly_padding(self, blocks: Blocks, lane: Lane) -> Blocks:
+    def _unless_mostly_padding(
+        self, blocks: Blocks[PassCheckpoint], lane: Lane
+    ) -> Blocks[PassCheckpoint]:
         "Each pass ends in a row that isn't full, so short passes give fewer tokens than their weight."
         held = []
         rows = 0
@@ -141,7 +143,9 @@ class Repeated(StreamStep):
                 "empty, or a filter rejects every row."
             )
 
-    def _with_checkpoints(self, run: Run, size: int, state: PassCheckpoint) -> Blocks:
+    def _with_checkpoints(
+        self, run: Run, size: int, state: PassCheckpoint
+    ) -> Blocks[PassCheckpoint]:
         resumed = state["inner"]
         late = state.get("late", 0)
         alone = state.get("alone", False)
@@ -192,7 +196,7 @@ class _EachSoOften(EachOnce):
         return f"{self.length // self.size} passes over {self.size} rows, {super().describe()}"
 
 
-class SomePasses(StreamStep):
+class SomePasses(StreamStep[PassCheckpoint | int | None]):
     "So many passes, each with a seed of its own."
 
     def __init__(self, inner: Stream, count: int) -> None:
@@ -214,7 +218,9 @@ class SomePasses(StreamStep):
         number, taken = lane.locate(earlier + taken, rows)
         return number - before, taken
 
-    def open(self, run: Run, size: int, state: PassCheckpoint | int | None) -> Blocks:
+    def open(
+        self, run: Run, size: int, state: PassCheckpoint | int | None
+    ) -> Blocks[PassCheckpoint | None]:
         counted = self.traits.counted
         resumed: Any
         if counted:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
 from typing import NamedTuple, TypedDict
 
+from jax_dataloader._base.marks import Mark
 from jax_dataloader._base.permute import hash_key
 from jax_dataloader._base.tasks import Lane
-from jax_dataloader._streams.base import REGROUPED, Blocks, Mark, Run, Stream, StreamStep
+from jax_dataloader._streams.base import REGROUPED, Blocks, Run, Stream, StreamStep
 from jax_dataloader._streams.block import ROW, Block
 from jax_dataloader._streams.cursor import Cursor
 from jax_dataloader._streams.groups import GROUP, shuffled_groups, shuffled_rows
@@ -50,7 +50,7 @@ def _cursor_after(
     return cursor
 
 
-class Part(StreamStep):
+class Part(StreamStep[TakeCheckpoint | None]):
     """Some consecutive rows of the inner stream, which is read in one order, whatever the seed,
     epoch and lane. With a `buffer`, that many rows at a time are then shuffled. Lanes take the rows
     in turn, unless they are each host's own."""
@@ -85,7 +85,7 @@ class Part(StreamStep):
         lane = run.lane._replace(passes=0) if self.traits.presplit else Lane()
         return run._replace(seed=0, epoch=0, lane=lane, only_source=None)
 
-    def _windows(self, cursor: Cursor) -> Iterator[tuple[Block, TakeCheckpoint]]:
+    def _windows(self, cursor: Cursor) -> Blocks[TakeCheckpoint]:
         while cursor.count < self.rows.stop and cursor.has_rows():
             checkpoint = TakeCheckpoint(inner=cursor.mark())
             left = self.rows.stop - cursor.count
@@ -110,7 +110,7 @@ class Part(StreamStep):
             return window.take((window.table[:, GROUP] - 1) % lane.total == turn % lane.total)
         return window.take(slice((turn - first) % lane.total, None, lane.total))
 
-    def open(self, run: Run, size: int, state: TakeCheckpoint | None) -> Blocks:
+    def open(self, run: Run, size: int, state: TakeCheckpoint | None) -> Blocks[TakeCheckpoint]:
         at_a_time = max(min(self.rows.stop, _UNSHUFFLED), 1)
         cursor = _cursor_after(self.inner, self._inner_run(run), at_a_time, self.rows.start, state)
         for window, checkpoint in self._windows(cursor):
@@ -155,7 +155,7 @@ class Rest(Part):
         count = self.rows.start
         return f"after {count} rows, {self.inner.describe()}, shuffle_buffer={self.buffer}"
 
-    def _windows(self, cursor: Cursor) -> Iterator[tuple[Block, TakeCheckpoint]]:
+    def _windows(self, cursor: Cursor) -> Blocks[TakeCheckpoint]:
         for found in super()._windows(cursor):
             if self.must_fit and cursor.has_rows():
                 raise ValueError(
@@ -167,7 +167,7 @@ class Rest(Part):
             yield found
 
 
-class RestOfEndless(StreamStep):
+class RestOfEndless(StreamStep[TakeCheckpoint | None]):
     "Endless data after the rows that `Taken` gives, which are the first of one lane's order."
 
     inner_key = "inner"
@@ -179,7 +179,7 @@ class RestOfEndless(StreamStep):
     def describe(self) -> str:
         return f"after {self.count} rows, {self.inner.describe()}"
 
-    def open(self, run: Run, size: int, state: TakeCheckpoint | None) -> Blocks:
+    def open(self, run: Run, size: int, state: TakeCheckpoint | None) -> Blocks[TakeCheckpoint]:
         if self.traits.one_lane and run.lane.total > 1:
             raise ValueError(
                 f"On {run.lane.total} lanes, skip of endless data would leave out other rows than "

@@ -1,8 +1,8 @@
 """The interface of data that is read in order.
 
 `open` gives blocks, each with a *checkpoint*: JSON from which the stream can be opened again at
-that same block. Each kind of stream has a typed checkpoint beside it. A step wraps another stream,
-and its checkpoint holds the `Mark` of a cursor on that one.
+that same block. Each kind of stream has a typed checkpoint beside it, and names that as its type
+argument. A step wraps another stream, and its checkpoint holds the `Mark` of a cursor on that one.
 
 A *counted* stream needs no checkpoints, since it can be opened at any count of rows.
 """
@@ -12,12 +12,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from jax_dataloader._base.checks import Array
+from jax_dataloader._base.marks import Mark
 from jax_dataloader._base.permute import hash_seed
 from jax_dataloader._base.tasks import Lane
 from jax_dataloader._runners.base import EpochResources, LoaderResources, Payload, Runner
@@ -26,21 +27,24 @@ from jax_dataloader._sources.skipping import Skipped
 from jax_dataloader._streams.block import Block
 from jax_dataloader._streams.schedule import Schedule
 
-Blocks: TypeAlias = Iterator[tuple[Block, Any]]
+# What a stream is opened at. A bare `Stream` is of any kind, and its checkpoints are only passed on.
+if TYPE_CHECKING:
+    import typing_extensions  # `typing` has `default` from Python 3.13 on
+
+    State = typing_extensions.TypeVar("State", default=Any)
+else:
+    State = TypeVar("State")
+
+Blocks: TypeAlias = Iterator[tuple[Block, State]]
 # Anything but "train" must leave the user's iterables as they are: "peek" reads a first batch,
 # "copy" any batches, and "exact" must give those that training gives.
 Purpose: TypeAlias = Literal["train", "peek", "copy", "exact"]
 
 
-class Mark(TypedDict, total=False):
-    "Where a cursor stands. On a counted stream it has only the first two keys."
+class LazyCheckpoint(Protocol):
+    "A checkpoint whose costly parts are added only if it is saved."
 
-    count: int  # rows taken in all
-    weights: int  # `weights_so_far`, if there is a mixture
-    token: Any  # the checkpoint of the current block
-    rows: int  # that block's size
-    skip: int | None  # the rows taken of it; `None` for all
-    check: int | None  # the checksum of those, if it is known
+    def saved(self) -> dict[str, Any]: ...
 
 
 class Progress(Protocol):
@@ -86,9 +90,8 @@ class Context:
     # Passes that are decoded whole, for as long as a lane reads them.
     decoded: WeakValueDictionary[Any, Any] = dataclasses.field(default_factory=WeakValueDictionary)
 
-    cursors: list[Progress] | None = (
-        None  # all that were opened, for one who asks how far they came
-    )
+    # All that were opened, for one who asks how far they came.
+    cursors: list[Progress] | None = None
 
     @classmethod
     def without_workers(cls, seed: int, epoch: int, purpose: Purpose = "train") -> Context:
@@ -157,7 +160,7 @@ class StreamTraits:
         )
 
 
-class Stream:
+class Stream(Generic[State]):
     "Rows that are read in order."
 
     traits = StreamTraits()
@@ -166,7 +169,7 @@ class Stream:
     def size(self) -> int | None:
         return None
 
-    def open(self, run: Run, size: int, state: Any) -> Blocks:
+    def open(self, run: Run, size: int, state: State) -> Blocks[State | LazyCheckpoint | None]:
         """Blocks from `state` on: a count of rows if the stream is counted, and else a checkpoint or
         `None`. The reader will take `size` rows at a time."""
         raise NotImplementedError
@@ -202,7 +205,7 @@ class Stream:
         return mark
 
 
-class StreamStep(Stream):
+class StreamStep(Stream[State]):
     "A stream that is like the one that it wraps, except where it says otherwise."
 
     inner_key: str | None = None  # under which its checkpoint has a mark on the inner stream
@@ -238,10 +241,10 @@ class StreamStep(Stream):
 REGROUPED = {"counted": False, "has_lanes": False, "whole_batches": False}
 
 
-class MappedStream(StreamStep):
+class MappedStream(StreamStep[State]):
     "A stream whose blocks have a function to go through when they are read."
 
-    def __init__(self, inner: Stream, step: RowStep) -> None:
+    def __init__(self, inner: Stream[State], step: RowStep) -> None:
         examples = inner.traits.examples and step(inner.traits.examples)
         stacked = step.stacked(inner.traits.stacked)
         runs_code = step.runs_code or inner.traits.runs_code
@@ -260,7 +263,7 @@ class MappedStream(StreamStep):
     def size(self) -> int | None:
         return self.inner.size
 
-    def open(self, run: Run, size: int, state: Any) -> Blocks:
+    def open(self, run: Run, size: int, state: State) -> Blocks[State | LazyCheckpoint | None]:
         blocks = self.inner.open(run, size, state)
         return ((self._applied(block), checkpoint) for block, checkpoint in blocks)
 

@@ -280,7 +280,7 @@ class LaneReader:
         return gathering_ahead(block)
 
 
-class Chunked(Stream):
+class Chunked(Stream[int]):
     "An indexed source in chunk order, or without a `buffer` in its own order."
 
     def __init__(
@@ -317,14 +317,14 @@ class Chunked(Stream):
     def describe(self) -> str:
         return f"chunks {self.digest} of the files' names and sizes, shuffle_buffer={self.buffer}"
 
-    def open(self, run: Run, size: int, state: int) -> Blocks:
+    def open(self, run: Run, size: int, state: int) -> Blocks[None]:
         "Decoding starts at once, so that lanes and the sources of a mixture start together."
         if state >= len(run.lane.span(self.source.size)):
             return iter(())
         reader = LaneReader(self, run)
         first = reader.find(state)
 
-        def blocks(upcoming: Fetch[Block], skip: int) -> Blocks:
+        def blocks(upcoming: Fetch[Block], skip: int) -> Blocks[None]:
             for following in range(first + 1, reader.buffer_count + 1):
                 current = upcoming
                 current.wait_for_decoding()

@@ -9,7 +9,8 @@ from __future__ import annotations
 import zlib
 from typing import Any
 
-from jax_dataloader._streams.base import Mark, Run, Stream
+from jax_dataloader._base.marks import Mark
+from jax_dataloader._streams.base import Run, Stream
 from jax_dataloader._streams.block import POSITION, Block
 
 

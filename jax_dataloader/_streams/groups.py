@@ -21,10 +21,10 @@ def parted(cause: str, fix: str) -> ValueError:
     return ValueError(f"{cause} would part the rows that flat_map keeps together. {fix}")
 
 
-class _RefusedForPacking(StreamStep):
+class _RefusedForPacking(StreamStep[object]):
     "It refuses only when it is read, since a state from before groups were kept may be loaded first."
 
-    def open(self, run: Run, size: int, state: object) -> Blocks:
+    def open(self, run: Run, size: int, state: object) -> Blocks[None]:
         raise parted("Packing", "Omit together, or join each group into one document with map.")
 
 

@@ -78,7 +78,7 @@ class EachOnce(Order):
         return f"{files}shuffle={self.shuffle}"
 
 
-class Ordered(Stream):
+class Ordered(Stream[int]):
     "An indexed source in some order."
 
     def __init__(self, source: Source, order: Order, address: int = 0) -> None:
@@ -104,7 +104,7 @@ class Ordered(Stream):
         block.table[:, ADDRESS] = self.address and rows + self.address
         return block
 
-    def open(self, run: Run, size: int, state: int) -> Blocks:
+    def open(self, run: Run, size: int, state: int) -> Blocks[None]:
         span = range(2**62) if self.size is None else run.lane.span(self.size)
         order = self.order if run.only_source is None else self.order.only(run.only_source)
         lookup = order.rows(run.seed, run.epoch, run.lane)

@@ -78,7 +78,7 @@ class ShuffledWhole(Chunked):
     def describe(self) -> str:
         return f"chunks {self.digest} of the files' names and sizes, shuffled whole"
 
-    def open(self, run: Run, size: int, state: int) -> Blocks:
+    def open(self, run: Run, size: int, state: int) -> Blocks[None]:
         places = run.lane.span(self.source.size)[state:]
         if not places:
             return iter(())
@@ -86,7 +86,7 @@ class ShuffledWhole(Chunked):
         decoded = run.context.decoded.get(key) or _DecodedPass(self, run)
         run.context.decoded[key] = decoded
 
-        def blocks() -> Blocks:
+        def blocks() -> Blocks[None]:
             for first in range(0, len(places), _BLOCK):
                 block = decoded.block(places[first : first + _BLOCK])
                 block.table[:, POSITION] = run.positions(state + first, block.size)

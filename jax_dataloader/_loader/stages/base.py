@@ -73,8 +73,8 @@ class Read(Stage):
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "reader"}
 
-    def __call__(self, task: Any) -> Work:
-        rows = task.rows
+    def __call__(self, task: Task) -> Work:
+        rows: Any = task.rows  # numbers if there is a source, and else a `Block`
         if not rows.size:
             return Work(task, None, 0)
         if self.pure:

@@ -192,12 +192,12 @@ class Fill(Stage):
         task = work.task
         source = self.read.source
         if source is None:
-            block = task.extent.probe
+            block = cast(Block, task.extent.probe)
             yield from (block.take(slice(i, i + 1)) for i in range(min(block.size, _TRIES)))
             if self.examples:
                 yield from (Block.of(self.examples, row) for row in _spread(self.examples.size))
             return
-        first = task.extent.probe
+        first = cast(int, task.extent.probe)
         if work.count:
             first = cast(Array, task.rows)[0 if work.kept is None else work.kept[0]]
         yield from (np.array([(first + i) % source.size]) for i in range(min(source.size, _TRIES)))

@@ -7,7 +7,7 @@ collate will shift are copied, and it is told which rows are the copies.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -52,7 +52,7 @@ class FillTokens(Stage):
     def _padded(self, work: Work, size: int) -> Any:
         want = self.fill.read.want
         task = work.task
-        filler: Any = self.filler if self.fill.read.source else task.extent.probe
+        filler = cast(Source, self.filler if self.fill.read.source else task.extent.probe)
         added = read_filler(filler, want, size - work.count, task.seed, task.epoch)
         if not work.count:
             return added

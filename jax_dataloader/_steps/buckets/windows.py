@@ -26,8 +26,9 @@ from typing import TypeAlias, TypedDict, cast
 import numpy as np
 
 from jax_dataloader._base.checks import Array
+from jax_dataloader._base.marks import Mark
 from jax_dataloader._base.permute import hash_key, permutation
-from jax_dataloader._streams.base import Blocks, Mark, Run, Stream, StreamStep
+from jax_dataloader._streams.base import Blocks, Run, Stream, StreamStep
 from jax_dataloader._streams.block import BUCKET, Block
 from jax_dataloader._streams.cursor import Cursor
 from jax_dataloader._streams.groups import parted
@@ -47,7 +48,7 @@ class BucketCheckpoint(TypedDict):
     expected: int  # on lanes: about how many rows each has had before the window
 
 
-class Bucketed(StreamStep):
+class Bucketed(StreamStep[BucketCheckpoint | None]):
     "Each block is one lane's part of a batch. `limits` are its most rows, by bucket."
 
     inner_key = "inner"
@@ -65,7 +66,7 @@ class Bucketed(StreamStep):
         "The `steps` and `expected` of the window after `at`, or of the first."
         return [], 0
 
-    def open(self, run: Run, size: int, state: BucketCheckpoint | None) -> Blocks:
+    def open(self, run: Run, size: int, state: BucketCheckpoint | None) -> Blocks[BucketCheckpoint]:
         if self.traits.together:
             raise parted("Buckets", "Pass batch_size in their place, or omit together.")
         cursor = Cursor(self.inner, run, size, state["inner"] if state else None)

@@ -15,6 +15,7 @@ from typing import Any, TypedDict, cast
 import numpy as np
 
 from jax_dataloader._base.checks import Array
+from jax_dataloader._base.marks import Mark
 from jax_dataloader._base.permute import hash_seed
 from jax_dataloader._base.runs import group_by
 from jax_dataloader._base.tasks import Lane
@@ -24,7 +25,6 @@ from jax_dataloader._steps.mix.dealing import Dealer
 from jax_dataloader._steps.mix.recipe import Recipe
 from jax_dataloader._streams.base import (
     Blocks,
-    Mark,
     Remixing,
     Run,
     Stream,
@@ -116,7 +116,7 @@ def _take_dealt(cursors: dict[int, Cursor], groups: list[tuple[int, Array]]) -> 
     return Block.join(pieces).take(order)
 
 
-class Mixture(Stream):
+class Mixture(Stream[MixtureCheckpoint | int | None]):
     "Rows of endless streams, dealt by a schedule."
 
     def __init__(self, sources: list[Stream], schedule: Schedule) -> None:
@@ -225,14 +225,16 @@ class Mixture(Stream):
         checkpoint = MixtureCheckpoint(count=mark["count"], sources=marks)
         return Mark(count=mark["count"], token=checkpoint, rows=0, skip=0, check=None)
 
-    def open(self, run: Run, size: int, state: MixtureCheckpoint | int | None) -> Blocks:
+    def open(
+        self, run: Run, size: int, state: MixtureCheckpoint | int | None
+    ) -> Blocks[MixtureCheckpoint]:
         if self.traits.together and len(self.sources) > 1:
             raise parted("A mixture", "Mix the inputs, and call flat_map on the mixture.")
         if not isinstance(state, dict):
             state = MixtureCheckpoint(count=state or 0, sources={})
         yield from self._blocks(run, size, state)
 
-    def _blocks(self, run: Run, size: int, at: MixtureCheckpoint) -> Blocks:
+    def _blocks(self, run: Run, size: int, at: MixtureCheckpoint) -> Blocks[MixtureCheckpoint]:
         deal = self._dealer(run, at["count"])
         cursors = self._cursors(run, at)
         ordered_until = self._ordered_until(run, at["count"])

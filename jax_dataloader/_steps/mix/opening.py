@@ -11,6 +11,7 @@ from typing import cast
 import numpy as np
 
 from jax_dataloader._base.checks import Array
+from jax_dataloader._base.marks import Mark
 from jax_dataloader._base.permute import Lookup, hash_key, hash_seed, permute_each
 from jax_dataloader._base.tasks import Lane
 from jax_dataloader._sources.joined import Joined
@@ -22,7 +23,7 @@ from jax_dataloader._steps.mix.mixture import (
     weights_so_far,
 )
 from jax_dataloader._steps.repeat import Repeated
-from jax_dataloader._streams.base import Context, Mark, Run, Stream
+from jax_dataloader._streams.base import Context, Run, Stream
 from jax_dataloader._streams.block import ORIGIN, ROW
 from jax_dataloader._streams.cursor import Cursor
 from jax_dataloader._streams.ordered import EachOnce, Order, Ordered

@@ -12,11 +12,12 @@ import dataclasses
 from dataclasses import dataclass, replace
 from typing import cast
 
+from jax_dataloader._base.marks import Mark
 from jax_dataloader._base.tasks import Lane
 from jax_dataloader._steps.mix.dealing import Dealer
 from jax_dataloader._steps.mix.mixture import Mixture
 from jax_dataloader._steps.mix.recipe import Change, Recipe, Switch
-from jax_dataloader._streams.base import Context, Mark, Run, Stream, without_maps
+from jax_dataloader._streams.base import Context, Run, Stream, without_maps
 from jax_dataloader._streams.cursor import Cursor
 
 _NOT_YET = 2**62

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict, cast
 import numpy as np
 
 from jax_dataloader._base.checks import Array
+from jax_dataloader._base.marks import Mark
 from jax_dataloader._base.permute import hash_key, permutation
 from jax_dataloader._base.runs import group_by
 from jax_dataloader._sources.filler import Padding
@@ -25,7 +26,7 @@ from jax_dataloader._sources.held import Columns
 from jax_dataloader._steps.filter import BlockWork, Processed
 from jax_dataloader._steps.packing.passes import Passes, find_passes
 from jax_dataloader._steps.packing.placing import Placement, cut, fitted
-from jax_dataloader._streams.base import Blocks, Mark, Run, Stream, StreamStep
+from jax_dataloader._streams.base import Blocks, Run, Stream, StreamStep
 from jax_dataloader._streams.block import CHECK, PART, POSITION, ROW, Block
 from jax_dataloader._streams.cursor import Cursor
 
@@ -102,7 +103,7 @@ def _weight(values: Array, length: int) -> int:
     return min(max(in_window // _WINDOW_VALUES, 1), _WINDOW // _FEWEST_ROWS)
 
 
-class Packed(StreamStep):
+class Packed(StreamStep[WindowCheckpoint | None]):
     "Rows that each hold several of a stream's documents."
 
     inner: Processed
@@ -199,7 +200,7 @@ class Packed(StreamStep):
             placed, passes = self._place(window)
         return window, placed, passes
 
-    def open(self, run: Run, size: int, state: WindowCheckpoint | None) -> Blocks:
+    def open(self, run: Run, size: int, state: WindowCheckpoint | None) -> Blocks[WindowCheckpoint]:
         self.packer.prepare(self.inner, run, state.get("types") if state else None)
         cursor = Cursor(self.inner, run, size, state["documents"] if state else None)
         offset = state["offset"] if state else 0
