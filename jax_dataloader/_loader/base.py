@@ -18,7 +18,7 @@ from typing import Any, Self, cast
 
 from jax_dataloader._base.checks import check_flag, check_int
 from jax_dataloader._base.describing import describe_call
-from jax_dataloader._loader.epoch import Batches, EndlessEpoch, EndlessIterator, EpochIterator
+from jax_dataloader._loader.epoch import Batches, EndlessEpoch, EndlessIterator, EpochIterator, Look
 from jax_dataloader._loader.lengths import find_length_change
 from jax_dataloader._loader.options import Options
 from jax_dataloader._loader.pipeline import Meter, Parts, Pipeline
@@ -159,21 +159,14 @@ class BaseDataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         if not self._current().plan.traits.endless:
-            busy = any(each.usable for each in self._iterators)
-            iterator = self._begin()
-            iterator.may_be_look = True
-            if busy and iterator.kept_after_look:  # a restore couldn't repeat a pass within another
-                iterator.kept_after_look = None
-                iterator.undone_after_look = self._current().registry.passes
-            # A Poisson draw that was given twice would spend more privacy than is accounted for.
-            iterator.looks_are_free = not isinstance(self.batch_sampler, PoissonBatchSampler)
+            iterator = self._begin(may_be_look=True)
             self._iterators.add(iterator)
             return iterator
         if not (self._iterator and self._iterator.usable):
             self._iterator = self._begin()
         return EndlessIterator(cast(EndlessEpoch, self._iterator))
 
-    def _begin(self) -> EpochIterator:
+    def _begin(self, may_be_look: bool = False) -> EpochIterator:
         "An iterator from the loader's position on."
         pipeline = self._current(thorough=True)
         progress = self._progress
@@ -195,9 +188,20 @@ class BaseDataLoader:
         if endless:
             return EndlessEpoch(batches, resources, at, progress, again=make)
         iterator = EpochIterator(batches, resources, at, progress)
-        if any(passes.moved_by_reading for passes in pipeline.registry.passes):
-            iterator.kept_after_look = opened
+        if may_be_look:
+            iterator.look = self._as_look(pipeline, opened)
         return iterator
+
+    def _as_look(self, pipeline: Pipeline, opened: OpenEpoch | None) -> Look:
+        "What happens if the new iterator of this epoch turns out to be a look."
+        # A Poisson draw that was given twice would spend more privacy than is accounted for.
+        is_free = not isinstance(self.batch_sampler, PoissonBatchSampler)
+        passes = pipeline.registry.passes
+        if not (opened and any(each.moved_by_reading for each in passes)):
+            return Look(is_free)
+        if any(each.usable for each in self._iterators):
+            return Look(is_free, undone=passes)  # a restore couldn't repeat a pass within another
+        return Look(is_free, kept=opened)
 
     def _open_epoch(self, pipeline: Pipeline, at: Position, waiting: OpenEpoch | None) -> OpenEpoch:
         "The epoch that a restore or a look has left `waiting`, if it still serves, or a new one."
@@ -286,7 +290,7 @@ class BaseDataLoader:
         else:
             self._move(at, next_epoch)
 
-    def _look(
+    def _preview(
         self, at: Position, purpose: Purpose, count: int, meter: Meter | None = None
     ) -> EpochIterator:
         "Batches from `at` on, by the same stages as an epoch's. The loader doesn't move."
@@ -298,21 +302,23 @@ class BaseDataLoader:
 
     def batch_at(self, step: int, epoch: int | None = None) -> Any:
         at = self._position(step, epoch, may_be_end=False)
-        batches = list(self._look(at, "exact", 1))
+        batches = list(self._preview(at, "exact", 1))
         if not batches:
             raise IndexError(f"step is {step}, but epoch {at.epoch} has fewer steps.")
         return batches[0]
 
     @property
     def element_spec(self) -> Any:
-        batches = list(self._look(Position(self.epoch), "peek", 1))
+        batches = list(self._preview(Position(self.epoch), "peek", 1))
         if not batches:
             raise ValueError("The loader has no batches, so it has no element_spec.")
         return spec_of(batches[0])
 
     def rehearse(self, steps: int, meter: Meter) -> tuple[Pipeline, Iterator[Any]]:
         "For `diagnose`: the pipeline, and the first batches of the next epoch under a meter."
-        return self._current(thorough=True), self._look(Position(self.epoch), "copy", steps, meter)
+        return self._current(thorough=True), self._preview(
+            Position(self.epoch), "copy", steps, meter
+        )
 
     @property
     def skipped(self) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
 from jax_dataloader._adapters.passes import Passes
@@ -14,6 +15,20 @@ from jax_dataloader._runners.base import EpochResources
 
 # Each batch, after the step and the stream state that follow it.
 Batches: TypeAlias = Iterator[tuple[int, StreamState | None, Any]]
+
+
+@dataclass
+class Look:
+    "What happens if an iterator turns out to be a look."
+
+    is_free: bool  # the loader goes back to where it stood, though a batch was asked for
+    kept: OpenEpoch | None = None  # waits for the next iterator, since its rows can't come twice
+    undone: list[Passes] = field(default_factory=list)  # or else these are rewound
+
+    def undo_passes(self, epoch: int) -> None:
+        for passes in self.undone:
+            if begun := passes.of_epoch(epoch):
+                passes.rewind(begun)
 
 
 class EpochIterator:
@@ -28,10 +43,7 @@ class EpochIterator:
         self.at = at
         self.progress = progress
         self.usable = True  # it has met no error, and is not closed
-        self.may_be_look = False
-        self.looks_are_free = True
-        self.kept_after_look: OpenEpoch | None = None
-        self.undone_after_look: list[Passes] = []
+        self.look: Look | None = None  # for as long as it may be one
 
     def __iter__(self) -> Self:
         return self
@@ -51,7 +63,7 @@ class EpochIterator:
         except StopIteration:
             at.end = at.step
             self.progress.latest = at
-            self.may_be_look = False
+            self.look = None
             self.close()
             raise
         except BaseException as error:
@@ -61,7 +73,8 @@ class EpochIterator:
         batch.throw()
 
     def _break_off(self, cause: BaseException) -> None:
-        self.kept_after_look = None
+        if self.look:
+            self.look.kept = None
         self.usable = False
         if self.resources:
             self.resources.release(failed=True)
@@ -76,29 +89,28 @@ class EpochIterator:
         "Drop the rest of the epoch."
         if isinstance(self.batches, Generator):
             self.batches.close()
-        looked = self.may_be_look and self._give_back()
-        kept = self.kept_after_look
-        if looked and kept and kept.can_go_on:
-            self.progress.opened = kept
+        look = self.look if self._give_back() else None
+        if look and look.kept and look.kept.can_go_on:
+            self.progress.opened = look.kept
         elif self.resources:
             self.resources.release()
-        if looked:
-            self._undo_passes()
+        if look:
+            look.undo_passes(self.at.epoch)
         self.batches = iter(())
-        self.resources = self.kept_after_look = None
+        self.resources = self.look = None
         self.at = Position(0)
         self.progress = Progress()
         self.usable = False
 
     def _give_back(self) -> bool:
+        "If this was a look, put the loader where it stood before, and say so."
+        if self.look is None:
+            return False
         before = self.at.before
         used = not (self.usable and before and before.handed_over == self.at.handed_over)
-        return (self.looks_are_free or not used) and self.progress.drop(self.at, used)
-
-    def _undo_passes(self) -> None:
-        for passes in self.undone_after_look:
-            if begun := passes.of_epoch(self.at.epoch):
-                passes.rewind(begun)
+        if used and not self.look.is_free:
+            return False
+        return self.progress.drop(self.at, used)
 
     def __del__(self) -> None:
         self.close()

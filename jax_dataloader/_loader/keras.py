@@ -217,7 +217,7 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
         if isinstance(batches, EndlessIterator):
             batches = batches.epoch
         else:
-            cast(EpochIterator, batches).may_be_look = False
+            cast(EpochIterator, batches).look = None
         return Pass(batches, left, self.loader.state_dict(), self._epochs_ended)
 
     def _next(self, current: Pass, index: int) -> Any:
