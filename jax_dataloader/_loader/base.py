@@ -19,23 +19,14 @@ from typing import Any, Self, cast
 from jax_dataloader._base.checks import check_flag, check_int
 from jax_dataloader._base.describing import describe_call
 from jax_dataloader._loader.epoch import Batches, EndlessEpoch, EndlessIterator, EpochIterator, Look
-from jax_dataloader._loader.lengths import find_length_change
 from jax_dataloader._loader.options import Options
 from jax_dataloader._loader.pipeline import Meter, Parts, Pipeline
+from jax_dataloader._loader.restoring import fit_state, open_at
 from jax_dataloader._loader.stages.collate import Unbatched
 from jax_dataloader._loader.stages.flatten import spec_of
-from jax_dataloader._plans.changes import Changes, find_changes, remix
-from jax_dataloader._plans.migrations import FIRST_MENDED, first_shuffles
 from jax_dataloader._plans.open_epoch import OpenEpoch
 from jax_dataloader._plans.position import Position, Progress
-from jax_dataloader._plans.state import (
-    FORMAT,
-    combine,
-    decode,
-    encode,
-    gather_states,
-    sealed,
-)
+from jax_dataloader._plans.state import combine, encode, gather_states, sealed
 from jax_dataloader._runners.auto import runner_for
 from jax_dataloader._runners.base import EpochResources, LoaderResources, Runner, WorkerOptions
 from jax_dataloader._streams.base import Context, Purpose
@@ -343,69 +334,23 @@ class BaseDataLoader:
         saved = combine(state)
         seed = int(saved["seed"])
         next_epoch = saved["then"]
-        pipeline = self._with_orders_of(saved)
-        if lengths := find_length_change(saved, pipeline.plan, check_flag("strict", strict)):
-            saved = lengths.relabelled(saved, pipeline.plan)
-        changes = find_changes(saved, pipeline.plan, strict)
-        pipeline = self._laid_out_as(saved, pipeline, changes)
-        if lengths:
-            saved = lengths.rewound(saved, pipeline.plan, remixes=bool(changes.fresh))
-        if changes.fresh:
-            saved = remix(saved, pipeline.plan, changes)
-        at = decode(saved, pipeline.plan, strict, remixed=bool(changes.fresh))
-
+        pipeline, at, changes = fit_state(saved, self._data, self._current(thorough=True), strict)
         context = self._context(pipeline, seed, at)
         pipeline.plan.repeat_passes(saved["passes"], context)
-        at.end = pipeline.plan.end(seed, at)
-        opened = None
-        if at.stream_state:  # checked now, so that a state that can't be resumed changes nothing
-            opened = OpenEpoch(pipeline.tasks(at, context), context, {})
-            if opened.is_empty():
-                opened = None
-                at.end = at.step
+        opened = open_at(pipeline, at, context)
         if at.step and at.at_end:
             at = Position(next_epoch)
             next_epoch += 1
         if not opened:
             context.resources.release()
-        if changes.fresh:
-            warnings.warn(changes.message, stacklevel=3)
-        if lengths:
-            warnings.warn(lengths.message, stacklevel=3)
+        for message in changes:
+            warnings.warn(message, stacklevel=3)
 
         self._move(at, next_epoch)
         self._progress.opened = opened
         self._seed = seed
         self._pipeline = pipeline
         self._parts = pipeline.parts
-
-    def _laid_out_as(self, saved: dict[str, Any], pipeline: Pipeline, changes: Changes) -> Pipeline:
-        "The pipeline with the lanes, mixtures and batch sizes that a state needs."
-        lanes = saved["plan"].get("num_lanes")
-        other_lanes = lanes and pipeline.plan.lanes not in (None, lanes)
-        sizes = pipeline.options.batch_sizes_to_keep(saved["plan"], pipeline.plan.shard.total)
-        before = pipeline.parts.restored
-        if other_lanes or changes.recipes != before.changed or sizes != before.batch_sizes:
-            asked = {"lanes": lanes, "changed": changes.recipes, "batch_sizes": sizes}
-            return self._reopened(pipeline, **asked)
-        return pipeline
-
-    def _reopened(self, pipeline: Pipeline, **restored: Any) -> Pipeline:
-        parts = pipeline.parts
-        return Pipeline(self._data, replace(parts, restored=replace(parts.restored, **restored)))
-
-    def _with_orders_of(self, state: dict[str, Any]) -> Pipeline:
-        "The pipeline that orders its rows as the one did that saved `state`."
-        pipeline = self._current(thorough=True)
-        differs = max(pipeline.registry.new_orders, default=0) > state["orders"]
-        orders = state["orders"] if differs else FORMAT
-        restored = pipeline.parts.restored
-        if restored.first_shuffles or restored.orders != orders:
-            pipeline = self._reopened(pipeline, first_shuffles=frozenset(), orders=orders)
-        mended = FIRST_MENDED in pipeline.registry.new_orders
-        if mended and (names := first_shuffles(state, pipeline.plan)):
-            return self._reopened(pipeline, first_shuffles=names)
-        return pipeline
 
     get_state = state_dict
     set_state = load_state_dict

@@ -28,7 +28,7 @@ from jax_dataloader._loader.registry import Registry
 from jax_dataloader._loader.scope import BUFFER, Scope
 from jax_dataloader._plans.migrations import FIRST_MENDED
 from jax_dataloader._sources.arrays import ArraySource
-from jax_dataloader._sources.base import Source
+from jax_dataloader._sources.base import Chunks, Source
 from jax_dataloader._sources.detect import open_source
 from jax_dataloader._sources.foreign import ForeignColumn
 from jax_dataloader._sources.samples import OwnMethods, indexes_plainly
@@ -143,7 +143,7 @@ class Opener:
         chunks = source.chunks() if source.traits.files.sequential or scope.buffer else None
         address = self.registry.add_input(source)
         if chunks and (scope.shuffle or chunks.rows is None):
-            if not scope.buffer and too_few_chunks(chunks, BUFFER) and self._may_mend_shuffle():
+            if self._shuffles_whole(chunks):
                 return ShuffledWhole(source, chunks, address)
             buffer = scope.buffer_for(chunks.row_bytes or 1)
             large_rows = buffer != scope.buffer_rows
@@ -154,18 +154,15 @@ class Opener:
             self.warn_of_random_reads(source)
         return Ordered(source, EachOnce(source.size, scope.shuffle, source.traits.files), address)
 
+    def _shuffles_whole(self, chunks: Chunks) -> bool:
+        by_default = self.scope.shuffle and not self.scope.buffer
+        return by_default and too_few_chunks(chunks, BUFFER) and self.takes_order_of(FIRST_MENDED)
+
     def takes_order_of(self, format: int) -> bool:
         """Whether to use an order that came with this format of states. A run that was restored from
         an earlier state keeps the order that it had. Ask only where the two differ."""
         self.registry.new_orders.add(format)
-        return self.scope.restored.orders >= format
-
-    def _may_mend_shuffle(self) -> bool:
-        "Whether to shuffle better than a state of an earlier release says, and note it if so."
-        if not self.scope.shuffle or self.scope.keeps_first_shuffle:
-            return False
-        self.registry.new_orders.add(FIRST_MENDED)
-        return True
+        return self.scope.restored.orders.include(format, self.scope.path)
 
     @property
     def reads_own_class(self) -> bool:
@@ -207,7 +204,7 @@ class Opener:
         passes = self.passes_over(adapter)
         stream = Replayed(passes, scope.buffer_for(0), scope.split_hosts, limited=not scope.buffer)
         reordering = stream.adapter.with_files_shuffled()
-        if reordering is not None and self._may_mend_shuffle():
+        if reordering is not None and scope.shuffle and self.takes_order_of(FIRST_MENDED):
             stream.adapter = reordering
         self.registry.streams.append(stream)
         return stream

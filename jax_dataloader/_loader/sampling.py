@@ -118,7 +118,7 @@ class Sampling:
         else:
             plan = self._in_turn(dataset, opener, shard)
         plan.recipes = opener.registry.recipes
-        plan.orders = opener.scope.restored.orders
+        plan.orders = opener.scope.restored.orders.format
         self._check_all_used(plan, opener)
         return plan
 

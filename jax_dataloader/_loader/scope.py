@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from jax_dataloader._adapters.passes import Passes
-from jax_dataloader._plans.migrations import ALL_DATA
+from jax_dataloader._plans.migrations import ALL_DATA, FIRST_MENDED
 from jax_dataloader._plans.state import FORMAT
 from jax_dataloader._steps.mix.recipe import Recipes
 
@@ -17,14 +17,28 @@ _INPUTS_OF_UNKNOWN_SIZE = 16
 
 
 @dataclass(frozen=True)
+class KeptOrders:
+    "A run keeps the orders that it began with, though a later release has mended them."
+
+    format: int = FORMAT  # of the states that its first release wrote
+    # States don't say whether they have the orders of `FIRST_MENDED`. This data turned out not to.
+    first_shuffles: frozenset[str] = frozenset()
+
+    def include(self, format: int, path: tuple[str, ...]) -> bool:
+        "Whether the data at `path` takes the orders that came with a format."
+        if format == FIRST_MENDED:
+            return self.first_shuffles.isdisjoint({ALL_DATA, *path[:1]})
+        return format <= self.format
+
+
+@dataclass(frozen=True)
 class Restored:
     "What a restored state asks for, besides its position."
 
     lanes: int | None = None
     changed: Recipes = field(default_factory=dict)  # of the mixtures that a restore has changed
-    first_shuffles: frozenset[str] = frozenset()  # see `migrations.first_shuffles`
     batch_sizes: tuple[int, ...] | None = None  # of buckets, if this many shards would have others
-    orders: int = FORMAT  # the run keeps the orders of the release that wrote this format
+    orders: KeptOrders = KeptOrders()
 
 
 @dataclass(frozen=True)
@@ -54,7 +68,3 @@ class Scope:
         if not row_bytes:
             return min(self.buffer_rows, _INPUTS_OF_UNKNOWN_SIZE)
         return min(self.buffer_rows, max(_INPUT_BYTES // row_bytes, _FEWEST_INPUTS))
-
-    @property
-    def keeps_first_shuffle(self) -> bool:
-        return not self.restored.first_shuffles.isdisjoint({ALL_DATA, *self.path[:1]})
