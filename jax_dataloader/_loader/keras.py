@@ -192,7 +192,7 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
         if current and current.left != 0 and index not in current.numbers:
             batch = self._next(current, index)
         elif starts_over:  # outside an epoch, so to build a model
-            (batch,) = self.loader._look(Position(self.loader.epoch), "peek", 1)
+            (batch,) = self.loader._preview(Position(self.loader.epoch), "peek", 1)
         elif not self._in_epoch:
             batch = self.loader.batch_at(index, self.loader.epoch)
         else:
