@@ -257,6 +257,15 @@ class Passes:
         history = [[length, len(list(same))] for length, same in runs]
         return {"history": history, "varies": len(self.starts) > 1 or self.adapter.counts_passes}
 
+    def _repeat_pass(self, run: Run, length: int) -> None:
+        "Read so many rows of a new pass, or with a negative `length`, all of it."
+        to_the_end = length < 0
+        size = 1024 if to_the_end else max(length, 1)
+        current, sources = self.start(self.adapter, run._replace(epoch=-1), size)
+        while to_the_end or current.read < length:
+            if next(sources, None) is None:
+                break
+
     def repeat_passes(self, run: Run, count: int, saved: Mapping[str, Any]) -> None:
         """Make passes as `history` has saved them, until there have been `count`. A stream's are
         only begun, and only if that is known to matter."""
@@ -264,10 +273,6 @@ class Passes:
         if saved.get("varies"):
             self.starts = {-1, -2}
         while self.has_memory and self.count < count and (lengths or saved.get("varies")):
-            length = lengths[self.count] if self.count < len(lengths) else 1
-            size = 1024 if length < 0 else max(length, 1)
-            current, sources = self.start(self.adapter, run._replace(epoch=-1), size)
-            while (length < 0 or current.read < length) and next(sources, None) is not None:
-                pass
+            self._repeat_pass(run, lengths[self.count] if self.count < len(lengths) else 1)
         if not self.one_shot:
             self.count = max(self.count, count)

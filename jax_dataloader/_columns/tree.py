@@ -79,16 +79,24 @@ def attributes(mapping: Any) -> dict[str, Any]:
     return {k: v for k, v in found.items() if v is not storage and k not in storage}
 
 
+def _other_mapping(node: object, fields: dict[Any, Any]) -> Any:
+    "For a mapping that is no dict: one of its type where that is safe, and else a dict."
+    kind: Any = type(node)
+    may_share_storage = isinstance(node, MutableMapping) and not hasattr(kind, "__copy__")
+    if may_share_storage or is_a(node, "numpy", "lib.npyio.NpzFile"):
+        return fields
+    with suppress(Exception):  # most such types are built from a dict, but not all
+        new = kind(fields)
+        if list(new) == list(fields):
+            return new
+    return fields
+
+
 def _new_mapping(node: object, fields: dict[Any, Any]) -> Any:
     "Never assigns through the mapping's own `__setitem__`, which may write to shared storage."
     kind: Any = type(node)
     if not isinstance(node, dict | UserDict):
-        if not isinstance(node, MutableMapping) or hasattr(kind, "__copy__"):
-            with suppress(Exception):  # most such types are built from a dict, but not all
-                new = fields if is_a(node, "numpy", "lib.npyio.NpzFile") else kind(fields)
-                if list(new) == list(fields):
-                    return new
-        return fields
+        return _other_mapping(node, fields)
     if isinstance(node, UserDict):
         new = object.__new__(kind)
         vars(new)["data"] = fields

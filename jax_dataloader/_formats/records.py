@@ -32,25 +32,32 @@ class Records(Format):
 
     @classmethod
     def check_listing(cls, listing: Listing) -> None:
-        if listing.of != "folder":
-            return
-        paths = {file.path for file in listing.files}
-        sets = dict[tuple[str, str, int], set[int]]()
-        for file in listing.files:
+        if listing.of == "folder":
+            cls._refuse_tfds(listing.files)
+            cls._check_no_shard_is_missing(listing.files)
+
+    @classmethod
+    def _refuse_tfds(cls, files: list[File]) -> None:
+        paths = {file.path for file in files}
+        for file in filter(cls.claims, files):
             folder = posixpath.dirname(file.path)
-            if (
-                cls.claims(file)
-                and {f"{folder}/dataset_info.json", f"{folder}/features.json"} <= paths
-            ):
+            if {f"{folder}/dataset_info.json", f"{folder}/features.json"} <= paths:
                 raise ValueError(
                     f"{file.url} is a shard of a TFDS folder, whose splits would be mixed. Open it "
                     "with jdl.TFDSDataset(path, split)."
                 )
+
+    @classmethod
+    def _check_no_shard_is_missing(cls, files: list[File]) -> None:
+        sets = dict[tuple[str, str, int], set[int]]()
+        for file in files:
             if (cls.claims(file) or not file.suffix) and (found := _SHARD.fullmatch(file.url)):
-                sets.setdefault((found[1], found[3], int(found[4])), set()).add(int(found[2]))
+                before, number, after, total = found.groups()
+                sets.setdefault((before, after, int(total)), set()).add(int(number))
         for (before, after, count), numbers in sets.items():
             if len(numbers) < count:
-                missing = next(n for n in itertools.count(count in numbers) if n not in numbers)
+                first = 1 if count in numbers else 0  # some writers number from 1
+                missing = next(n for n in itertools.count(first) if n not in numbers)
                 raise FileNotFoundError(
                     f"The shard {before}{missing:05}{after} is missing. Copy it there, or to read "
                     "only the others, pass a glob of them."

@@ -27,6 +27,14 @@ _FORMATS: dict[str, type[Records]] = {"tfrecord": TFRecord, "array_record": Arra
 _ENOUGH_SHARDS = 32  # to mix well, with one chunk for each
 
 
+def _slice_end(text: str, rows: int) -> int | None:
+    if not text:
+        return None
+    if text.endswith("%"):
+        return round(float(text[:-1]) * rows / 100)
+    return int(text)
+
+
 def _slice(text: str, rows: int) -> range:
     "As TFDS reads what stands between the brackets."
     ends = text.split(":")
@@ -36,9 +44,7 @@ def _slice(text: str, rows: int) -> range:
         raise ValueError(
             f"The slice [{text}] must be in rows or in percent, as in [100:200] or [:90%]."
         )
-    start, stop = (
-        None if not e else round(float(e[:-1]) * rows / 100) if "%" in e else int(e) for e in ends
-    )
+    start, stop = (_slice_end(end, rows) for end in ends)
     if max(abs(start or 0), abs(stop or 0)) > rows or not range(rows)[start:stop]:
         raise ValueError(
             f"The slice [{text}] is empty, or reaches beyond the split's {rows:,} rows."
@@ -121,16 +127,17 @@ class TFDSFolder:
         found = re.fullmatch(r"([\w-]+)(?:\[([^]]*)\])?", str(split).replace(" ", ""))
         if not found or found[1] not in splits:
             raise ValueError(f"There is no split {split!r}. The splits are {list(splits)}.")
+        name, brackets = found.groups(default=":")
         if suffix not in _FORMATS:
             raise ValueError(f"The shards are in {suffix}, but must be in one of {list(_FORMATS)}.")
-        lengths = list(map(int, splits[found[1]].get("shardLengths", ())))
+        lengths = list(map(int, splits[name].get("shardLengths", ())))
         firsts = [0, *itertools.accumulate(lengths)]
-        rows = _slice(":" if found[2] is None else found[2], firsts[-1])
+        rows = _slice(brackets, firsts[-1])
         used = _shards_with(rows, firsts)
-        template = splits[found[1]].get("filepathTemplate") or _TEMPLATE
-        fields = {"DATASET": info["name"], "SPLIT": found[1], "FILEFORMAT": suffix}
+        template = splits[name].get("filepathTemplate") or _TEMPLATE
+        fields = {"DATASET": info["name"], "SPLIT": name, "FILEFORMAT": suffix}
         names = [template.format(**fields, **_shard_fields(i, len(lengths))) for i in used]
-        files = [self.file(name) for name in names]
+        files = list(map(self.file, names))
         lengths = [lengths[i] for i in used]
         listed = len(files) >= _ENOUGH_SHARDS or suffix == "array_record"
         source = open_files(files, _FORMATS[suffix](), _Lengths(lengths) if listed else None)

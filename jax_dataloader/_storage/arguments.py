@@ -61,23 +61,21 @@ class Storage:
         """The URL and options for fsspec, and the folder to cache in. fsspec's own caches are replaced,
         as they aren't safe across threads and don't see a file change."""
         kind, _, rest = url.partition("::")
-        if kind in _FSSPEC_CACHES:
-            settings = {**self.options, **self.options.get(kind, {})}
-        else:
-            settings = None
-        if settings is None or not rest or settings.get("compression"):
+        if kind not in _FSSPEC_CACHES:
+            return url, self.options, self.folder
+        settings = {**self.options, **self.options.get(kind, {})}
+        if not rest or settings.get("compression"):
             return url, self.options, self.folder
         folder = settings.get("cache_storage")
-        folder = folder[-1] if isinstance(folder, list | tuple) else folder
+        if isinstance(folder, list | tuple):
+            folder = folder[-1]
         if folder and self.folder:
             raise ValueError("cache and cache_storage both name a folder. Omit one.")
         protocols = [part.partition("://")[0] for part in rest.split("::")]
         options = {name: self.options[name] for name in protocols if name in self.options}
-        return (
-            rest,
-            options if "::" in rest else options.get(protocols[0], {}),
-            os.fspath(folder or self.folder or "TMP"),
-        )
+        if len(protocols) == 1:
+            options = options.get(protocols[0], {})
+        return rest, options, os.fspath(folder or self.folder or "TMP")
 
     def check_needed(self, remote: bool) -> None:
         """Refuse arguments that would have no effect. Local files take `cache` and `retry_for`, so

@@ -209,14 +209,20 @@ class Saved(RandomFormat):
                     f"The save in {url} is unfinished. Wait for it, or if it was stopped, complete "
                     "it with save(..., resume=True)."
                 )
-            parts = {n: file for file in files if (n := part_number(file.name)) is not None}
-            if listing.of == "folder" and parts:
-                gap = next(number for number in itertools.count() if number not in parts)
-                if gap < len(parts) or not cls().explained(save_header, parts[gap - 1])["last"]:
-                    raise ValueError(
-                        f"The save in {url} lacks {part_name(gap)}. Copy it there, or to read only "
-                        f"the other files, pass the glob '*{SAVE_SUFFIX}'."
-                    )
+            if listing.of == "folder":
+                cls._check_no_part_is_missing(url, files)
+
+    @classmethod
+    def _check_no_part_is_missing(cls, url: str, files: list[File]) -> None:
+        parts = {n: file for file in files if (n := part_number(file.name)) is not None}
+        if not parts:
+            return
+        gap = next(number for number in itertools.count() if number not in parts)
+        if gap < len(parts) or not cls().explained(save_header, parts[gap - 1])["last"]:
+            raise ValueError(
+                f"The save in {url} lacks {part_name(gap)}. Copy it there, or to read only "
+                f"the other files, pass the glob '*{SAVE_SUFFIX}'."
+            )
 
     def count(self, file: File) -> Entry:
         return save_header(file)

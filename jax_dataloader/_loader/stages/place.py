@@ -221,6 +221,13 @@ class Place(Stage):
         work.data = self._one(found, build, self._pays(_shapes(found), found, 1))
         return work
 
+    def _as_block(self, batches: list[tuple[int, Any, Build]], count: int) -> list[Any] | None:
+        "Each batch's leaves on the device, or `None` if they can't be sent together."
+        block = attempt(partial(self._send, count=count), [found for _, found, _ in batches])
+        if type(block) is Failure and not isinstance(block.error, Exception):
+            block.throw()
+        return block if type(block) is list else None
+
     def many(self, batches: list[Any]) -> list[Any]:
         "Each batch placed, or its `Failure`."
         groups: dict[Any, list[tuple[int, Any, Build]]] = {}
@@ -237,14 +244,9 @@ class Place(Stage):
                 count = most if len(group) > most // 4 else min(8, most)
                 some = group[:count]
                 group = group[count:]
-                block = None
-                if jitted and len(some) > 1:
-                    arrays = [found for _, found, _ in some]
-                    block = attempt(partial(self._send, count=count), arrays)
-                if type(block) is Failure and not isinstance(block.error, Exception):
-                    block.throw()
+                block = self._as_block(some, count) if jitted and len(some) > 1 else None
                 for n, (i, found, build) in enumerate(some):
-                    if type(block) is list:
+                    if block is not None:
                         placed[i] = build(iter(block[n]))
                     else:  # one by one, so that an error is raised at the batch that has it
                         placed[i] = attempt(partial(self._one, found, build), jitted)
