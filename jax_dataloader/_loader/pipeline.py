@@ -256,10 +256,12 @@ class Pipeline:
         yield from tasks
 
     def _note_first(self, task: Task) -> Task:
-        rows = task.rows.compact() if isinstance(task.rows, Block) else task.rows
+        rows = task.rows
         extent = task.extent
-        if extent.probe is task.rows:
-            extent = extent._replace(probe=rows)
+        if isinstance(rows, Block):
+            rows = rows.compact()
+            if extent.probe is task.rows:
+                extent = extent._replace(probe=rows)
         self.first = task._replace(rows=rows, extent=extent, stream_state=None)
         return task
 
