@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jax_dataloader._base.checks import Array, check_int
+from jax_dataloader._base.failures import Misuse
+from jax_dataloader._base.gaps import MISSING
 from jax_dataloader._codecs.murmur import murmur3
 from jax_dataloader._columns.columns import Texts, unstack
 
@@ -43,8 +45,6 @@ def _as_bytes(value: Any, numbers: Set[type]) -> bytes:
 
 def _cells(column: Any, numbers: Set[type]) -> list[bytes]:
     is_plain = isinstance(column, np.ndarray) and column.dtype.kind not in "Mm"
-    if is_plain and column.dtype.kind == "f" and float not in numbers and len(column):
-        raise NotText(column[0].tolist())  # NaN too, which may have been the word None
     values = column.tolist() if is_plain else unstack(column)
     return [value.encode() if type(value) is str else _as_bytes(value, numbers) for value in values]
 
@@ -77,14 +77,52 @@ def _hashed(buckets: int, column: Any) -> Array:
     return hashes.view(np.int32)
 
 
-def _looked_up(places: dict[bytes, int], numbers: Set[type], column: Any) -> Array:
+def _looked_up(places: dict[bytes, int], other: int, numbers: Set[type], column: Any) -> Array:
     if isinstance(column, Texts):  # each distinct value is looked up once
         coded = column.array.dictionary_encode(null_encoding="encode")
         distinct = np.array(coded.dictionary.to_pylist(), object)
         codes: Array = coded.indices.to_numpy()
-        return _looked_up(places, numbers, distinct).take(codes)
-    other = len(places)
+        return _looked_up(places, other, numbers, distinct).take(codes)
     return np.array([places.get(cell, other) for cell in _cells(column, numbers)], np.int32)
+
+
+def _unless_nan(name: str, number: Numbering, column: Any) -> Array:
+    "For where the words that a CSV may have for NaN would get another number than a gap."
+    if isinstance(column, np.ndarray) and column.dtype.kind == "f" and np.isnan(column).any():
+        raise ValueError(
+            f"the field {name!r} is a column of floats, whose NaN may have been a gap or a word such "
+            f"as 'NA'. For CSV, pass csv={{'dtypes': {{{name!r}: 'text'}}}}. For a DataFrame, or "
+            f"before writing Parquet, call astype({{{name!r}: 'string'}})."
+        )
+    return number(column)
+
+
+def _unless_stripped(name: str, stripped: list[bytes], number: Numbering, column: Any) -> Array:
+    "`number` gives -1 for the first of `stripped`, -2 for the second, and so on."
+    places = number(column)
+    if (lowest := places.min(initial=0)) < 0:
+        value = stripped[-1 - lowest].decode(errors="replace")
+        raise Misuse(
+            f"The field {name!r} has {value!r}, which its categories have only with a space before it. "
+            "FileDataset drops the space after a CSV's delimiters, and pandas keeps it. Strip the "
+            "categories, or if these are two values, list both."
+        )
+    return places
+
+
+def _listed(name: str, values: list[Any]) -> Numbering:
+    places = _places(name, values)
+    has_text = any(isinstance(value, str | bytes) and value for value in values)
+    stripped = sorted({cell.lstrip(b" ") for cell in places} - {b"", *places})
+    marked = places | {cell: -1 - place for place, cell in enumerate(stripped)}
+    number: Numbering = partial(
+        _looked_up, marked, len(places), frozenset() if has_text else _NUMBERS
+    )
+    if stripped:
+        number = partial(_unless_stripped, name, stripped, number)
+    if any(word and word.encode() in places for word in MISSING):
+        number = partial(_unless_nan, name, number)
+    return number
 
 
 def _places(name: str, values: Any) -> dict[bytes, int]:
@@ -109,12 +147,10 @@ def numbering(name: str, given: object) -> Numbering:
         buckets = check_int(f"The number of buckets for {name!r}", given)
         if buckets > _MOST_BUCKETS:
             raise ValueError(f"int32 holds 2**31 buckets at most, but {name!r} has {buckets}.")
-        return partial(_hashed, buckets)
+        return partial(_unless_nan, name, partial(_hashed, buckets))
     if isinstance(given, str | bytes | Set | Mapping) or not np.iterable(given):
         raise TypeError(
             f"The categories of {name!r} must be a whole number of buckets, or a list of values in "
             f"the order of their numbers, but got {given!r:.60}."
         )
-    values = list(given)
-    has_text = any(isinstance(value, str | bytes) and value for value in values)
-    return partial(_looked_up, _places(name, values), frozenset() if has_text else _NUMBERS)
+    return _listed(name, list(given))

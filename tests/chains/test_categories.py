@@ -143,7 +143,7 @@ def test_another_value_names_its_row_and_field(value):
         whole(dataset)
 
 
-@pytest.mark.parametrize("cells", [["1.0", "2.0"], ["+44", "+1"], ["7", "None"], ["True", "False"]])
+@pytest.mark.parametrize("cells", [["1.0", "2.0"], ["+44", "-1"], ["7", "None"], ["True", "False"]])
 def test_text_that_was_read_as_numbers_is_refused_with_its_fix(tmp_path, cells):
     (tmp_path / "a.csv").write_text("\n".join(["x", *cells]))
     listed = Categories({"x": cells})
@@ -167,3 +167,38 @@ def test_a_mistyped_field():
 def test_bad_categories(given):
     with pytest.raises((TypeError, ValueError), match="'x'"):
         Categories({"x": given})
+
+
+def test_categories_from_pandas_with_spaces_that_the_reader_drops(tmp_path):
+    (tmp_path / "a.csv").write_text("age, work\n39, State-gov\n50, Private\n")
+    listed = list(pd.read_csv(tmp_path / "a.csv")[" work"].unique())
+    dataset = jdl.FileDataset(tmp_path)
+    with pytest.raises(ValueError, match="only with a space before it"):
+        whole(dataset.map(Categories({"work": listed})), on_error="skip")
+    stripped = Categories({"work": [value.strip() for value in listed]})
+    assert whole(dataset.map(stripped))["work"].tolist() == [0, 1]
+    both = Categories({"x": [" a", "a", " b"]})
+    assert [both({"x": value})["x"] for value in (" a", "a", " b", "c")] == [0, 1, 2, 3]
+
+
+def test_a_column_of_only_gaps(tmp_path):
+    frame = pd.DataFrame({"n": [1, 2], "x": np.nan})
+    frame.to_csv(tmp_path / "a.csv", index=False, na_rep="NA")
+    for dataset in (jdl.as_dataset(frame), jdl.FileDataset(tmp_path)):
+        assert whole(dataset.map(Categories({"x": ["Gd", ""]})))["x"].tolist() == [1, 1]
+        for spelling_matters in (100, ["Gd", "NA"]):
+            with pytest.raises(ValueError, match="a gap or a word such as 'NA'"):
+                whole(dataset.map(Categories({"x": spelling_matters})))
+    as_text = jdl.FileDataset(tmp_path, csv={"dtypes": {"x": "text"}})
+    assert whole(as_text.map(Categories({"x": ["Gd", "NA"]})))["x"].tolist() == [1, 1]
+    as_text = jdl.as_dataset(frame.astype({"x": "string"}))
+    assert whole(as_text.map(Categories({"x": 100})))["x"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("count", [True, False])
+def test_dialling_codes_keep_their_sign(tmp_path, count):
+    (tmp_path / "a.csv").write_text("code,label\n+44,+1\n+1,-1\n,+1\n")
+    batch = whole(jdl.FileDataset(tmp_path, count=count).map(Categories({"code": 1000})))
+    assert_same_tree(
+        batch, {"code": hashed(["+44", "+1", ""], 1000), "label": np.array([1, -1, 1])}
+    )

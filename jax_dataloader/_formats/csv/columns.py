@@ -6,6 +6,7 @@ blocks and files, gives the column's type:
     "1", "2"       {int}             int64
     "3", ""        {int, gap}        float64
     "02134"        {zeros}           text
+    "+44", "+1"    {plus}            text
 """
 
 from __future__ import annotations
@@ -19,16 +20,17 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import numpy as np
 
 from jax_dataloader._base.checks import Array
+from jax_dataloader._base.gaps import MISSING
 from jax_dataloader._formats.csv.options import CsvOptions
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None")
 TRUE, FALSE = ("true", "True", "TRUE"), ("false", "False", "FALSE")
 # "big" is a whole number that float64 may round, and "zeros" a number with leading zeros.
 # "marks" is a number with a comma or a point that the options don't explain.
-Content: TypeAlias = Literal["int", "float", "bool", "text", "gap", "big", "zeros", "marks"]
+# "plus" is whole numbers that all have that sign, as dialling codes do.
+Content: TypeAlias = Literal["int", "float", "bool", "text", "gap", "big", "zeros", "marks", "plus"]
 _EXACT = 2**53
 _TRIED_FIRST = 16  # cells; a cast that fails is slow, and goes through all that it is given
 _AFTER_LEADING_ZERO = np.isin(np.arange(256), list(b"0123456789xX"))
@@ -181,11 +183,20 @@ def examine(column: pa.Array, options: CsvOptions) -> tuple[set[Content], pa.Arr
     gaps: set[Content] = {"gap"} if trimmed.null_count else set()
     if trimmed.null_count == len(trimmed):
         return gaps, None
-    return _as_numbers(_as_arrow_writes(trimmed, options)) or (gaps | {_of_others(trimmed)}, None)
+    if (found := _as_numbers(_as_arrow_writes(trimmed, options))) is None:
+        return gaps | {_of_others(trimmed)}, None
+    contents, values = found
+    if "int" in contents and not _compute().starts_with(trimmed, "+").false_count:
+        return contents - {"int"} | {"plus"}, values
+    return found
 
 
 def kind_of(contents: Set[str]) -> str:
     "A column's type; or `marks`, if its numbers can be read in two ways."
+    if "plus" in contents:
+        if contents <= {"plus", "big", "gap"}:
+            return "text"
+        contents = {*contents, "int"} - {"plus"}
     if contents & {"text", "zeros"}:
         return "text"
     if "bool" in contents:
