@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import codecs
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -30,6 +32,7 @@ _MEGATRON = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # dtypes
 _LLM_C = {20240520: "<u2", 20240801: "<u4"}  # dtypes by the magic number
 _FLAT = ("bin", "npy", "ds")  # suffixes; the last is datatrove's
 _LARGEST_VOCABULARY = 2**24
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 Runs: TypeAlias = "list[list[int]]"  # where tokens lie in a file: the first byte, and how many
 
 
@@ -62,7 +65,8 @@ def _declared(file: File) -> tuple[str, Runs] | None:
         if entry["tokens"] is None and entry["counts"]:
             raise ValueError(
                 "its rows are no token lists, and have none as 'input_ids'. Its fields are "
-                f"{list(entry['fields'])}."
+                f"{list(entry['fields'])}. If one holds the tokens, rename it with "
+                "select_columns(input_ids=name): before save, or between FileDataset and pack."
             )
         tokens = entry["tokens"] or {"dtype": "", "runs": []}
         return tokens["dtype"], [[entry["start"] + at, count] for at, count in tokens["runs"]]
@@ -84,6 +88,18 @@ def _declared(file: File) -> tuple[str, Runs] | None:
             raise ValueError(f"its header promises {expected:,} bytes, but it has {file.size:,}.")
         return dtype, [[1024, count]]
     return None
+
+
+def _is_text(file: File) -> bool:
+    "Tokens of several bytes are no UTF-8 for long, and have many bytes below 32."
+    head = file.read(0, min(file.size, 8192))
+    if _CONTROL_BYTE.search(head):
+        return False
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head)  # it may end within a character
+    except UnicodeDecodeError:
+        return file.suffix == "txt"
+    return len(head) >= 64 or file.suffix == "txt"
 
 
 def _check_dtype(file: File, dtype: np.dtype[Any]) -> None:
@@ -185,6 +201,11 @@ class Tokens(RandomFormat):
                 raise ValueError(
                     f"it says that its tokens are {dtype}, but dtype is {self.dtype}. Omit dtype."
                 )
+        elif (self.dtype is None or self.dtype.itemsize > 1) and _is_text(file):
+            raise ValueError(
+                "it is text, and no tokens. Read it with FileDataset and format='text' or 'lines', "
+                "tokenize it with map, and call save. To learn from its bytes, pass dtype='uint8'."
+            )
         elif self.dtype is None:
             raise ValueError(
                 "it has no header, so the type of its tokens is not known. Pass dtype=, such as "

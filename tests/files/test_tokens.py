@@ -187,3 +187,40 @@ def test_npy_files_beside_others(tmp_path):
         jdl.FileDataset(tmp_path)
     pq.write_table(pa.table({"x": [1]}), tmp_path / "data.parquet")
     assert len(jdl.FileDataset(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("name", ["input.txt", "text8"])
+def test_text_is_not_read_as_tokens(tmp_path, name):
+    (tmp_path / name).write_text("Before we proceed, hear me speak.\n" * 10)
+    for dtype in (None, "uint16"):
+        with pytest.raises(ValueError, match="it is text"):
+            jdl.TokenDataset(tmp_path / name, 6, dtype=dtype)
+    assert jdl.TokenDataset(tmp_path / name, 6, dtype="uint8")[0]["inputs"].tolist() == [*b"Before"]
+
+
+def test_tokens_under_another_name(tmp_path):
+    rows = jdl.as_dataset([{"text": [1, 2, 3]}])
+    rows.save(tmp_path / "a")
+    with pytest.raises(ValueError, match="select_columns.input_ids="):
+        jdl.TokenDataset(tmp_path / "a", 2)
+    with pytest.raises(ValueError, match=r"\['text'\].*select_columns.input_ids="):
+        whole(jdl.FileDataset(tmp_path / "a").pack(3, 0))
+    renamed = jdl.FileDataset(tmp_path / "a").select_columns(input_ids="text")
+    assert whole(renamed.pack(3, 0))["inputs"].tolist() == [[1, 2, 3]]
+    rows.select_columns(input_ids="text").save(tmp_path / "b")
+    assert jdl.TokenDataset(tmp_path / "b", 2)[0]["targets"].tolist() == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "bad, fault",
+    [
+        (None, "is None"),
+        ({"text": "a"}, r"has no field 'input_ids'. Its fields are \['text'\]"),
+        ({"input_ids": None, "loss_mask": [1]}, "has None as 'input_ids'"),
+        ({"input_ids": [1], "loss_mask": None}, "has None as 'loss_mask'"),
+        ({"input_ids": [1]}, "has no field 'loss_mask'"),
+    ],
+)
+def test_pack_names_the_document_that_lacks_a_field(bad, fault):
+    with pytest.raises(ValueError, match=rf"\(row 1\) {fault}"):
+        whole(jdl.as_dataset([{"input_ids": [1, 2], "loss_mask": [1, 1]}, bad]).pack(4, 0))

@@ -125,7 +125,7 @@ class Shift:
             names |= {self.loss_mask, self.loss_mask.partition(".")[0]}
         return frozenset(names)
 
-    def _mask_in(self, fields: Collection[Any] | None) -> str | None:
+    def mask_in(self, fields: Collection[Any] | None) -> str | None:
         "The name of the mask to use."
         if self.loss_mask is None and "loss_mask" in (fields or ()):
             return "loss_mask"
@@ -148,7 +148,7 @@ class Shift:
         return bool(hidden.any())
 
     def _refuse_unused_masks(self, columns: dict[Any, Any], targets: Array, lengths: Array) -> None:
-        used = {self._mask_in(columns), "prompt_length" if self.mask_prompt else None}
+        used = {self.mask_in(columns), "prompt_length" if self.mask_prompt else None}
         for name in *MASKS, *POSSIBLE_MASKS:
             if name in used or name not in columns:
                 continue
@@ -232,7 +232,7 @@ class Shift:
         lasts = _last_places(lengths)
         targets = np.roll(holding(tokens, self.end_token, self.ignore_index, copy=False), -1)
         targets[lasts] = self.end_token
-        if mask := self._mask_in(fields):
+        if mask := self.mask_in(fields):
             counted = self._counted(columns, mask, tokens, lengths)
             targets[~_of_targets(counted, lengths)] = self.ignore_index
         if self.mask_prompt:

@@ -10,17 +10,20 @@ import numpy as np
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
+from jax_dataloader._base.failures import Misuse
 from jax_dataloader._base.naming import name_rows
 from jax_dataloader._base.runs import ranges
 from jax_dataloader._codecs.text.shifting import Shift, TargetCheck
-from jax_dataloader._columns.columns import Ragged, find_field, split, stack, with_root
+from jax_dataloader._columns.columns import Ragged, find_field, split, stack, unstack, with_root
 from jax_dataloader._columns.joining import keep_fields
 from jax_dataloader._columns.ragged import select
 from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.held import Columns
 from jax_dataloader._steps.filter import BlockWork, Kept
+from jax_dataloader._steps.packing.blame import first_gap
 from jax_dataloader._steps.packing.nulls import as_without_nulls
 from jax_dataloader._steps.packing.placing import Placement
+from jax_dataloader._steps.packing.take_fields import name_document
 from jax_dataloader._steps.packing.windows import Packer
 from jax_dataloader._streams.base import Run
 from jax_dataloader._streams.block import INDEX, ORIGIN, Block
@@ -63,7 +66,37 @@ class ShiftDocuments(BlockWork):
         columns, read = self.read(source, Want("columns", only=self.fields), rows, visit, skipped)
         if not len(read):
             return Kept(read)
-        columns = keep_fields(columns, self.fields)
+        try:
+            return self._shifted(
+                keep_fields(columns, self.fields), source, rows, read, visit, skipped
+            )
+        except (TypeError, ValueError):
+            samples = unstack(columns)
+            if not samples or first_gap(samples, self._needed(samples)):
+                # The error should list all the fields, and not only those that were read.
+                samples = unstack(source.reader(Want("columns"))(rows[read], visit.select(read)))
+                if gap := first_gap(samples, self._needed(samples)):
+                    place, fault = gap
+                    document = name_document(visit.select(read).rows, place)
+                    raise Misuse(f"A {document} {fault}") from None
+            raise
+
+    def _needed(self, samples: list[Any]) -> list[str]:
+        "The fields that each of these documents must have."
+        present = {name for each in samples if isinstance(each, Mapping) for name in each}
+        mask = self.shift.mask_in(present)
+        prompt = "prompt_length" if self.shift.mask_prompt else None
+        return list(filter(None, ["input_ids", mask, prompt, *self.keep]))
+
+    def _shifted(
+        self,
+        columns: Any,
+        source: Source,
+        rows: Array,
+        read: Array,
+        visit: Visit,
+        skipped: dict[int, str],
+    ) -> Kept:
         fields = split(columns)[1]
         self._check_fields(
             fields, lambda: source.reader(Want("columns"))(rows[read], visit.select(read))
