@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._columns.columns import split
-from jax_dataloader._formats.detect import choose_format, data_files
+from jax_dataloader._formats.detect import choose_format, data_files, format_of, named_format
 from jax_dataloader._formats.random import open_files
 from jax_dataloader._loader.opener import Opener
 from jax_dataloader._sources.base import Source, Want
@@ -22,8 +22,17 @@ from jax_dataloader._storage.storage import Store
 def _open(store: Store, metadata: object, csv: Mapping[str, Any] | None) -> Source:
     if isinstance(metadata, str | os.PathLike):
         file = store.file(posixpath.join(store.root, os.fspath(metadata)))
+        options = {} if csv is None else {"csv": csv}
+        if format_of(file) is None:
+            if csv is None:
+                raise ValueError(
+                    f"The suffix of {file.url} doesn't say how it is written. If it is a table of text, "
+                    "pass csv=, such as {'delimiter': ' ', 'names': ['file_name', 'label']}. Otherwise "
+                    "pass metadata=jdl.FileDataset(path, format=...)."
+                )
+            return open_files([file], choose_format([file], named_format("csv"), options))
         files = data_files(Listing([file], "file"), None)
-        return open_files(files, choose_format(files, None, {} if csv is None else {"csv": csv}))
+        return open_files(files, choose_format(files, None, options))
     if csv is not None:
         raise ValueError("csv has no effect, as metadata is a table and not a file. Omit it.")
     return Opener().source(metadata, "metadata")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import posixpath
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
@@ -24,6 +25,7 @@ from jax_dataloader._storage.listing import Info, describe_all, walk
 from jax_dataloader._storage.storage import File, Store
 
 _HIDDEN = (".", "__MACOSX")
+_SEARCHED_DEPTH = 3  # folders, for a file that metadata names in part
 Media: TypeAlias = list[str] | list[File]  # a million local files take less memory as bare paths
 
 
@@ -80,6 +82,22 @@ def _relative(store: Store, name: object) -> str | None:
     return None if os.path.isabs(path) or path.startswith("../") else path
 
 
+def _advise_pattern(store: Store, column: str, name: object) -> str | None:
+    "Tables often give just an id, without the folder or the suffix of its file."
+    if not isinstance(name, str | int | np.integer):
+        return None
+    for path, _ in walk(store, store.root, _HIDDEN, _SEARCHED_DEPTH + str(name).count("/")):
+        relative = path.removeprefix(store.root.rstrip("/"))
+        before, found, after = relative.rpartition(f"/{name}")
+        if found and re.fullmatch(r"(\.\w+)?", after):
+            pattern = f"{before}/{{}}{after}".removeprefix("/")
+            return (
+                f"But there is {relative[1:]}. If all rows are so, complete their paths: pass "
+                f"metadata=jdl.FileDataset(table).map({pattern!r}.format, field={column!r})."
+            )
+    return None
+
+
 def _find_column(
     store: Store, column: str, names: Sequence[object], listed: Mapping[str, Info]
 ) -> Media:
@@ -87,15 +105,19 @@ def _find_column(
     paths = []
     for row, name in enumerate(names):
         if (relative := _relative(store, name)) is None:
+            advice = None if row else _advise_pattern(store, column, name)
+            advice = advice or "Correct it, or pass a root that holds all the files."
             raise ValueError(
                 f"Row {row} of metadata must give a path under the folder in {column!r}, but has "
-                f"{without_secrets(repr(name))}. Correct it, or pass a root that holds all the files."
+                f"{without_secrets(repr(name))}. {advice}"
             )
         paths.append(f"{root}/{relative}")
         if not (os.path.isfile(paths[-1]) if store.local else paths[-1] in listed):
+            advice = None if row else _advise_pattern(store, column, name)
+            advice = advice or "Copy it there, or remove the row."
             raise FileNotFoundError(
                 f"Row {row} of metadata names {without_secrets(store.address(paths[-1]))}, which is "
-                "missing. Copy it there, or remove the row."
+                f"missing. {advice}"
             )
     return paths if store.local else describe_all(store, [(path, listed[path]) for path in paths])
 

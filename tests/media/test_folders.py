@@ -205,3 +205,34 @@ def test_windows_over_frames_that_are_sorted_as_text(tmp_path):
         jdl.WindowDataset(ImageFolder(tmp_path), 3)
     frames = ImageFolder(tmp_path, metadata={"file_name": names})
     assert list(jdl.WindowDataset(frames, 3)[0]["image"]) == [name.encode() for name in names]
+
+
+def test_metadata_in_a_text_file(tmp_path):
+    (tmp_path / "a.png").write_bytes(b"first")
+    (tmp_path / "list.txt").write_text("a.png 7\n")
+    with pytest.raises(ValueError, match="pass csv="):
+        ImageFolder(tmp_path, metadata="list.txt")
+    csv = {"delimiter": " ", "names": ["file_name", "label"]}
+    assert ImageFolder(tmp_path, metadata="list.txt", csv=csv)[0] == {"image": b"first", "label": 7}
+
+
+@pytest.mark.parametrize(
+    "name, pattern", [("a.png", "clips/{}"), ("a", "clips/{}.png"), (17, "{}.png")]
+)
+def test_metadata_that_gives_a_part_of_each_path(tmp_path, name, pattern):
+    (tmp_path / "clips").mkdir()
+    (tmp_path / pattern.format(name)).write_bytes(b"first")
+    (tmp_path / "a.csv").write_text(f"file_name\n{name}\n")
+    with pytest.raises((ValueError, FileNotFoundError)) as raised:
+        ImageFolder(tmp_path, metadata="a.csv")
+    assert f".map({pattern!r}.format, field='file_name')" in str(raised.value)
+    table = jdl.FileDataset(tmp_path / "a.csv").map(pattern.format, field="file_name")
+    assert ImageFolder(tmp_path, metadata=table)[0] == {"image": b"first"}
+
+
+def test_a_video_is_no_image(tmp_path):
+    data = b"\0\0\0\x20ftypisom" + bytes(20)
+    (tmp_path / "a.mp4").write_bytes(data)
+    for dataset in (jdl.video.VideoFolder(tmp_path), jdl.as_dataset([{"video": data}])):
+        with pytest.raises(ValueError, match="CenterClip.16, crop="):
+            whole(dataset.map(CenterCrop(8), field="video"))

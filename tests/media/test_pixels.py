@@ -97,3 +97,11 @@ def test_transparent_pixels_lie_on_white(mode):
         Image.fromarray(ink),
     ):
         assert Decode(mode)(image).mean(2).tolist() == [[0, 255]]
+
+
+def test_a_picture_with_a_palette_in_grey():
+    data = STORED["palette"][0]
+    with pytest.raises(ValueError, match=r"convert\('RGBA'\)"):
+        Decode("L")(data)
+    picture = Image.open(io.BytesIO(data))
+    assert_same_tree(Decode("L")(picture.convert("RGBA"))[..., 0], np.array(picture.convert("L")))

@@ -338,3 +338,14 @@ def test_some_classes(tmp_path):
     assert ImageFolder(tmp_path, classes=["dog"], others="skip").labels.tolist() == [0, 0, 0]
     with pytest.raises(ValueError, match="others='skip'"):
         ImageFolder(tmp_path, classes=["dog"])
+
+
+def test_a_mask_for_each_frame():
+    masks = np.random.default_rng(0).integers(0, 9, (6, 20, 24), np.uint8)
+    row = {"image": np.zeros((6, 20, 24, 3), np.uint8), "mask": masks}
+    with pytest.raises(ValueError, match="'mask' holds several masks"):
+        Together(CenterCrop(8), masks="mask")(row)
+    expected = masks[:, 6:14, 8:16]
+    assert_same_tree(Together(CenterCrop(8), masks="mask", per_box="mask")(row)["mask"], expected)
+    row["mask"] = np.stack(masks, -1)
+    assert_same_tree(Together(CenterCrop(8), masks="mask")(row)["mask"], np.stack(expected, -1))

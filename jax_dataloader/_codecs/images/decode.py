@@ -15,6 +15,8 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from jax_dataloader._base.checks import Array, is_a
+from jax_dataloader._base.failures import Misuse
+from jax_dataloader._codecs.encoded import Local, Unread
 from jax_dataloader._codecs.images.geometry import Box
 from jax_dataloader._codecs.images.picture import Picture, check_pixels, of_array, reduction_for
 from jax_dataloader._codecs.images.pillow import (
@@ -34,6 +36,12 @@ _GREY, _COLOUR, _PALETTE = 0, 2, 3  # PNG's colour types without alpha
 # Chunks with an orientation, transparency or an animation.
 _FOR_PILLOW = frozenset({b"eXIf", b"tEXt", b"zTXt", b"iTXt", b"tRNS", b"acTL"})
 _XMP = b"http://ns.adobe.com/xap/1.0/\0"
+_MP4_BRANDS = (b"ftypisom", b"ftypmp41", b"ftypmp42", b"ftypqt  ")
+_MATROSKA = b"\x1aE\xdf\xa3"
+_NO_IMAGE = (
+    "it is a video or a recording, and no image. For a video, give the transform to a clip, as in "
+    "jdl.video.CenterClip(16, crop=transform)."
+)
 
 
 def _open_with_pillow(data: bytes) -> Any:
@@ -176,6 +184,8 @@ def _from_bytes(data: bytes, mode: str | None, exif: bool) -> Picture:
         return _from_png(data, mode, exif)
     if data.startswith(b"\xff\xd8") and (picture := _from_jpeg(data, mode, exif)):
         return picture
+    if data.startswith(_MP4_BRANDS, 4) or data.startswith(_MATROSKA):
+        raise ValueError(_NO_IMAGE)
     image = _open_with_pillow(data)
     if mode is None and has_deep_colours(image):
         check_pixels(image.height, image.width)
@@ -198,6 +208,9 @@ def open_picture(image: object, mode: str | None, exif: bool) -> Picture:
         return _from_bytes(data, mode, exif)
     if is_a(image, "PIL.Image", "Image"):
         return from_pillow(image, False, mode, exif)
+    is_segment = isinstance(image, dict) and image.keys() == {"bytes", "start", "end"}
+    if is_segment or isinstance(image, Local | Unread):
+        raise Misuse(_NO_IMAGE)
     refuse_row(image, "an image")
     if not (is_array_like(image) or is_list(image)):
         raise ValueError(f"{image!r:.60} is not bytes, a path, a PIL image or an array.")

@@ -131,8 +131,9 @@ def converted(image: Any, mode: str) -> Array:
         image.load()
     if mode == "L" and image.mode in ("P", "PA") and _has_colours(image):
         raise ValueError(
-            "it has a coloured palette, whose brightness is seldom what is meant. Pass mode=None "
-            "for its indices, as for a mask, or mode='RGB'."
+            "it has a coloured palette, so it may be a mask or a picture. Pass mode=None for a "
+            "mask's indices. For a picture in grey, first map the field with "
+            "lambda data: PIL.Image.open(io.BytesIO(data)).convert('RGBA')."
         )
     with as_damage():
         if image.mode in _WITH_ALPHA or "transparency" in image.info or _palette_has_alpha(image):

@@ -12,9 +12,9 @@ import numpy as np
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.failures import Misuse
 from jax_dataloader._codecs.images.decode import open_picture
-from jax_dataloader._codecs.images.transform import Placed
+from jax_dataloader._codecs.images.transform import Placed, is_clip
 from jax_dataloader._columns.columns import Column, focus, split, unstack
-from jax_dataloader._columns.tree import is_list, is_numbers
+from jax_dataloader._columns.tree import is_array, is_list, is_numbers
 
 BOX_FORMATS = ("xyxy", "xywh", "tfds")
 
@@ -31,9 +31,23 @@ def check_same_size(name: str, shape: tuple[int, int], placed: Placed) -> None:
     )
 
 
+def _are_several(masks: Any, placed: Placed) -> bool:
+    if is_clip(masks):
+        return True
+    return (is_list(masks) or is_array(masks)) and np.shape(masks)[1:] == placed.shape
+
+
 def moved_mask(name: str, mask: object, placed: Placed, exif: bool, fill: float) -> Array:
-    picture = open_picture(mask, None, exif)
-    check_same_size(name, picture.shape, placed)
+    try:
+        picture = open_picture(mask, None, exif)
+        check_same_size(name, picture.shape, placed)
+    except ValueError:
+        if not _are_several(mask, placed):
+            raise
+        raise ValueError(
+            f"{name!r} holds several masks. If there is one for each box, or for each frame of a clip "
+            "without boxes, name it in per_box= too. Otherwise stack them along the last axis."
+        ) from None
     if np.array(fill).astype(picture.dtype) != fill and fill == fill:
         raise Misuse(f"{name!r} is {picture.dtype}, which can't hold mask_fill={fill}.")
     out = np.empty((*placed.crop.shape, picture.channels), picture.dtype)
