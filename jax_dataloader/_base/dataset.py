@@ -6,6 +6,8 @@ from typing import Any
 
 from jax_dataloader._base.describing import Described
 
+_MOST_SHOWN = 6  # lengths, in an error
+
 
 class OwnDataset(Described):
     "A dataset of this package's, which the opener asks for its source or stream."
@@ -44,8 +46,17 @@ def count_rows(column: Any) -> int:
 
 def common_length(lengths: dict[Any, int]) -> int:
     "The one length that all columns have."
-    if len(set(lengths.values())) != 1:
-        raise ValueError(
-            f"A dataset needs one or more arrays of the same length, but the lengths are {lengths}."
+    if len(set(lengths.values())) == 1:
+        return next(iter(lengths.values()))
+    shown = lengths
+    if len(lengths) > _MOST_SHOWN:
+        names = {length: name for name, length in reversed(lengths.items())}
+        shown = {name: length for length, name in sorted(names.items())[:_MOST_SHOWN]}
+    message = f"A dataset needs one or more arrays of the same length, but the lengths are {shown}"
+    message += "." if shown is lengths else f", among {len(lengths):,} arrays."
+    if any("." in str(name) for name in lengths):
+        message += (
+            " If each group is an episode, pass jdl.ConcatDataset([groups[name] for name in groups]); "
+            "by='__part__' then keeps windows and splits within episodes."
         )
-    return next(iter(lengths.values()))
+    raise ValueError(message)

@@ -217,6 +217,20 @@ def is_numeric(values: list[Any]) -> bool:
     return True
 
 
+def holds_numbers(column: Column, path: Path) -> bool:
+    "`is_numeric`, whose error for a value that NumPy can't take names the row."
+    try:
+        return is_numeric(column.values)
+    except TypeError:
+        for row, value in enumerate(column.values):
+            try:
+                is_numeric([value])
+            except TypeError as error:
+                field = f" of {field_name(path)}" if path else ""
+                raise TypeError(f"In {column.row(row)}{field}: {error}") from error
+        raise
+
+
 def _stack_leaf(leaf: object, path: Path) -> Any:
     if isinstance(leaf, Ragged):
         return leaf.tolist()
@@ -224,7 +238,7 @@ def _stack_leaf(leaf: object, path: Path) -> Any:
         return leaf
     if leaf.lists == "ragged" and any(map(is_list, leaf.values)):
         return _rows_as_arrays(leaf.values)
-    if leaf.as_list or leaf.lists == "apart" or not leaf.values or not is_numeric(leaf.values):
+    if leaf.as_list or leaf.lists == "apart" or not leaf.values or not holds_numbers(leaf, path):
         return list(leaf.values)
     values = [
         v if isinstance(v, (int, float, list, np.generic)) else to_numpy(v) for v in leaf.values

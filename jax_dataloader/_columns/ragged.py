@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.runs import ranges
-from jax_dataloader._columns.columns import Column, Ragged, is_numeric
+from jax_dataloader._columns.columns import Column, Ragged, holds_numbers, is_numeric
 from jax_dataloader._columns.dtypes import common_dtype, exact_array
 from jax_dataloader._columns.tree import Path, field_name, is_array, is_list, to_numpy
 from jax_dataloader._columns.typed import TypedList
@@ -94,7 +94,7 @@ def as_ragged(leaf: object, path: Path, empty: object = np.int64) -> Ragged | No
     if isinstance(leaf, Column):
         if not leaf.as_list and (tokens := _from_integers(leaf.values)) is not None:
             return tokens
-        if leaf.as_list or not is_numeric(leaf.values):
+        if leaf.as_list or not holds_numbers(leaf, path):
             return None
         leaf = _from_values(leaf.values, path, empty)
     if isinstance(leaf, np.ndarray) and leaf.ndim > 1:

@@ -201,8 +201,10 @@ def to_numpy(value: Any) -> Array:
     if type(value) is np.ndarray:
         return value
     if is_a(value, "numpy.ma", "MaskedArray") and np.ma.is_masked(value):
+        first = np.argwhere(np.ma.getmaskarray(value))[0].tolist()
         raise TypeError(
-            "A masked array would lose its mask. Pass x.filled(value) and x.mask instead."
+            f"A masked array would lose its mask, which first hides the entry {first}. Pass "
+            "x.filled(value) and x.mask instead."
         )
     if is_a(value, "torch", "Tensor"):
         name = str(value.dtype).removeprefix("torch.")

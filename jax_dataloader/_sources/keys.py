@@ -35,7 +35,13 @@ def _column(source: Source, name: str) -> Iterator[Any]:
         found = set(map(str, split(columns)[1] or ()))
         if not only & found:  # the error should list all the fields
             columns = source.reader(Want("columns"))(rows[:1], first_visit(rows[:1]))
-        yield stack(find_field(columns, name), (name,))
+        try:
+            field = find_field(columns, name)
+        except ValueError as error:
+            raise ValueError(
+                f"{error} by= reads it from the rows: if columns= or a step leaves it out, add it there."
+            ) from None
+        yield stack(field, (name,))
 
 
 def _distinct_files(source: Source) -> Iterator[Array]:

@@ -114,3 +114,33 @@ def test_a_batch_size_in_the_place_of_the_backend():
 def test_an_assignment_that_would_do_nothing(name, fix):
     with pytest.raises(AttributeError, match=fix):
         setattr(jdl.DataLoader([0]), name, 5)
+
+
+def test_groups_of_unequal_length_give_a_short_error(tmp_path):
+    import h5py
+
+    with h5py.File(tmp_path / "a.h5", "w") as groups:
+        for number in range(30):
+            groups[f"demo_{number:02}/action"] = np.full(2 + number, number)
+        with pytest.raises(ValueError, match="among 30 arrays.*ConcatDataset") as raised:
+            jdl.DataLoader(groups)
+        assert len(str(raised.value)) < 500
+        steps = jdl.ConcatDataset([groups[name] for name in groups])
+        assert jdl.WindowDataset(steps, 2, by="__part__")[1]["action"].tolist() == [1, 1]
+
+
+def test_by_names_a_column_that_was_left_out(tmp_path):
+    (tmp_path / "a.csv").write_text("episode,x\n0,1\n1,2\n")
+    with pytest.raises(ValueError, match="no field 'episode'.*columns="):
+        jdl.random_split(jdl.FileDataset(tmp_path, columns=["x"]), [0.5, 0.5], by="episode")
+
+
+def test_a_masked_array_names_its_row(tmp_path):
+    rows = jdl.as_dataset([{"x": np.ma.masked_equal([0, row], 2)} for row in range(3)])
+    for collate in (None, jdl.PadCollate()):
+        with pytest.raises(TypeError, match="row 2 of field 'x'.*masked array"):
+            list(jdl.DataLoader(rows, batch_size=3, collate_fn=collate))
+    with pytest.raises(TypeError, match="row 2.*masked array"):
+        rows.save(tmp_path / "save")
+    with pytest.raises(TypeError, match=r"entry \[2\]"):
+        jdl.DataLoader({"x": np.ma.masked_equal([0, 1, 2], 2)})

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 
 from jax_dataloader._base.checks import Array
-from jax_dataloader._columns.columns import Column, Ragged, is_numeric, split
+from jax_dataloader._columns.columns import Column, Ragged, holds_numbers, split
 from jax_dataloader._columns.dtypes import common_dtype, exact_array
 from jax_dataloader._columns.ragged import as_ragged
 from jax_dataloader._columns.tree import (
@@ -128,7 +128,7 @@ def _leaf(leaf: object, path: Path) -> tuple[list[pa.Array], Field]:
         return _with_nulls(leaf, path)
     if all(map(is_list, values)) and (ragged := as_ragged(Column(values), path)) is not None:
         return _nested(ragged, False)
-    if not is_numeric(values):
+    if not holds_numbers(leaf, ()):
         return [python_column(values)], Field(python=True)
     arrays, field = _numeric(values, path)
     return arrays, replace(field, arrays=any(map(is_array_like, values)))
