@@ -118,3 +118,23 @@ def test_a_document_that_is_too_long_or_not_utf8(tmp_path):
         whole(dataset)
     with pytest.warns(UserWarning, match="Skipping"):
         assert whole(dataset, on_error="skip") == {"text": ["x" * 100]}
+
+
+def test_a_folder_that_hugging_face_saved_twice(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    datasets.Dataset.from_dict({"n": [9] * 6}).save_to_disk(tmp_path, num_shards=3)
+    datasets.Dataset.from_dict({"n": range(4)}).save_to_disk(tmp_path, num_shards=2)
+    assert whole(jdl.FileDataset(tmp_path))["n"].tolist() == [0, 1, 2, 3]
+    (tmp_path / "data-00001-of-00002.arrow").unlink()
+    with pytest.raises(FileNotFoundError, match="data-00001-of-00002.arrow, which is missing"):
+        jdl.FileDataset(tmp_path)
+
+
+def test_shards_of_two_series(tmp_path):
+    lay_out(tmp_path, "train-0-of-1.csv train-0-of-2.csv test-0-of-3.csv")
+    for pattern in ("", "/*.csv"):
+        with pytest.raises(ValueError, match=r"two series.*'\*-of-1\*'"):
+            chosen(tmp_path, pattern, split="train")
+    assert chosen(tmp_path, "/*-of-1*") == "train-0-of-1.csv"
+    assert chosen(tmp_path, split="test") == "test-0-of-3.csv"  # a part of a series may be meant
+    assert len(jdl.FileDataset([tmp_path / "*-of-1*", tmp_path / "*-of-2*"])) == 2
