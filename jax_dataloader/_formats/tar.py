@@ -24,11 +24,13 @@ from jax_dataloader._formats.format import (
     rows_of_run,
     runs_of,
 )
-from jax_dataloader._formats.tar_headers import plain_members
+from jax_dataloader._formats.tar_headers import plain_members, without_time
 from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.borrowed import Span
 from jax_dataloader._sources.held import Items
 from jax_dataloader._storage.storage import File
+
+_MAGICS = {"gz": b"\x1f\x8b", "bz2": b"BZh", "xz": b"\xfd7zXZ", "zst": b"\x28\xb5\x2f\xfd"}
 
 
 class _Watched:
@@ -47,6 +49,30 @@ class _Watched:
             raise ValueError(f"a member is larger than max_row_bytes={self.limit}.")
         self.last = self.stream.read(size)
         return self.last
+
+
+def _open_archive(watched: _Watched) -> Any:
+    import tarfile
+
+    try:
+        return tarfile.open(None, "r:", cast(Any, watched))
+    except tarfile.ReadError:
+        for suffix, magic in _MAGICS.items():
+            if watched.last.startswith(magic):
+                raise ValueError(f"it is compressed. Add .{suffix} to its name.") from None
+        raise
+
+
+def _check_end(watched: _Watched) -> None:
+    "tarfile stops at any block that is no header. Reading on also checks a compression's checksum."
+    if watched.last != bytes(512):
+        raise ValueError("the archive is damaged or cut short.")
+    while rest := watched.stream.read(1 << 20):
+        if rest.count(0) < len(rest):
+            raise ValueError(
+                "it goes on after the zeros that end an archive, so it is damaged, or several were "
+                "joined. Pass those one by one, or unpack it with tar --ignore-zeros and pack it again."
+            )
 
 
 def _key_and_suffix(path: str) -> tuple[str, str] | None:
@@ -135,29 +161,25 @@ class Tar(Format):
         self, file: File, offset: int, stop: int | None, read: bool
     ) -> Iterator[tuple[str, str, Any, Any]]:
         "The key, suffix, header and if asked for the bytes, of each member that belongs to a sample."
-        import tarfile
-
         with (
             file.open(offset, stop) as stream,
-            tarfile.open(None, "r:", cast(Any, watched := _Watched(stream, self.limit))) as archive,
+            _open_archive(watched := _Watched(stream, self.limit)) as archive,
         ):
             while member := archive.next():
                 if member.size > self.limit:
                     raise ValueError(f"{member.name} is larger than max_row_bytes={self.limit}.")
                 vars(archive)["members"].clear()  # it would keep every header
-                if not (named := _key_and_suffix(member.name)) or member.isdir():
+                named = _key_and_suffix(without_time(member.name, watched.last))
+                if not named or member.isdir() or member.type == b"D":  # an incremental folder
                     continue
                 if not member.isfile():
                     raise ValueError(
                         f"{member.name} is a link or a special file. Make the archive with "
                         "tar --dereference --hard-dereference."
                     )
-                data = cast(Any, archive.extractfile(member)).read() if read else None
+                data = archive.extractfile(member).read() if read else None
                 yield *named, member, data
-            if watched.last != bytes(512):
-                raise ValueError("the archive is damaged or cut short.")
-            while file.compression and stream.read(1 << 20):  # the checksum comes last
-                pass
+            _check_end(watched)
 
     def _in_place(
         self, file: File, offset: int, stop: int | None

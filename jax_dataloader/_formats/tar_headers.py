@@ -18,6 +18,7 @@ from jax_dataloader._storage.storage import File
 Member: TypeAlias = tuple[str, bytes | Span]  # a name and its content
 _AT_A_TIME = 64  # members
 _BLOCK = 512
+_GNU = b"ustar  \0"  # the magic of its headers
 _READ = 4096  # bytes at a time; a member that is no larger is read at once
 _SPACES = 8 * ord(" ")  # which stand for the checksum's own field
 _HEADER = re.compile(rb"(?s).{124}([0-7]{11})[\0 ].{20}([05xL]).{355}")  # with its size and kind
@@ -31,7 +32,16 @@ def _name(header: bytes) -> bytes | None:
     if not header.startswith((b"%06o\0" % total, b"%07o" % total), 148):
         return None
     name = header[:100].partition(b"\0")[0]
-    return header[345:500].partition(b"\0")[0] + b"/" + name if header[345] else name
+    if not header[345] or header.startswith(_GNU, 257):
+        return name
+    return header[345:500].partition(b"\0")[0] + b"/" + name
+
+
+def without_time(name: str, header: bytes) -> str:
+    "GNU's incremental archives have a time where POSIX's have the folder. tarfile reads it as that."
+    if not header.startswith(_GNU, 257) or not header[345]:
+        return name
+    return name.removeprefix(os.fsdecode(header[345:500].partition(b"\0")[0]) + "/")
 
 
 def _long_name(kind: bytes, content: bytes | Span) -> bytes | None:
