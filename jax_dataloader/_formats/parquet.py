@@ -6,13 +6,14 @@ a column of lists has a count above zero, its first rows are read to tell the tw
 
 from __future__ import annotations
 
+import base64
 import operator
 import os
 import re
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -52,34 +53,72 @@ def _null_counts(groups: list[Any], column: int) -> dict[int, int | None]:
     return {k: s.null_count if s and s.has_null_count else None for k, s in found.items()}
 
 
+def _int96_unit(footer: Any) -> str:
+    """Spark's and Hive's timestamps reach from the year 1 to 9999, and would wrap as nanoseconds.
+    Those that Arrow wrote from nanoseconds fit."""
+    if all(footer.schema.column(i).physical_type != "INT96" for i in range(footer.num_columns)):
+        return "us"
+    if not (stored := (footer.metadata or {}).get(b"ARROW:schema")):
+        return "us"
+    import pyarrow as pa
+
+    types = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored))).types
+    units = set(re.findall(r"timestamp\[(\w+)", str(types)))
+    return "ns" if units == {"ns"} else "us"
+
+
 class Parquet(Tables):
     suffixes = ("parquet", "parq", "pq")
 
     def __init__(self, columns: list[str] | None = None) -> None:
         super().__init__(columns)
-        self.footers: dict[File, Any] = {}  # of the files that were read last
+        self.footers: dict[File, tuple[Any, str]] = {}  # of the latest files, with `_int96_unit`
+
+    @classmethod
+    def claims(cls, file: File) -> bool:
+        "In pandas' `df.parquet.gzip`, the last suffix says how the pages within are compressed."
+        return file.suffix in cls.suffixes
+
+    def check_files(self, files: list[File]) -> None:
+        super().check_files(files)
+        paths = {file.path for file in files}
+        for file in files:
+            if file.compression and file.path.rpartition(".")[0] in paths:
+                raise ValueError(
+                    f"{file.url} may be a copy of {file.name.rpartition('.')[0]}. Pass a glob of "
+                    "one kind, such as '*.parquet'."
+                )
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "footers": {}}
 
     def _open(self, file: File, handle: Any, buffer: int = 64 << 10) -> Any:
         "Each column that is read gets a `buffer` of its own."
-        reader = import_module("pyarrow.parquet").ParquetFile(
+        open_file = partial(
+            import_module("pyarrow.parquet").ParquetFile,
             handle,
-            metadata=self.footers.get(file),
             buffer_size=buffer,
             pre_buffer=False,
             page_checksum_verification=True,
         )
+        footer, unit = self.footers.get(file, (None, "us"))
+        reader = open_file(metadata=footer, coerce_int96_timestamp_unit=unit)
+        if footer is not None:
+            return reader
+        footer, unit = reader.metadata, _int96_unit(reader.metadata)
         if len(self.footers) > 256:
             self.footers.clear()
-        self.footers[file] = reader.metadata
-        return reader
+        self.footers[file] = footer, unit
+        return reader if unit == "us" else open_file(metadata=footer)
 
     def schema(self, file: File) -> pa.Schema:
         return self._open(file, Handle(file)).schema_arrow
 
     def count(self, file: File) -> Entry:
+        if file.compression and file.read(0, min(4, file.size)) != b"PAR1":
+            raise ValueError(
+                "a Parquet file can't be read if it is compressed as a whole. Unpack it."
+            )
         reader = self._open(file, Handle(file))
         footer = reader.metadata
         types = self.types(reader.schema_arrow)
