@@ -73,13 +73,33 @@ def python_values(leaf: object) -> list[Any]:
     return unstack(leaf)
 
 
+def _as_beside_nulls(piece: Any) -> list[Any]:
+    "The rows as Python values, such as a table gives for a column that has a null."
+    if isinstance(piece, dict) and piece:
+        return [dict(zip(piece, row)) for row in zip(*map(_as_beside_nulls, piece.values()))]
+    if isinstance(piece, np.ndarray) and piece.dtype.kind in "Mm" and piece.ndim == 1:
+        # NumPy gives an int for a time that Python's types can't hold.
+        return [kept if type(time) is int else time for time, kept in zip(piece.tolist(), piece)]
+    return python_values(piece)
+
+
+def _has_null_dicts(piece: object) -> bool:
+    if not (isinstance(piece, Column) and piece.as_list and len(piece)):
+        return False
+    return all(value is None or type(value) is dict for value in piece.values)
+
+
+def _join_as_list(pieces: list[Any]) -> Column:
+    return Column([value for piece in pieces for value in _as_beside_nulls(piece)], as_list=True)
+
+
 def _join_leaves(pieces: list[Any], path: Path) -> Any:
     "One array if the rows have one shape, else `Ragged` if they can be, else Python values."
     arrays = [piece for piece in pieces if isinstance(piece, np.ndarray)]
     if len(arrays) == len(pieces) and len({array.shape[1:] for array in arrays}) == 1:
         return np.concatenate(arrays, dtype=common_dtype(arrays, path))
     if any(isinstance(piece, Column) and piece.as_list for piece in pieces):
-        return Column([value for piece in pieces for value in python_values(piece)], as_list=True)
+        return _join_as_list(pieces)
     ragged = _join_ragged(pieces, path)
     return _join_values(pieces, arrays, path) if ragged is None else ragged
 
@@ -114,6 +134,8 @@ def join_columns(pieces: list[Any], path: Path = ()) -> Any:
     "The rows of all pieces in turn. The first piece that has rows gives the structure."
     if all(isinstance(piece, Column | np.ndarray | Ragged) for piece in pieces):
         return _join_leaves(pieces, path)
+    if any(map(_has_null_dicts, pieces)):
+        return _join_as_list(pieces)
     return _join_trees(pieces, path)
 
 
