@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from jax_dataloader._columns.tree import Path
 from jax_dataloader._formats.format import Entry
 from jax_dataloader._formats.tables import Tables
+from jax_dataloader._sources.arrow import cast_views
 from jax_dataloader._sources.base import Source
 from jax_dataloader._storage.storage import File, Handle
 
@@ -92,12 +93,17 @@ class Ipc(Tables):
         else:
             batch = reader.get_batch(chunk)
         batch = batch.select(self.stored)
+        # To validate a slice of a nested column is to validate all its items, so that is done once.
+        flat = [i for i, kind in enumerate(batch.schema.types) if "<" not in str(kind)]
+        if len(flat) < batch.num_columns:
+            batch.select(sorted(set(range(batch.num_columns)) - set(flat))).validate(full=True)
         for start in range(skip, len(batch), size := max(size, 64)):
             if mapped:
                 _check_whole(file)
             some = batch.slice(start, size)
-            some.validate(full=True)
+            (some if len(flat) == some.num_columns else some.select(flat)).validate(full=True)
             if mapped:  # through bytes, since a joined batch would keep its mapped dictionaries
+                some = cast_views(some)  # a slice of views holds the text of all rows
                 written = pa.BufferOutputStream()
                 with pa.ipc.new_stream(written, some.schema) as writer:
                     writer.write_batch(some)

@@ -1,21 +1,22 @@
 """What Parquet and Arrow files share: every batch has the same columns and types, whichever file it
 comes from.
 
-An entry also holds each column's type, and the fields that have a null.
+An entry also holds the signature of each column's type, and the fields that have a null.
 """
 
 from __future__ import annotations
 
 import copy
-import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from jax_dataloader._base.checks import require
 from jax_dataloader._columns.tree import Path
 from jax_dataloader._formats.format import IN_COLUMNS, Entry, Format
 from jax_dataloader._formats.partitions import partitions_of
+from jax_dataloader._formats.schemas import common_type, conformed, describe, fits, signature
 from jax_dataloader._sources.arrow import Table, null_paths
 from jax_dataloader._storage.storage import File
 
@@ -26,16 +27,20 @@ if TYPE_CHECKING:
 _FLOATS = ("halffloat", "float", "double")
 
 
-def _fits(narrow: str, wide: str) -> bool:
-    "Whether two types are equal but for `null`, the type of a list's items where all are empty."
-    return narrow == wide or bool(re.fullmatch(re.sub(r"\bnull\b", ".+", re.escape(narrow)), wide))
-
-
-def _type_name(kind: pa.DataType) -> str:
-    "Without what makes no difference to a batch, such as the width of offsets."
-    return re.sub(
-        r"large_|_view| not null|(?<=list<)\w+: |, indices=\w+, ordered=\d", "", str(kind)
-    )
+def _common_type(name: str, files: list[File], schema: Callable[[File], pa.Schema]) -> pa.DataType:
+    "Of a column that each of the files has with another signature."
+    types = {file: schema(file).field(name).type for file in files}
+    common = types[files[0]]
+    for file, kind in types.items():
+        if not fits(kind, common):
+            other = next((each for each in files if not fits(kind, types[each])), files[0])
+            raise ValueError(
+                f"The column {name!r} is {describe(types[other])} in {other.url} but "
+                f"{describe(kind)} in {file.url}. Write the files with one schema, or leave the "
+                "column out with columns=."
+            )
+        common = common_type(common, kind)
+    return common
 
 
 def _check_same_columns(
@@ -58,12 +63,12 @@ class Tables(Format):
     def __init__(self, columns: list[str] | None = None) -> None:
         require("pyarrow", "files")
         self.columns = columns
-        self.identity = f"{self.suffixes[0]} table, columns={columns}"
+        self.identity = f"{self.suffixes[0]} signatures, columns={columns}"
         self.names: list[str] = []
         self.stored: list[str] = []  # those of them that are read from the files
         self.partitions: dict[str, dict[str, Any]] = {}
         self.nullable: frozenset[Path] = frozenset()
-        self.widened: dict[str, pa.DataType] = {}  # the types of columns that some files leave open
+        self.widened: dict[str, pa.DataType] = {}  # the types of columns in which files differ
 
     def schema(self, file: File) -> pa.Schema:
         raise NotImplementedError
@@ -91,16 +96,16 @@ class Tables(Format):
         }
 
     def types(self, schema: pa.Schema) -> dict[str, str]:
-        "The names of the types of the columns that are read."
+        "The signatures of the columns that are read."
         counts = Counter(schema.names)
-        types = dict(zip(schema.names, schema.types))
+        fields = dict(zip(schema.names, schema))
         names = (self.stored_columns(counts) or schema.names[:1]) if self.columns else schema.names
         for name in names:
             if name not in counts:
                 raise ValueError(f"it has no column {name!r}. Its columns are {schema.names}.")
             if counts[name] > 1:
                 raise ValueError(f"it has several columns named {name!r}.")
-        return {name: _type_name(types[name]) for name in names}
+        return {name: signature(fields[name]) for name in names}
 
     def nulls(self, batch: pa.RecordBatch, names: Collection[str]) -> set[Path]:
         "The fields of a record batch that have a null."
@@ -111,26 +116,20 @@ class Tables(Format):
         filled = [
             (file, entry["types"]) for file, entry in zip(files, entries) if sum(entry["counts"])
         ]
-        widest: dict[str, tuple[File, str]] = {}
-        varying = set()
+        examples: dict[str, dict[str, File]] = {}  # by column and signature
         for file, types in filled:
             _check_same_columns(file, types, *filled[0])
             for name, kind in types.items():
-                other, first = widest.setdefault(name, (file, kind))
-                if first == kind:
-                    continue
-                varying.add(name)
-                if _fits(first, kind):
-                    widest[name] = file, kind
-                elif not _fits(kind, first):
-                    raise ValueError(
-                        f"The column {name!r} is {first} in {other.url} but {kind} in {file.url}. "
-                        "Write the files with one schema, or leave the column out with columns=."
-                    )
-        self.widened = {name: self.schema(widest[name][0]).field(name).type for name in varying}
-        floats = {(name,) for name, (_, kind) in widest.items() if kind in _FLOATS}
+                examples.setdefault(name, {}).setdefault(kind, file)
+        schema = cache(lambda file: self.explained(self.schema, file))
+        self.widened = {
+            name: _common_type(name, list(found.values()), schema)
+            for name, found in examples.items()
+            if len(found) > 1
+        }
+        floats = {(name,) for name, found in examples.items() if found.keys() & _FLOATS}
         nullable = {tuple(path) for entry in entries for path in entry.get("nulls", ())}
-        self.settle(list(widest), nullable - floats)
+        self.settle(list(examples), nullable - floats)
 
     def only(self, names: frozenset[str]) -> Format:
         if names.issuperset(self.names) or names.isdisjoint(self.names):
@@ -150,7 +149,7 @@ class Tables(Format):
             for name, values in self.partitions.items()
         }
         for name in self.widened.keys() & columns.keys():
-            changed[name] = columns[name].cast(self.widened[name])
+            changed[name] = conformed(columns[name], self.widened[name])
         for name, column in (columns | changed).items():
             if column.null_count and pa.types.is_floating(column.type):  # as pandas saves NaN
                 changed[name] = pa.array(column.to_numpy(False))

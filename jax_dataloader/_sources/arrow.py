@@ -43,21 +43,41 @@ def _make_exact(node: dict[str, Any], path: Path, exact: frozenset[str], values:
             _make_exact(field, (*path, key), exact, values)
 
 
-def _without_views(kind: pa.DataType) -> pa.DataType:
+def _may_have_views(types: list[pa.DataType]) -> bool:
+    names = "".join(map(str, types))
+    return "_view" in names or "extension<arrow.json" in names
+
+
+def without_views(kind: pa.DataType) -> pa.DataType:
     "The type with large strings and bytes in place of views, from which pyarrow can't `take`."
     import pyarrow as pa
 
+    if not _may_have_views([kind]):
+        return kind
     if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
         return pa.large_string() if pa.types.is_string_view(kind) else pa.large_binary()
-    if "_view" not in str(kind):
-        return kind
     if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_without_views(field.type)) for field in kind])
+        return pa.struct([field.with_type(without_views(field.type)) for field in kind])
     if pa.types.is_fixed_size_list(kind):
-        return pa.list_(_without_views(kind.value_type), kind.list_size)
+        return pa.list_(without_views(kind.value_type), kind.list_size)
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return pa.large_list(_without_views(kind.value_type))
+        return pa.large_list(without_views(kind.value_type))
+    if pa.types.is_map(kind):
+        return pa.map_(without_views(kind.key_type), without_views(kind.item_type))
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, without_views(kind.value_type), kind.ordered)
+    if isinstance(kind, pa.BaseExtensionType) and pa.types.is_string_view(kind.storage_type):
+        return pa.large_string()
     return kind
+
+
+def cast_views(table: Any) -> Any:
+    "A table or record batch, with the types of `without_views`."
+    import pyarrow as pa
+
+    if not _may_have_views(table.schema.types):
+        return table
+    return table.cast(pa.schema([f.with_type(without_views(f.type)) for f in table.schema]))
 
 
 def null_paths(array: pa.Array, path: Path = ()) -> set[Path]:
@@ -210,13 +230,7 @@ class Table(ArrowSource, Held):
     stream = True
 
     def __init__(self, table: pa.Table, decoders: Any = None, nullable: Any = None) -> None:
-        import pyarrow as pa
-
-        if "_view" in "".join(map(str, table.schema.types)):
-            table = table.cast(
-                pa.schema([f.with_type(_without_views(f.type)) for f in table.schema])
-            )
-        super().__init__(table, None, decoders)
+        super().__init__(cast_views(table), None, decoders)
         self.known = nullable
         self.nullable = nullable or frozenset()
 
