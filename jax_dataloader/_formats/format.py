@@ -14,6 +14,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -95,7 +96,7 @@ class Format:
 
     def check_files(self, files: list[File]) -> None:
         "Hear of all the files before any is read, and refuse those that can't be where they lie."
-        self.first = next((file for file in files if file.size), files[0])
+        self.first, *self.later = [file for file in files if file.size] or files
         self.first_entry: Entry | None = None
 
     def only(self, names: frozenset[str]) -> Format:
@@ -131,11 +132,23 @@ class Format:
         "An entry that is good enough for `agree`."
         return self.count(file)
 
+    def has_rows(self, sample: Entry) -> bool:
+        return any(sample["counts"])
+
+    def _first_with_rows(self) -> tuple[File, Entry]:
+        "Spark's first part is often only a header, which says nothing of the types."
+        entry = self.explained(self.sample, self.first)
+        for file in () if self.has_rows(entry) else self.later:
+            with suppress(ValueError):  # reading meets the damage in its place, and may skip it
+                if self.has_rows(later := self.explained(self.sample, file)):
+                    return file, later
+        return self.first, entry
+
     def settle_by_first_file(self) -> Entry:
         "Every host takes the columns and their types from the same file."
         with _settling:
             if self.first_entry is None:
-                entry = self.explained(self.sample, self.first)
+                self.first, entry = self._first_with_rows()
                 self.agree([self.first], [entry])
                 self.first_entry = entry
         return self.first_entry

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,11 @@ def npy_header(file: File) -> Entry:
     return {"dtype": dtype.str, "shape": shape, "order": "F" if fortran else "C", "offset": offset}
 
 
+def _kind(dtype: np.dtype[Any]) -> str:
+    "Text is as wide as each file's longest."
+    return {"U": "str", "S": "bytes"}.get(dtype.kind, str(dtype))
+
+
 class Npy(RandomFormat):
     suffixes = ("npy",)
     traits = IN_COLUMNS
@@ -48,7 +54,7 @@ class Npy(RandomFormat):
 
     def agree(self, files: list[File], entries: list[Entry]) -> None:
         kinds = {
-            f"{np.dtype(entry['dtype'])} of shape {tuple(entry['shape'][1:])}": file.url
+            f"{_kind(np.dtype(entry['dtype']))} of shape {tuple(entry['shape'][1:])}": file.url
             for file, entry in zip(files, entries)
             if entry["counts"]
         }

@@ -202,3 +202,28 @@ print(len(dataset), next(jdl.DataLoader(dataset, shuffle=True, shuffle_buffer=10
 """
     assert python("-c", script, timeout=60) == "True\n25000001 [1] True\n"
     os.remove(tmp_path / "b.json")
+
+
+def test_types_come_from_the_first_file_that_has_rows(tmp_path):
+    for i, text in enumerate(["a,b\n", "a,b\n", "a,b\n1,x\n"]):
+        (tmp_path / f"part-{i}.csv").write_text(text)
+    batch = whole(jdl.FileDataset(tmp_path, count=False))
+    assert_same_tree(batch, {"a": np.array([1]), "b": ["x"]})
+
+
+@pytest.mark.parametrize("count", [True, False])
+def test_npy_shards_of_text(count, tmp_path):
+    np.save(tmp_path / "0.npy", ["cat"]), np.save(tmp_path / "1.npy", ["horse"])
+    assert list(whole(jdl.FileDataset(tmp_path, count=count))) == ["cat", "horse"]
+
+
+def test_parquet_that_is_named_after_its_codec(tmp_path):
+    write_table(pa.table({"n": [1]}), plain := tmp_path / "df.parquet")
+    named = tmp_path / "df.parquet.gzip"
+    named.write_bytes(gzip.compress(plain.read_bytes()))
+    with pytest.raises(ValueError, match="may be a copy of df.parquet"):
+        jdl.FileDataset(tmp_path)
+    with pytest.raises(ValueError, match="Unpack it"):
+        jdl.FileDataset(named)
+    plain.replace(named)
+    assert list(jdl.FileDataset(tmp_path)) == [{"n": 1}]

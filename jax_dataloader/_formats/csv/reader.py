@@ -126,6 +126,9 @@ class Csv(Tables):
                 survey.add(block)
         return survey.entry()
 
+    def has_rows(self, sample: Entry) -> bool:
+        return any(sample["contents"])
+
     def _found_in(self, file: File, entry: Entry) -> dict[str, _Found]:
         "By name. Spreadsheets add columns that have no name and are empty."
         header = entry["names"]
