@@ -23,6 +23,7 @@ from jax_dataloader._formats.leftovers import of_latest_saves, refuse_two_series
 from jax_dataloader._formats.npy import Npy
 from jax_dataloader._formats.parquet import Parquet
 from jax_dataloader._formats.records import Records
+from jax_dataloader._formats.robot_folder import refuse_robot_folder
 from jax_dataloader._formats.saves.reader import Saved
 from jax_dataloader._formats.tar import Tar
 from jax_dataloader._formats.text import Lines
@@ -215,6 +216,7 @@ def _of_main_kind(listed: list[File]) -> list[File]:
 def data_files(listing: Listing, format: str | None) -> list[File]:
     "Those of the files that are the data. `format` is the user's."
     Saved.check_listing(listing)  # an unfinished save may have no files yet
+    refuse_robot_folder(listing, format)
     if zarr := next((file for file in listing.files if file.name == "zarr.json"), None):
         raise ValueError(
             f"{zarr.url} describes Zarr data. Open that with zarr.open, and pass the loader the "

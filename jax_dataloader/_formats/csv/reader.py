@@ -84,7 +84,7 @@ class Csv(Tables):
         super().__init__(columns)
         self.csv = CsvOptions.checked({} if csv is None else csv)
         self.limit = max_row_bytes
-        self.identity = f"contents of {self.csv}, rows up to {max_row_bytes} bytes"
+        self.identity = f"contents and signs of {self.csv}, rows up to {max_row_bytes} bytes"
         self.contents: dict[str, set[str]] = {}  # of each column, in all files
         self.kinds: dict[str, str] = {}
 
