@@ -98,6 +98,7 @@ def test_what_a_column_becomes(tmp_path, cells, options, expected, count):
         ("a.csv", "x;n, EUR\nu;2,5\n", "several ways", {"delimiter": ";", "decimal": ","}, ["u"]),
         ("a.csv", "x\nu\n\nv\n", "line 3 has no values", {"blank_rows": "keep"}, ["u", "", "v"]),
         ("a.csv", "x,n\n,\nv,1\n", "line 2 has no values", {"blank_rows": "skip"}, ["v"]),
+        ("a.csv", "x,n\r\n,\r\nv,1\r\n", "line 2 has no", {"blank_rows": "keep"}, ["", "v"]),
         ("a.csv", "x,x\nu,v\n", "repeats 'x'", {"names": ["x", "y"], "header": True}, ["u"]),
     ],
 )

@@ -139,17 +139,16 @@ class Text:
         return [i for i, row in enumerate(rows) if row.strip(blank) or row.rstrip(b"\r\n") == kept]
 
     def _check_gaps(self, rows: list[bytes], line: int, earlier: int | None) -> int | None:
-        """Refuse a line of gaps that a row follows; gives the number of one that none has yet.
-        Spreadsheets end their empty rows with CRLF, and those are passed over."""
-        of_gaps = self.row_of_gaps + b"\n"
+        "Refuse a line of gaps that a row follows; gives the number of one that none has yet."
+        of_gaps = self.row_of_gaps
         for row in rows:
             if earlier and row.strip(self.blank):
                 raise ValueError(
                     f"line {earlier} has no values. If it is a row of gaps, as pandas and polars "
-                    "write one, pass csv={'blank_rows': 'keep'}; if it is no row, "
-                    "csv={'blank_rows': 'skip'}."
+                    "write one, pass csv={'blank_rows': 'keep'}; if it is a spreadsheet's empty "
+                    "line, csv={'blank_rows': 'skip'}."
                 )
-            if row == of_gaps and not earlier:
+            if row.rstrip(b"\r\n") == of_gaps and not earlier:
                 earlier = line
             line += count_lines(row)
         return earlier

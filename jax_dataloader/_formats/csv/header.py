@@ -112,7 +112,7 @@ def _first_filled(lines: list[str], start: int) -> int:
 def _has_gaps(lines: list[str], row_of_gaps: str, options: CsvOptions) -> bool:
     "Whether blank lines at the start of a file without a header may be rows."
     if options.blank_rows is None:
-        return f"{row_of_gaps}\n" in lines
+        return any(line.rstrip("\r\n") == row_of_gaps for line in lines)
     return options.blank_rows == "keep"
 
 
