@@ -14,6 +14,7 @@ import numpy as np
 from ._base.checks import Array
 from ._base.describing import describe_data
 from ._base.permute import hash_key, permutation
+from ._loader.labels import ClassNumbers
 from ._loader.opener import Opener
 from ._sources.base import Source
 from ._sources.keys import hashed
@@ -27,6 +28,7 @@ __all__ = ["random_split", "ConcatDataset", "Subset"]
 
 # %% ../nbs/subsets.ipynb #126bbb8c
 _all_ = ["Subset"]
+_MOST_SPLIT = 2**31  # rows, whose numbers take 16 GiB
 
 
 def _split_by(source: Source, lengths: list[float], seed: int, by: object) -> list[Array]:
@@ -52,13 +54,18 @@ def random_split(
     *,
     by: object = None,  # Keep equal values together: a column's name, a value per row, `"__file__"` or `"__part__"`
 ) -> list[Subset]:
-    "Deal every row into one of several subsets."
+    "Deal every row, of at most 2**31, into one of several subsets."
     if isinstance(lengths, int | float):
         example = f"[{lengths}, {1 - lengths:g}]" if 0 < lengths < 1 else "[0.8, 0.2]"
         raise TypeError(
             f"lengths must have a number for each part. Write random_split(dataset, {example})."
         )
     source = Opener().source(dataset, "random_split")
+    if source.size > _MOST_SPLIT:
+        raise ValueError(
+            f"random_split lists every row, so it takes at most 2**31, but the dataset has {source.size:,}. "
+            "Hold rows out with take and skip, or with Subset."
+        )
     lengths = list(lengths)
     if by is not None:
         return [
@@ -92,5 +99,9 @@ class ConcatDataset(DatasetView):
         return f"ConcatDataset([{', '.join(map(describe_data, self.datasets[:8]))}])"
 
     def _open(self, opener: Opener) -> Source:
-        parts = [as_samples(opener.source(dataset, "ConcatDataset")) for dataset in self.datasets]
+        classes = ClassNumbers(opener.registry)
+        parts = []
+        for number, dataset in enumerate(self.datasets):
+            with classes.opening(f"part {number}"):
+                parts.append(as_samples(opener.source(dataset, "ConcatDataset")))
         return concatenate(parts)

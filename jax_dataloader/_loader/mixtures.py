@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from jax_dataloader._base.tasks import Lane
+from jax_dataloader._loader.labels import ClassNumbers
 from jax_dataloader._loader.opener import Opener, Places
 from jax_dataloader._sources.joined import Joined
 from jax_dataloader._steps.mix.mixture import Mixture
@@ -67,11 +68,14 @@ def _open_sources(
     "Each source, and the place of its first step. A `known` source keeps the place that it had."
     streams = []
     firsts = []
+    classes = ClassNumbers(opener.registry)
     for number, name in enumerate(names):
         places = Places(known[number].place if known else opener.places.next)
         firsts.append(places.next)
         branch = opener.within(path=(*opener.scope.path, str(name)))
-        streams.append(open_source(replace(branch, places=places), number, f"source {name!r}"))
+        label = f"source {name!r}"
+        with classes.opening(label):
+            streams.append(open_source(replace(branch, places=places), number, label))
         opener.places.next = max(opener.places.next, places.next)
     return streams, firsts
 

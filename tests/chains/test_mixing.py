@@ -322,3 +322,34 @@ def test_lanes_resume_on_another_number_of_shards(
     for loader in new:
         loader.load_state_dict([saved(each) for each in old])
     assert_same_tree(joined(new, 5), unbroken[stop:])
+
+
+def pets(names):
+    features = datasets.Features({"y": datasets.ClassLabel(names=names)})
+    return datasets.Dataset.from_dict({"y": ["cat", "dog"]}, features=features)
+
+
+def test_parts_that_number_a_class_differently_are_refused():
+    ours, theirs = pets(["cat", "dog"]), pets(["dog", "cat"])
+    for other in theirs, jdl.Subset(theirs, [0]), jdl.as_dataset(theirs).select_columns("y"):
+        with pytest.raises(ValueError, match="'dog' is 1 in part 0 but 0 in part 1"):
+            jdl.ConcatDataset([ours, other])
+    for other in theirs.to_iterable_dataset(), jdl.as_dataset(theirs).filter(len):
+        with pytest.raises(ValueError, match="'dog' is 1 in source 0 but 0 in source 1"):
+            jdl.MixedDataset([ours, other], [1, 1])
+    renumbered = jdl.as_dataset(theirs).map(lambda y: 1 - y, field="y")
+    joined = jdl.ConcatDataset([ours, renumbered, pets(["cat", "dog", "fish"])])
+    assert next(jdl.DataLoader(joined, batch_size=6))["y"].tolist() == [0, 1] * 3
+
+
+def test_folders_that_number_a_class_differently_are_refused(tmp_path):
+    from PIL import Image
+
+    for folder in "a/cat", "a/dog", "b/dog":
+        (tmp_path / folder).mkdir(parents=True)
+        Image.new("L", (1, 1)).save(tmp_path / folder / "0.png")
+    both = jdl.vision.ImageFolder(tmp_path / "a")
+    with pytest.raises(ValueError, match="'dog' is 1 in part 0 but 0 in part 1.*classes="):
+        jdl.ConcatDataset([both, jdl.vision.ImageFolder(tmp_path / "b")])
+    joined = jdl.ConcatDataset([both, jdl.vision.ImageFolder(tmp_path / "b", classes=both.classes)])
+    assert [row["label"] for row in joined] == [0, 1, 1]
