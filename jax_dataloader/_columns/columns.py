@@ -35,9 +35,11 @@ from jax_dataloader._columns.tree import (
 
 # How a list inside a value is stacked. As "structure", it is like a tuple unless it holds numbers.
 # As "values", it is never taken apart. As "ragged", the rows also stay apart if their lengths agree.
-# As "apart", so do rows that are arrays.
-ListRule: TypeAlias = Literal["structure", "values", "ragged", "apart"]
+# As "apart", so do rows that are arrays. "words" is "structure", but a field's list of strings is
+# a value.
+ListRule: TypeAlias = Literal["structure", "words", "values", "ragged", "apart"]
 Form: TypeAlias = Literal["samples", "columns", "batch"]
+PAD_ADVICE = "Pass collate_fn=jdl.PadCollate() to pad it."
 
 
 class Column:
@@ -122,11 +124,17 @@ def split(node: Any, path: Path = ()) -> tuple[Any, Mapping[Any, Any] | None]:
     kinds = set(map(type, node.values))
     if type(None) in kinds or kinds <= COMMON_LEAVES:
         return node, None
-    if list in kinds and (node.lists != "structure" or any(map(_is_chat, node.values))):
+    if list in kinds and _keeps_lists_whole(node, path):
         return node, None
     if kinds == {tuple} and len(set(map(len, node.values))) == 1:
         return node.values[0], {i: node.holding(list(v)) for i, v in enumerate(zip(*node.values))}
     return _split_values(node, path)
+
+
+def _keeps_lists_whole(column: Column, path: Path) -> bool:
+    if column.lists not in ("structure", "words") or any(map(_is_chat, column.values)):
+        return True
+    return column.lists == "words" and bool(path) and any(map(_is_words, column.values))
 
 
 def _split_values(node: Column, path: Path) -> tuple[Any, Mapping[Any, Any] | None]:
@@ -248,9 +256,7 @@ def _stack_leaf(leaf: object, path: Path) -> Any:
     except ValueError:
         if (cause := _other_shape(leaf, values)) is None:
             raise
-    raise ValueError(
-        f"Cannot stack {field_name(path)}: {cause}. Pass collate_fn=jdl.PadCollate() to pad it."
-    )
+    raise ValueError(f"Cannot stack {field_name(path)}: {cause}. {PAD_ADVICE}")
 
 
 def _rows_as_arrays(rows: list[Any]) -> list[Any]:

@@ -46,6 +46,11 @@ class Traits:
     files: Files = Files()
     filler: Any = None  # if its rows are packed, the source of a row that is all padding
 
+    @property
+    def keeps_words(self) -> bool:
+        "Whether a row's list of strings is one value in its batches, as in a table."
+        return self.lists != "structure" or self.stacked or (self.columnar and self.code is None)
+
 
 PURE = Traits(pure=True)
 
@@ -65,6 +70,7 @@ def joint_traits(parts: Sequence[Traits]) -> Traits:
         columnar=all(part.columnar for part in parts),
         pure=all(part.pure for part in parts),
         code=code,
+        lists="words" if all(part.keeps_words for part in parts) else "structure",
         files=sum((part.files for part in parts if part.files), Files()),
         filler=first_given(part.filler for part in parts),
     )

@@ -14,7 +14,15 @@ from jax_dataloader._base.failures import Failure, add_note, attempt, is_damage
 from jax_dataloader._base.naming import FileRows, name_rows
 from jax_dataloader._base.permute import hash_key, uniform
 from jax_dataloader._base.transform import Transform
-from jax_dataloader._columns.columns import Column, Ragged, convert, stack, transpose, unstack
+from jax_dataloader._columns.columns import (
+    PAD_ADVICE,
+    Column,
+    Ragged,
+    convert,
+    stack,
+    transpose,
+    unstack,
+)
 from jax_dataloader._columns.joining import take_rows
 from jax_dataloader._columns.ragged import as_ragged
 from jax_dataloader._columns.tree import Path, leaves, snapshot, tree_map
@@ -90,11 +98,24 @@ def _keep_lists(columns: Any, given: object) -> Any:
             return as_ragged(leaf, path) or leaf
         if isinstance(leaf, Column) and isinstance(was, Column):
             same = was.as_list and set(map(type, leaf.values)) == set(map(type, was.values))
-            lists = "values" if was.lists == "structure" else was.lists
+            lists = "values" if was.lists in ("structure", "words") else was.lists
             return Column(leaf.values, leaf.rows, same, lists)
         return leaf
 
     return tree_map(keep, columns)
+
+
+def before_collating(make_batch: Callable[..., Any], *arguments: object) -> Any:
+    "The batch for a batched function, which no `collate_fn` can pad."
+    try:
+        return make_batch(*arguments)
+    except ValueError as error:
+        if str(error).endswith(PAD_ADVICE):
+            error.args = (
+                f"{str(error).removesuffix(PAD_ADVICE)}A batched function gets its rows stacked, "
+                "before any collate_fn. Write it for one sample, and omit batched=True.",
+            )
+        raise
 
 
 def batch_reader(step: Function, source: Source, want: Want) -> Reader:
@@ -109,7 +130,7 @@ def batch_reader(step: Function, source: Source, want: Want) -> Reader:
 
     def reader(rows: Array, visit: Visit | None) -> Any:
         columns = read(rows, visit)
-        given = columns if already_stacked else stack(columns)
+        given = columns if already_stacked else before_collating(stack, columns)
         # The function may put other arrays into the dict that it gets.
         batch = step.run(step.fn, given.copy() if type(given) is dict else given, rows, visit)
         if (arrays := _own_arrays(batch, given, len(rows))) is not None:

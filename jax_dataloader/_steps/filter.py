@@ -24,6 +24,7 @@ from jax_dataloader._runners.base import Job
 from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.held import Columns, Items, whole
 from jax_dataloader._sources.skipping import identify, read_skipping
+from jax_dataloader._steps.calls import before_collating
 from jax_dataloader._steps.map import Step
 from jax_dataloader._streams.base import REGROUPED, Blocks, Run, Stream, StreamStep
 from jax_dataloader._streams.block import BUCKET, INDEX, ORIGIN, PART, ROW, Block
@@ -107,7 +108,7 @@ class Keep(BlockWork):
     def _mask(self, source: Source, rows: Array, visit: Visit) -> Array:
         step = self.step
         read = source.reader(Want("batch" if step.batched else "samples", private=True))
-        data = read(rows, visit)
+        data = before_collating(read, rows, visit) if step.batched else read(rows, visit)
         if not step.batched:
             return np.array(step.run(lambda sample: bool(step.fn(sample)), data, rows, visit), bool)
         mask = to_numpy(step.run(step.fn, data, rows, visit))

@@ -18,13 +18,13 @@ from jax_dataloader._base.draws import Visit, current_draws
 from jax_dataloader._base.naming import FileRows, Rows, name_keys
 from jax_dataloader._base.tasks import Shared
 from jax_dataloader._base.transform import Transform
-from jax_dataloader._columns.columns import Column, convert, focus, unstack, with_root
+from jax_dataloader._columns.columns import Column, ListRule, convert, focus, unstack, with_root
 from jax_dataloader._columns.joining import take_rows
 from jax_dataloader._columns.tree import is_array, is_list
 from jax_dataloader._sources.base import Chunks, Piece, Reader, Source, Want
 from jax_dataloader._sources.held import Columns
 from jax_dataloader._sources.joined import without_types
-from jax_dataloader._sources.samples import BatchReader, from_samples
+from jax_dataloader._sources.samples import BatchReader
 from jax_dataloader._sources.traits import Code, Traits
 from jax_dataloader._sources.views import Wrapper
 from jax_dataloader._sources.visits import fresh_visit
@@ -73,7 +73,8 @@ class Step(Shared):
             return after
         code: Code = "row" if self.by_sample and before.code in (None, "row") else "steps"
         if self.replaces_rows:
-            return replace(after, code=code, columnar=self.batched, lists="structure")
+            lists: ListRule = "words" if before.keeps_words else "structure"
+            return replace(after, code=code, columnar=self.batched, lists=lists)
         return replace(after, code=code)
 
     def run(self, fn: Callable[[Any], Any], data: Any, rows: Array, visit: Visit | None) -> Any:
@@ -150,7 +151,10 @@ class Mapped(Wrapper):
 
         def reader(rows: Array, visit: Visit | None) -> Any:
             samples = call_on_samples(self.step, read(rows, visit), rows, visit, want)
-            return from_samples(samples, rows if visit is None else visit.rows, want)
+            if want.form == "samples":
+                return samples
+            named = rows if visit is None else visit.rows
+            return convert(Column(samples, named, lists=self.traits.lists), want.form)
 
         return reader
 

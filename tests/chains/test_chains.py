@@ -435,3 +435,20 @@ def test_preference_pairs_get_one_width(backend):
     assert rows_of(batch.values()) == [[[1, 0, 0]], [[2, 3, 4]], [[5]]]
     batch = whole(pairs, backend, collate_fn=jdl.PadCollate(same_length=True, max_length=2))
     assert rows_of(batch.values()) == [[[1, 0]], [[2, 3]], [[5, 0]]]
+
+
+@pytest.mark.parametrize("words", [[["a", "b"], ["c", "d"]], [[], ["c", "d"]]])
+def test_a_map_keeps_a_table_s_lists_of_strings_whole(backend, words):
+    table = datasets.Dataset.from_dict({"w": words})
+    for data in table, table.to_iterable_dataset(), jdl.ConcatDataset([table]):
+        mapped = jdl.as_dataset(data).map(dict)
+        for chain in mapped, mapped.filter(len).map(dict), mapped.map(dict, batched=True):
+            assert next(jdl.DataLoader(chain, backend, 2)) == {"w": words}
+
+
+def test_a_batched_map_of_unequal_rows_does_not_advise_a_collate():
+    data = jdl.as_dataset([[1], [2, 3]]).map(list)
+    with pytest.raises(ValueError, match=r"has \(1,\)\. A batched function.*omit batched=True"):
+        next(
+            jdl.DataLoader(data.map(list, batched=True), batch_size=2, collate_fn=jdl.PadCollate())
+        )
