@@ -53,9 +53,8 @@ class Report:
     advice: list[str]  # What to try
     filler: float = 0  # The share of rows that are filler
     cores: int = 1  # About the most that workers can keep busy, beside the loader's own thread
-    work_seconds: float = (
-        0  # Of CPU time for a batch; waiting for a disk or a network takes no core
-    )
+    # Of CPU time for a batch; waiting for a disk or a network takes no core
+    work_seconds: float = 0
 
     def cores_needed(self, step_seconds: float) -> int:
         "How many cores feed a training step that takes so long."

@@ -191,13 +191,12 @@ class FileDataset(RowsOrStreamOfFiles):
         self,
         paths: Any,  # A file, folder or glob, local or any fsspec URL, or a list of those
         *,
-        split: str
-        | Sequence[str]
-        | None = None,  # Such as `"train"` or `"all"`, if there are several
+        # Such as `"train"` or `"all"`, if there are several
+        split: str | Sequence[str] | None = None,
         order: str = "text",  # With `"numeric"`, a folder's or glob's `p2` comes before its `p10`
         columns: Sequence[str] | None = None,  # Read only these columns, fields or members
-        defaults: Mapping[str, Any]
-        | None = None,  # For JSON fields or tar members that a row lacks
+        # For JSON fields or tar members that a row lacks
+        defaults: Mapping[str, Any] | None = None,
         format: str | None = None,  # Such as `"csv"` or `"lines"`, where the suffixes don't say
         read: Callable[[str], Iterable[Any]] | None = None,  # Gives the rows of another format
         csv: Mapping[str, Any] | None = None,  # How CSV or TSV is written

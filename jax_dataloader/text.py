@@ -52,8 +52,8 @@ class ChatTokens:
         tokenizer: Any,  # One of transformers', with a chat template
         *,
         messages: str = "messages",  # The field with the list of turns
-        tools: str
-        | None = "tools",  # The field with the list of tools, or its JSON, if rows have one
+        # The field with the list of tools, or its JSON, if rows have one
+        tools: str | None = "tools",
         learn: str = "assistant",  # Every turn of the assistant, or only its `"last"`
     ) -> None:
         if not hasattr(tokenizer, "apply_chat_template") or not hasattr(tokenizer, "eos_token"):

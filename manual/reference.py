@@ -48,9 +48,13 @@ def argument_rows(thing: Any) -> list[str]:
         return []
     rows = ["| Argument | Default | Meaning |", "|---|---|---|"]
     for each in parameters_of(thing):
+        if not comments.get(each.name):
+            raise ValueError(
+                f"{thing.__name__}'s {each.name} needs a comment, above it or on its line."
+            )
         name = str(each).partition("=")[0]
         default = "" if each.default is each.empty else f"`{each.default!r}`".replace("'", '"')
-        rows.append(f"| `{name}` | {default} | {one_line(comments.get(each.name))} |")
+        rows.append(f"| `{name}` | {default} | {one_line(comments[each.name])} |")
     return rows
 
 
