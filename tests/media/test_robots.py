@@ -356,3 +356,10 @@ def test_a_save_does_not_resume_after_a_video_was_replaced(tmp_path):
     edited = jdl.LeRobotDataset(tmp_path / "robot", offsets={"action": [0, 1]})
     with pytest.raises(ValueError, match="has since been edited"):
         edited.save(tmp_path / "saved", resume=True)
+
+
+def test_its_root_is_no_folder_of_tables(robot):
+    root, _ = robot
+    with pytest.raises(ValueError, match="LeRobotDataset.*/data"):
+        jdl.FileDataset(root)
+    assert len(jdl.FileDataset(root / "data")) == sum(LENGTHS)
