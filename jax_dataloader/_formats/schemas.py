@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from typing import TYPE_CHECKING
 
-from jax_dataloader._sources.arrow import without_views
+from jax_dataloader._sources.arrow import plain_column
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -36,7 +36,7 @@ def describe(kind: pa.DataType) -> str:
 
 def conformed(column: pa.Array, kind: pa.DataType) -> pa.Array:
     "Views go first, since pyarrow can't decode a dictionary of them."
-    return column if column.type == kind else column.cast(without_views(column.type)).cast(kind)
+    return column if column.type == kind else plain_column(column).cast(kind)
 
 
 def _of_values(kind: pa.DataType) -> pa.DataType:

@@ -43,41 +43,66 @@ def _make_exact(node: dict[str, Any], path: Path, exact: frozenset[str], values:
             _make_exact(field, (*path, key), exact, values)
 
 
-def _may_have_views(types: list[pa.DataType]) -> bool:
-    names = "".join(map(str, types))
-    return "_view" in names or "extension<arrow.json" in names
-
-
-def without_views(kind: pa.DataType) -> pa.DataType:
+def _without_views(kind: pa.DataType) -> pa.DataType:
     "The type with large strings and bytes in place of views, from which pyarrow can't `take`."
     import pyarrow as pa
 
-    if not _may_have_views([kind]):
+    if "_view" not in str(kind):
         return kind
     if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
         return pa.large_string() if pa.types.is_string_view(kind) else pa.large_binary()
     if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(without_views(field.type)) for field in kind])
+        return pa.struct([field.with_type(_without_views(field.type)) for field in kind])
     if pa.types.is_fixed_size_list(kind):
-        return pa.list_(without_views(kind.value_type), kind.list_size)
+        return pa.list_(_without_views(kind.value_type), kind.list_size)
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return pa.large_list(without_views(kind.value_type))
+        return pa.large_list(_without_views(kind.value_type))
     if pa.types.is_map(kind):
-        return pa.map_(without_views(kind.key_type), without_views(kind.item_type))
+        return pa.map_(_without_views(kind.key_type), _without_views(kind.item_type))
     if pa.types.is_dictionary(kind):
-        return pa.dictionary(kind.index_type, without_views(kind.value_type), kind.ordered)
-    if isinstance(kind, pa.BaseExtensionType) and pa.types.is_string_view(kind.storage_type):
-        return pa.large_string()
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
     return kind
 
 
-def cast_views(table: Any) -> Any:
-    "A table or record batch, with the types of `without_views`."
+def _json_as_text(kind: pa.DataType) -> pa.DataType:
+    "The type of the same layout, with its storage in place of `arrow.json`."
     import pyarrow as pa
 
-    if not _may_have_views(table.schema.types):
+    if "extension<arrow.json" not in str(kind):
+        return kind
+    if isinstance(kind, pa.BaseExtensionType):
+        return kind.storage_type
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_json_as_text(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_json_as_text(kind.key_type), _json_as_text(kind.item_type))
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(_json_as_text(kind.value_type), kind.list_size)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(
+            _json_as_text(kind.value_type)
+        )
+    return kind
+
+
+def plain_column(column: Any) -> Any:
+    "An array or a chunked one, without views. pyarrow 21 and older garble them in a cast from JSON."
+    import pyarrow as pa
+
+    if (text := _json_as_text(column.type)) != column.type:
+        if isinstance(column, pa.ChunkedArray):
+            column = pa.chunked_array([chunk.view(text) for chunk in column.chunks], text)
+        else:
+            column = column.view(text)
+    return column.cast(_without_views(text)) if "_view" in str(text) else column
+
+
+def cast_views(table: Any) -> Any:
+    "A table or record batch, whose columns are plain."
+    names = "".join(map(str, table.schema.types))
+    if "_view" not in names and "extension<arrow.json" not in names:
         return table
-    return table.cast(pa.schema([f.with_type(without_views(f.type)) for f in table.schema]))
+    return type(table).from_arrays(list(map(plain_column, table.columns)), table.schema.names)
 
 
 def null_paths(array: pa.Array, path: Path = ()) -> set[Path]:
