@@ -52,9 +52,23 @@ def _of_struct(fields: dict[str, Callable[[Any], Any]], value: Any) -> Any:
     return value and value | {name: typed(value[name]) for name, typed in fields.items()}
 
 
+def _as_tensor(kind: pa.FixedShapeTensorType, value: Any) -> Any:
+    "Arrow gives a tensor as the flat list that stores it."
+    if value is None:
+        return None
+    array = np.array(value, object if None in value else kind.value_type.to_pandas_dtype())
+    return array.reshape(kind.shape).transpose(kind.permutation or range(len(kind.shape)))
+
+
+def _is_tensor(kind: pa.DataType) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.fixed_shape_tensor"
+
+
 def _typing(kind: pa.DataType) -> Callable[[Any], Any] | None:
     import pyarrow as pa
 
+    if _is_tensor(kind):
+        return partial(_as_tensor, kind)
     if pa.types.is_struct(kind):
         fields = {field.name: typed for field in kind if (typed := _typing(field.type))}
         return partial(_of_struct, fields) if fields else None
@@ -74,5 +88,5 @@ def _typing(kind: pa.DataType) -> Callable[[Any], Any] | None:
 
 def with_types(values: list[Any], kind: pa.DataType) -> list[Any]:
     "The Python values of an Arrow column of this type."
-    typed = _typing(kind) if kind.num_fields else None
+    typed = _typing(kind) if kind.num_fields or _is_tensor(kind) else None
     return values if typed is None else list(map(typed, values))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +10,7 @@ from jax_dataloader._adapters.passes import Passes
 from jax_dataloader._adapters.replay import Replayed
 from jax_dataloader._base.tasks import Shared
 from jax_dataloader._sources.base import Source
-from jax_dataloader._sources.detect import parts_of
+from jax_dataloader._sources.detect import parts_of, same_parts
 from jax_dataloader._steps.map import Step
 from jax_dataloader._steps.mix.recipe import Recipes
 from jax_dataloader._streams.block import Addresses
@@ -21,6 +20,9 @@ from jax_dataloader._streams.block import Addresses
 class Registry:
     sources: list[tuple[Any, Source]] = field(default_factory=list)  # each with its dataset
     parts: list[list[object]] = field(default_factory=list)  # what each of those was made from
+    paths: list[tuple[str, ...]] = field(
+        default_factory=list
+    )  # the mixtures' sources that each lies in
     inputs: list[Source] = field(default_factory=list)  # that were put in order
     streams: list[Replayed] = field(default_factory=list)  # of the user's iterables
     passes: list[Passes] = field(default_factory=list)
@@ -47,7 +49,4 @@ class Registry:
     def replaced(self) -> bool:
         "Whether a dataset now holds other objects than its source was made from."
         now = (parts_of(dataset, source) for dataset, source in self.sources)
-        return not all(
-            len(old) == len(new) and all(map(operator.is_, old, new))
-            for old, new in zip(self.parts, now)
-        )
+        return not all(map(same_parts, self.parts, now))

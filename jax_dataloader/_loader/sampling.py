@@ -18,7 +18,9 @@ from jax_dataloader._base.checks import (
     check_int,
     check_optional_int,
     check_rows,
+    is_a,
     option,
+    reads_like,
 )
 from jax_dataloader._base.permute import Lookup
 from jax_dataloader._base.tasks import Lane, Shard
@@ -29,7 +31,7 @@ from jax_dataloader._plans.base import GroupPlan, Plan, SlicePlan
 from jax_dataloader._plans.buckets import BucketPlan
 from jax_dataloader._plans.streamed import SamplerPlan, StreamPlan
 from jax_dataloader._sources.base import Source, Want
-from jax_dataloader._sources.foreign import frame_columns
+from jax_dataloader._sources.foreign import frame_columns, is_sparse
 from jax_dataloader._steps.buckets.measure import Measure
 from jax_dataloader._steps.mix.opening import as_order
 from jax_dataloader._streams.base import Stream
@@ -42,6 +44,14 @@ Batches = TypeVar("Batches", bound=BatchSampler)
 def _iterable(name: str, value: object) -> Any:
     if not isinstance(value, Iterable):
         raise TypeError(f"{name} must be an iterable, but got {value!r}.")
+    if isinstance(value, Sampler):
+        owner = next(cls for cls in type(value).__mro__ if "__iter__" in vars(cls))
+        if owner.__module__ != Sampler.__module__:
+            raise TypeError(
+                f"{owner.__name__} overrides __iter__, but the loader computes a built-in sampler's "
+                "order without calling that. Write a class that holds the sampler and iterates it, "
+                "in place of a subclass."
+            )
     return value
 
 
@@ -59,16 +69,26 @@ class _Sampled(Order):
         return cast(str, self.sampler.describe())
 
 
+def _lists_rows(item: Any) -> bool:
+    if not isinstance(item, list | np.ndarray):
+        return False
+    rows = np.asarray(item)
+    return rows.ndim == 1 and rows.dtype.kind in "iu"
+
+
 class _Indexing:
     "`dataset[item]` for any item that a sampler gives."
 
     def __init__(self, dataset: Any, source: Source) -> None:
         by_rows = isinstance(dataset, tuple | Mapping | View) or frame_columns(dataset) is not None
+        # A Series' own indexing goes by label, and a sparse matrix's gives no array.
+        self.by_rows = by_rows or is_a(dataset, "pandas", "Series") or is_sparse(dataset)
+        self.needs_sorted_rows = reads_like(dataset, "h5py", "Dataset")
         self.dataset = dataset
-        self.source = source if by_rows else None
+        self.source = source if self.by_rows or self.needs_sorted_rows else None
 
     def __call__(self, item: Any) -> Any:
-        if self.source is None:
+        if self.source is None or not (self.by_rows or _lists_rows(item)):
             return self.dataset[item]
         single = np.ndim(item) == 0 and not isinstance(item, slice)
         numbers = range(self.source.size)[item] if isinstance(item, slice) else np.ravel(item)

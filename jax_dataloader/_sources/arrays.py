@@ -70,6 +70,14 @@ def _is_part(node: object) -> bool:
     return is_list(node) or is_sparse(node) or any(is_a(node, *group) for group in groups)
 
 
+def _has_own_indexing(array: object) -> bool:
+    "Whether a subclass of NumPy's or torch's array, from outside them, overrides `__getitem__`."
+    if not (isinstance(array, np.ndarray) or is_a(array, "torch", "Tensor")):
+        return False
+    owner = next(cls for cls in type(array).__mro__ if "__getitem__" in vars(cls))
+    return owner.__module__.partition(".")[0] not in ("numpy", "torch")
+
+
 def _open_leaf(leaf: Any, path: Path) -> Any:
     if (columns := frame_columns(leaf)) is not None:
         return tree_map(_open_leaf, columns, path, _is_part)
@@ -81,7 +89,7 @@ def _open_leaf(leaf: Any, path: Path) -> Any:
             f"In the dataset, {field_name(path)} must be an array or a list with one entry for "
             f"each row, but it is a {type(leaf).__name__}: {leaf!r:.60}."
         )
-    return leaf if is_array(leaf) else ForeignColumn(leaf)
+    return leaf if is_array(leaf) and not _has_own_indexing(leaf) else ForeignColumn(leaf)
 
 
 def _length(leaf: object) -> int:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jax_dataloader._base.checks import is_a
-from jax_dataloader._columns.tree import children
+from jax_dataloader._columns.tree import children, is_array, to_numpy
 from jax_dataloader._sources.arrays import open_arrays
 from jax_dataloader._sources.arrow import open_arrow
 from jax_dataloader._sources.base import Source
@@ -43,17 +43,27 @@ def open_source(dataset: Any, opener: object) -> Source | None:
     return None
 
 
+# These replace the arrays inside them, or hand out new objects for their columns.
+_NOT_COMPARABLE = (
+    ("pandas", "DataFrame"),
+    ("pandas", "Series"),
+    ("polars", "DataFrame"),
+    ("polars", "Series"),
+    ("xarray", "Dataset"),
+)
+
+
+class _Content(bytes):
+    "Of an array that a source has copied, so that it is compared by value."
+
+
 def _held(value: object) -> list[object]:
     if not hasattr(value, "__class__"):  # `NpzFile.f` has none, which `isinstance` can trip over
         return [value]
     if isinstance(value, list):
         return [*value]
-    if (
-        is_a(value, "pandas", "DataFrame")
-        or is_a(value, "polars", "DataFrame")
-        or is_a(value, "xarray", "Dataset")
-    ):
-        return [object()]  # a frame hands out new objects for its columns, so it can't be compared
+    if any(is_a(value, *kind) for kind in _NOT_COMPARABLE):
+        return [object()]
     # Another mapping's items may have to be read from a file.
     if issubclass(type(value), tuple | dict | UserDict) and not is_sparse(value):
         fields = children(value)
@@ -66,4 +76,14 @@ def parts_of(dataset: object, source: Source) -> list[object]:
     "The objects that a dataset's source is made from."
     if isinstance(source, OwnMethods):
         return []
-    return _held(dataset) + _held(dict(getattr(dataset, "__dict__", {})))
+    parts = _held(dataset) + _held(dict(getattr(dataset, "__dict__", {})))
+    subset: Any = dataset
+    if is_a(subset, "torch.utils.data", "Subset") and is_array(subset.indices):
+        parts.append(_Content(to_numpy(subset.indices).tobytes()))
+    return parts
+
+
+def same_parts(old: list[object], new: list[object]) -> bool:
+    if len(old) != len(new):
+        return False
+    return all(a is b or (type(a) is type(b) is _Content and a == b) for a, b in zip(old, new))

@@ -19,7 +19,7 @@ from jax_dataloader._base.checks import Array, is_a, reads_like
 from jax_dataloader._base.dataset import Indexable
 from jax_dataloader._columns.columns import Column
 from jax_dataloader._columns.tree import snapshot
-from jax_dataloader._sources.arrow import ArrowSource, holds_objects
+from jax_dataloader._sources.arrow import ArrowSource, holds_objects, null_paths
 from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.huggingface import open_column
 
@@ -70,6 +70,26 @@ class _Nullable(ForeignColumn):
     def take(self, rows: Array, private: bool = False) -> Column:
         values = self._pick(rows).to_numpy(dtype=object, na_value=None).tolist()
         return Column(values, rows, self.has_nulls, "values")
+
+
+class _Categorical(ForeignColumn):
+    "pandas' own conversion would take whole numbers beside a null through float64."
+
+    def __init__(self, series: Any) -> None:
+        self.values = series.array
+        self.has_nulls = series.hasnans
+        self.by_code = [*self.values.categories.to_numpy(dtype=object), None]  # a null's code is -1
+
+    def take(self, rows: Array, private: bool = False) -> Column:
+        values = [self.by_code[code] for code in self.values.codes[rows].tolist()]
+        return Column(values, rows, self.has_nulls, "values")
+
+
+class _SparseSeries(ForeignColumn):
+    "A sparse pandas column of numbers, with no nulls."
+
+    def take(self, rows: Array, private: bool = False) -> Array:
+        return np.asarray(self.values.take(rows), self.values.dtype.subtype)
 
 
 class _OneColumn(ForeignColumn):
@@ -180,7 +200,29 @@ def _from_pandas(series: Any) -> Any:
     dtype = getattr(series.dtype, "numpy_dtype", None)
     if dtype is not None and dtype.kind in "biuf" and not series.hasnans:
         return series.to_numpy(dtype)
+    values = series.array
+    if is_a(values, "pandas", "Categorical"):
+        if values.categories.dtype.kind in "biuf" and not series.hasnans:
+            return values.categories.to_numpy()[values.codes]
+        return _Categorical(series)
+    sparse = is_a(values, "pandas", "arrays.SparseArray")
+    if sparse and values.dtype.kind in "biuf" and not series.hasnans:
+        return _SparseSeries(values)
+    if is_a(values, "pandas", "arrays.ArrowExtensionArray"):
+        chunks = values.__arrow_array__()
+        if chunks.type.num_fields and any(map(_has_inner_nulls, chunks.chunks)):
+            return _arrow_column(values, chunks)
     return _Nullable(series)
+
+
+def _has_inner_nulls(chunk: Any) -> bool:
+    "pandas would turn the whole numbers beside them into floats."
+    is_struct = sys.modules["pyarrow"].types.is_struct(chunk.type)
+    return bool(null_paths(chunk if is_struct else chunk.drop_null()))
+
+
+def _arrow_column(value: Any, arrow: Any) -> ForeignColumn:
+    return _OneColumn(value, ArrowSource(sys.modules["pyarrow"].table({"values": arrow})))
 
 
 _STORED = {("h5py", "Dataset"): _Hdf5, ("zarr", "Array"): _Zarr, ("xarray", "DataArray"): _Xarray}
@@ -203,7 +245,7 @@ def known_column(value: Any) -> Any:
             return kind(value)
     arrow = value.to_arrow() if is_a(value, "polars", "Series") else value
     if is_arrow_column(arrow):
-        return _OneColumn(value, ArrowSource(sys.modules["pyarrow"].table({"values": arrow})))
+        return _arrow_column(value, arrow)
     source = open_column(value)
     return None if source is None else _OneColumn(value, source)
 

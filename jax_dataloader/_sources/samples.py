@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jax_dataloader._base.checks import Array, reads_like
+from jax_dataloader._base.checks import Array, is_a, reads_like
 from jax_dataloader._base.dataset import Indexable
 from jax_dataloader._base.draws import Visit
-from jax_dataloader._base.failures import add_note
+from jax_dataloader._base.failures import Misuse, add_note
 from jax_dataloader._base.naming import Rows
 from jax_dataloader._columns.columns import Column, convert
 from jax_dataloader._columns.tree import (
@@ -75,6 +75,19 @@ class SampleSource(OwnMethods):
             return from_samples(visit.call_each(read, rows.tolist()), visit.rows, want)
 
         return reader
+
+
+class _GrainSource(SampleSource):
+    "Grain's `MapDataset` has `None` in place of a row that its filter has dropped."
+
+    def _row(self, index: int, convert: bool, private: bool) -> Any:
+        sample = super()._row(index, convert, private)
+        if sample is None:
+            raise Misuse(
+                f"The Grain dataset has no row {index}, as a filter has dropped it. Pass "
+                "dataset.to_iter_dataset(), which passes over such rows."
+            )
+        return sample
 
 
 class GetitemsSource(OwnMethods, ColumnSource):
@@ -183,4 +196,6 @@ def open_samples(dataset: object, opener: object) -> Source | None:
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         return None
     refuse_unknown_frame(dataset)
+    if is_a(dataset, "grain", "MapDataset"):
+        return _GrainSource(dataset)
     return GetitemsSource(dataset) if uses_getitems(dataset) else SampleSource(dataset)

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from jax_dataloader._base.checks import Array, check_rows, reads_like
+from jax_dataloader._base.checks import Array, check_rows, is_a, reads_like
 from jax_dataloader._base.draws import Draws, Visit
 from jax_dataloader._columns.columns import convert
 from jax_dataloader._columns.joining import join_columns
@@ -165,6 +165,18 @@ def as_samples(source: Source) -> Source:
     return source
 
 
+def _refuse_labels(series: Any, rows: Array) -> None:
+    "`subset[i]` goes by a Series' labels, and the loader by its positions."
+    labels = series.index
+    if labels.dtype.kind not in "iu" or np.array_equal(labels[rows], rows):
+        return
+    if np.isin(rows, labels).all():
+        raise ValueError(
+            "The Subset's indices could be labels or positions of its Series, which give other "
+            "rows. Pass series.loc[indices] for labels, or series.iloc[indices] for positions."
+        )
+
+
 def open_torch_subset(dataset: Any, opener: Any) -> Source | None:
     "torch's `Subset`, whose `__getitems__` would hide its dataset's own way of reading."
     if not reads_like(dataset, "torch.utils.data", "Subset"):
@@ -174,4 +186,6 @@ def open_torch_subset(dataset: Any, opener: Any) -> Source | None:
     if (passes_on and inner.traits.code not in (None, "rows")) or len(dataset.indices) > 2**28:
         return None
     rows = check_rows("Subset.indices", dataset.indices, inner.size)
+    if is_a(dataset.dataset, "pandas", "Series"):
+        _refuse_labels(dataset.dataset, rows)
     return Selected(inner if passes_on else as_samples(inner), rows, stacked=False)

@@ -7,8 +7,10 @@ import warnings
 from contextlib import ExitStack
 
 import datasets
+import h5py
 import jax
 import numpy as np
+import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
@@ -165,6 +167,111 @@ def test_every_sparse_format(name, kind):
     sparse = getattr(scipy.sparse, f"{name}_{kind}")(dense)
     assert_same_tree(whole(sparse), dense)
     assert_same_tree(whole({"x": sparse, "y": dense}), {"x": dense, "y": dense})
+
+
+LARGE = 2**53 + 1  # float64 would round it
+
+
+def test_pandas_keeps_whole_numbers_beside_a_null():
+    def rows(series):
+        return whole(pd.DataFrame({"c": series}), collate_fn=jdl.on_samples(list))
+
+    categories = pd.Series(pd.Categorical([LARGE, None], categories=[LARGE]))
+    assert whole(categories) == [LARGE, None]
+    for values in ([[LARGE, None], [1, 2]], [{"a": LARGE}, {"a": None}]):
+        series = pd.Series(pd.arrays.ArrowExtensionArray(pa.array(values)))
+        assert rows(series) == [{"c": value} for value in values]
+        assert str(LARGE) in repr(whole(series))
+
+
+@pytest.mark.parametrize("values", [np.float32([0.1, 0]), np.uint8([3, 0]), np.uint64([2**63, 0])])
+def test_categorical_and_sparse_columns_keep_their_dtype(values):
+    for column in (pd.Categorical(values), pd.arrays.SparseArray(values, fill_value=0)):
+        batches = list(jdl.DataLoader(pd.DataFrame({"c": column})))
+        assert_same_tree(batches, [{"c": values[:1]}, {"c": values[1:]}])
+
+
+@pytest.mark.parametrize("make", [lambda: pd.Series([0, 1]), lambda: pl.Series([0, 1])])
+def test_a_series_that_is_changed_between_epochs(make):
+    series = make()
+    view = series[:]  # so that a change must copy
+    loader = jdl.DataLoader({"y": series}, batch_size=2)
+    assert [batch["y"].tolist() for batch in loader] == [list(view)]
+    series[0] = 9
+    assert [batch["y"].tolist() for batch in loader] == [[9, 1]]
+
+
+def test_torchs_subset_follows_its_indices():
+    torch = pytest.importorskip("torch")
+    for indices in (np.arange(2), torch.arange(2)):
+        loader = jdl.DataLoader(torch.utils.data.Subset(np.arange(8), indices), batch_size=2)
+        assert rows_of(loader) == [[0, 1]]
+        indices[0] = 7
+        assert rows_of(loader) == [[7, 1]]
+    series = pd.Series([10, 11, 12], index=[2, 1, 0])
+    with pytest.raises(ValueError, match="labels or positions"):
+        whole(torch.utils.data.Subset(series, [0, 1]))
+    assert whole(series.loc[[0, 1]]).tolist() == [12, 11]
+    assert whole(torch.utils.data.Subset(series.set_axis([5, 6, 7]), [0, 1])).tolist() == [10, 11]
+
+
+def test_an_array_subclass_is_read_by_its_own_indexing():
+    class Scaled(np.ndarray):
+        def __getitem__(self, index):
+            return np.asarray(self)[index] / 255
+
+    scaled = np.full((2, 3), 255, np.uint8).view(Scaled)
+    assert_same_tree(whole(scaled), np.ones((2, 3)))
+    assert_same_tree(whole(jdl.ArrayDataset(scaled, asnumpy=False)), (np.ones((2, 3)),))
+    torch = pytest.importorskip("torch")
+
+    class Doubled(torch.Tensor):
+        def __getitem__(self, index):
+            return self.as_subclass(torch.Tensor)[index] * 2
+
+    doubled = torch.utils.data.TensorDataset(torch.ones(2, 1).as_subclass(Doubled))
+    assert_same_tree(whole(doubled), (np.float32([[2], [2]]),))
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
+def test_arrows_tensors_through_a_map(axes):
+    values = np.arange(48, dtype=np.float32).reshape(2, 2, 3, 4).transpose(axes)
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(values)
+    mapped = jdl.as_dataset(pa.table({"c": tensors})).map(dict)
+    assert_same_tree(whole(mapped), {"c": tensors.to_numpy_ndarray()})
+
+
+def test_grains_filter_leaves_no_gaps():
+    grain = pytest.importorskip("grain")
+    even = grain.MapDataset.range(6).filter(lambda n: n % 2 == 0)
+    with pytest.raises(ValueError, match="no row 1.*to_iter_dataset"):
+        whole(even, on_error="skip")
+    assert whole(even.to_iter_dataset()).tolist() == list(even)
+
+
+def test_a_sampler_reads_columns_alike_with_no_batch_size(tmp_path):
+    dense = np.arange(6).reshape(3, 2)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        stored = file.create_dataset("x", data=dense)
+        for column in (stored, scipy.sparse.csr_matrix(dense), scipy.sparse.coo_matrix(dense)):
+            loader = jdl.DataLoader(column, batch_size=None, sampler=[[2, 0]])
+            assert rows_of(loader) == [[[4, 5], [0, 1]]]
+    series = pd.Series([10, 11, 12], index=[2, 1, 0])
+    assert list(jdl.DataLoader(series, batch_size=None, sampler=[0, 1])) == [10, 11]
+
+
+def test_a_built_in_sampler_with_another_iteration():
+    class Even(jdl.WeightedSampler):
+        def __iter__(self):
+            return (row for row in super().__iter__() if row % 2 == 0)
+
+    class Holding:
+        def __iter__(self):
+            return iter(Even(np.ones(4), replacement=False))
+
+    with pytest.raises(TypeError, match="Even overrides __iter__"):
+        jdl.DataLoader(np.arange(4), sampler=Even(np.ones(4)))
+    assert sorted(whole(np.arange(4), sampler=Holding())) == [0, 2]
 
 
 def test_padding_lists_of_arrays(backend):
