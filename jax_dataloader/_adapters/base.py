@@ -76,6 +76,8 @@ class Adapter:
     whole_batches = False
     workers = 0  # how many worker processes read it, if it isn't read by the loader's own
     counts_passes = False  # a pass may depend on how many were begun before it
+    reshuffles = False  # every pass that is begun has a new order, which can't be undone
+    given_epoch: int | None = None  # what the loader has set for the pass that is being begun
     on_a_copy = False  # reading leaves the iterable as it was, and the adapter sets the epoch
 
     shuffles_files = False
@@ -116,6 +118,10 @@ class Adapter:
         "The adapter that reads the rest of an epoch whose state has format 1."
         return self
 
+    def in_earlier_order(self) -> Adapter | None:
+        "An adapter that reads as release 0.4.0 did, if that differs, to finish a state's epoch."
+        return None
+
     def with_files_shuffled(self) -> Adapter | None:
         "An adapter that also reorders the stream's files, if that can be done and isn't done yet."
         return None
@@ -132,6 +138,21 @@ def shards_would_differ(cause: str, fix: str) -> ValueError:
 
 
 _RANDOM_SAMPLERS = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
+
+
+def check_sampler(given: Any, if_split: str) -> None:
+    "Refuse a torch sampler, or a batch sampler over one, that differs between hosts."
+    batched: Any = getattr(given, "sampler", None)
+    for sampler in given, batched:
+        name = type(sampler).__name__
+        if is_a(sampler, "torch.utils.data", "DistributedSampler") and sampler.num_replicas > 1:
+            raise shards_would_differ(f"a {name} gives each host other rows", if_split)
+        random = any(is_a(sampler, "torch.utils.data", kind) for kind in _RANDOM_SAMPLERS)
+        if random and sampler.generator is None:
+            raise shards_would_differ(
+                f"a {name} with no generator has another order on each host",
+                "Give it generator=torch.Generator().manual_seed(0), or use shuffle=True.",
+            )
 
 
 class Indices(Adapter):
@@ -155,20 +176,7 @@ class Indices(Adapter):
             yield Columns(rows, len(rows))
 
     def check_shards(self) -> None:
-        batched: Any = getattr(self.iterable, "sampler", None)
-        for sampler in self.iterable, batched:
-            name = type(sampler).__name__
-            if is_a(sampler, "torch.utils.data", "DistributedSampler") and sampler.num_replicas > 1:
-                raise shards_would_differ(
-                    f"a {name} gives each host other rows",
-                    "Pass shuffle=True in its place; the loader shards by itself.",
-                )
-            random = any(is_a(sampler, "torch.utils.data", kind) for kind in _RANDOM_SAMPLERS)
-            if random and sampler.generator is None:
-                raise shards_would_differ(
-                    f"a {name} with no generator has another order on each host",
-                    "Give it generator=torch.Generator().manual_seed(0), or use shuffle=True.",
-                )
+        check_sampler(self.iterable, "Pass shuffle=True in its place; the loader shards by itself.")
 
     @staticmethod
     def rows(block: Block) -> Array:

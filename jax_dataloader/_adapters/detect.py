@@ -13,13 +13,13 @@ from jax_dataloader._adapters.base import Adapter, open_iterable
 from jax_dataloader._adapters.huggingface import open_hugging_face_stream
 from jax_dataloader._adapters.ray import open_ray
 from jax_dataloader._adapters.tensorflow import open_tf_data
-from jax_dataloader._adapters.webdataset import open_webdataset
+from jax_dataloader._adapters.wrappers import open_wrapper
 
 ADAPTERS: list[Callable[[Any], Adapter | None]] = [
     open_tf_data,
     open_hugging_face_stream,
     open_ray,
-    open_webdataset,
+    lambda dataset: open_wrapper(dataset, open_adapter),
     open_iterable,
 ]
 

@@ -4,8 +4,8 @@ Such a stream is a tree of private iterables, one for each call of `map`, `shuff
 This adapter looks at their classes to decide three things. `tests/streams/test_private_names.py` fails if
 the names change.
 
-- May the loader set the epoch? Not with `skip` or `take`. A new epoch reshuffles what lies under
-  them, so rows would cross between splits.
+- May the loader set the epoch? Not with `skip`, `take`, `add_column` or `with_indices`. A new epoch
+  reshuffles what lies under them, so rows would cross between splits, or get another row's label.
 - Is its own state whole? Only if every class is one whose source shows that. A shuffle buffer's
   rows, for one, are not saved.
 - Can it be read in Arrow tables? Only where the tree makes them itself. Converting samples would
@@ -49,6 +49,8 @@ _WHOLE_STATE = {
 }
 _CUTS = {"SkipExamplesIterable", "TakeExamplesIterable"}
 _BUFFER = "BufferShuffledExamplesIterable"
+_TABLE_FORMATS = ("arrow", "pandas", "polars")
+_BATCHING = ("_batch_fn", "_batch_arrow_table")  # the functions that `batch` maps
 _SIDE_BY_SIDE = 8  # files that are read at once, each from its own part of the list of files
 
 
@@ -80,6 +82,19 @@ def _is_unseeded(node: Any) -> bool:
     return bool(type(bits)(entropy).state["state"].get("inc") == bits.state["state"].get("inc"))
 
 
+def _numbers_moving_rows(node: Any) -> bool:
+    "Whether it gives its function the numbers of rows that a new epoch would reorder."
+    if not getattr(node, "with_indices", False):
+        return False
+    return any(each.num_shards > 1 or hasattr(each, "generator") for each in _nodes(node))
+
+
+def _has_tail(node: Any) -> bool:
+    "Whether it drops its last rows, or makes a short batch of them."
+    function = getattr(getattr(node, "function", None), "__name__", None)
+    return bool(getattr(node, "drop_last_batch", False)) or function in _BATCHING
+
+
 def _in_turn(readers: list[Iterator[Source]]) -> Iterator[Source]:
     for sources in zip_longest(*readers):
         yield from filter(None, sources)
@@ -102,10 +117,24 @@ class _TypedItems(Items):
             values = [sample.get(name) for sample in samples]
             kind = self.types.get(name)
             columns[name] = Column(values, lists="ragged")
-            if kind is not None and name not in exact:
+            if kind is not None and name not in exact and not _has_other_keys(values, kind):
                 with suppress(pa.ArrowException, OverflowError):  # then the values stay as they are
                     columns[name] = _as_typed(values, kind)
         return columns
+
+
+def _has_other_keys(values: list[Any], kind: Any) -> bool:
+    "Whether a dict in `values` has a key that their Arrow type lacks, and so would drop."
+    if "struct<" not in str(kind):
+        return False
+    if hasattr(kind, "value_type"):
+        lists = (value for value in values if isinstance(value, list | np.ndarray))
+        return _has_other_keys([item for items in lists for item in items], kind.value_type)
+    dicts = [value for value in values if isinstance(value, dict)]
+    fields = {kind.field(i).name: kind.field(i).type for i in range(kind.num_fields)}
+    if any(each.keys() - fields.keys() for each in dicts):
+        return True
+    return any(_has_other_keys([each.get(k) for each in dicts], v) for k, v in fields.items())
 
 
 def _as_typed(values: list[Any], kind: object) -> Any:
@@ -131,10 +160,13 @@ class HuggingFaceStream(Adapter):
         features = dataset.features
         self.decoders = feature_decoders(features, dataset._token_per_repo_id)
         self.typed = features is not None and self.format in (None, "arrow")
+        self.gives_tables = self.format in _TABLE_FORMATS
+        self.numbered = any(map(_numbers_moving_rows, _nodes(dataset._ex_iterable)))
+        self.has_tail = any(map(_has_tail, _nodes(dataset._ex_iterable)))
 
     def _epoch(self, epoch: int) -> int:
         self.user_sets_epoch |= self.iterable.epoch != 0
-        steered = self.format_1 or not self.kinds & _CUTS
+        steered = self.format_1 or not (self.kinds & _CUTS or self.numbered)
         return epoch if steered and not self.user_sets_epoch else int(self.iterable.epoch)
 
     def _copy(self, nodes: Any, formatting: Any) -> Any:
@@ -154,8 +186,10 @@ class HuggingFaceStream(Adapter):
         given = self.iterable
         nodes = self.iterable._ex_iterable
         torch = sys.modules.get("torch")
-        if self.format == "arrow" or self.format_1:
+        if self.format_1:
             return self.typed
+        if self.gives_tables:
+            return True
         if not (self.typed and nodes.iter_arrow) or (torch and torch.utils.data.get_worker_info()):
             return False
         return bool(
@@ -183,7 +217,8 @@ class HuggingFaceStream(Adapter):
             # The stream will split the files itself, so all hosts need one order at any seed.
             return [nodes.shuffle_data_sources(np.random.default_rng(0))]
         parts = [nodes]
-        if self.kinds <= _WHOLE_STATE:  # one line of steps, with no other stream mixed in
+        # One line of steps, with no other stream mixed in. Each part would have a tail of its own.
+        if self.kinds <= _WHOLE_STATE and not self.has_tail:
             count = min(nodes.num_shards, _SIDE_BY_SIDE)
             parts = [nodes.shard_data_sources(count, i, contiguous=True) for i in range(count)]
         generators = np.random.default_rng(hash_key(run.seed, "files")).spawn(len(parts))
@@ -207,7 +242,7 @@ class HuggingFaceStream(Adapter):
         given = self.iterable
         epoch = self._epoch(run.epoch)
         loaded = self._loaded_state(epoch if self.user_sets_epoch else run.epoch)
-        tables = self._in_tables() and (not loaded or self.format == "arrow")
+        tables = self._in_tables() and (not loaded or self.gives_tables)
         view = self._copy(nodes, FormattingConfig("arrow") if tables else given._formatting)
         view.set_epoch(epoch)
         view.load_state_dict(state or loaded)
@@ -224,10 +259,18 @@ class HuggingFaceStream(Adapter):
         if old._epoch(epoch) != self._epoch(epoch):
             warnings.warn(
                 "This state was saved by a release that reshuffled a Hugging Face stream under its "
-                "skip or take, which moves rows between the splits. The rest of this epoch keeps "
-                "that order; later epochs have only the stream's own rows.",
+                "skip or take, which moves rows between the splits, or under its row numbers. The "
+                "rest of this epoch keeps that order; later epochs have only the stream's own rows.",
                 stacklevel=2,
             )
+        return old
+
+    def in_earlier_order(self) -> Adapter | None:
+        if not (self.numbered or self.has_tail or self.format == "pandas"):
+            return None
+        old = copy.copy(self)
+        old.numbered = old.has_tail = False
+        old.gives_tables = self.format == "arrow"
         return old
 
     def check_shards(self) -> None:

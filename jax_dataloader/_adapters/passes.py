@@ -149,6 +149,7 @@ class Passes:
         given_epoch = self.steering.steer(
             self.iterable, run.epoch if given_epoch is None else given_epoch
         )
+        adapter.given_epoch = given_epoch if self.steering.ours else None
         native_state = Snapshots(self.iterable if self.stateful else None, False).take()
         states = [generator.get_state() for generator in _generators(self.iterable)]
         current = Pass(self.count, run.seed, run.epoch, given_epoch, native_state, states)

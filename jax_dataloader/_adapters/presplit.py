@@ -6,6 +6,7 @@ order.
 
 from __future__ import annotations
 
+import copy
 import itertools
 import os
 from collections.abc import Iterator
@@ -61,6 +62,7 @@ class WorkerSplit(Adapter):
     "A stream that looks at torch's `get_worker_info()` to give each worker other rows."
 
     whole_batches = True
+    one_epoch_late = False
 
     def __init__(self, inner: Adapter, count: int) -> None:
         self.inner = inner
@@ -78,12 +80,24 @@ class WorkerSplit(Adapter):
         inner = self.inner.with_files_shuffled()
         return None if inner is None else WorkerSplit(inner, self.workers)
 
+    def in_earlier_order(self) -> Adapter | None:
+        "Workers learnt the epoch in time only if the stream kept the very object that it was given."
+        if (inner := self.inner.in_earlier_order()) is not None:
+            return WorkerSplit(inner, self.workers)
+        kept = any(type(epoch) is Epoch for epoch in epochs_of(self.iterable).values())
+        if kept or self.on_a_copy or not hasattr(self.iterable, "set_epoch"):
+            return None
+        late = copy.copy(self)
+        late.one_epoch_late = True
+        return late
+
     def check_shards(self) -> None:
         self.inner.check_shards()
 
     def read(self, iterable: Any, run: Run, size: int, state: Any) -> Reading:
-        epochs = [int(n) for n in epochs_of(iterable).values() if type(n) is Epoch]
-        given_epoch = epochs[0] if epochs and not self.on_a_copy else None
+        given_epoch = self.given_epoch
+        if given_epoch and self.one_epoch_late:
+            given_epoch -= 1
         request = _Request(os.urandom(8), size, given_epoch)
         active = list(range(self.workers))
 

@@ -60,7 +60,7 @@ ReplayCheckpoint = TypedDict(
         "after": str | None,  # its own state after this block
         "history": list[list[int]],  # see `Passes.history`
         "varies": bool,
-        "format": int,  # only if it was migrated from format 1
+        "format": int,  # only if the pass has an earlier release's order, that of format 1 or 5
     },
     total=False,
 )
@@ -150,11 +150,19 @@ class Replayed(Stream[ReplayCheckpoint | None]):
             blocks = rebatch(blocks, like["size"])
         return current, blocks
 
+    def _adapter_for(self, like: ReplayCheckpoint, epoch: int) -> Adapter:
+        if "format" not in like:
+            return self.adapter
+        if like["format"] == 1:
+            return self.adapter.for_format_1(epoch)
+        earlier = self.adapter.in_earlier_order()
+        return self.adapter if earlier is None else earlier
+
     def _read(
         self, passes: Passes, run: Run, like: ReplayCheckpoint, own: OwnState | None = None
     ) -> Blocks[_LazyCheckpoint]:
         "A pass from its start, or from the iterable's `own` state, in blocks `like` a checkpoint's."
-        adapter = self.adapter.for_format_1(run.epoch) if like.get("format") else self.adapter
+        adapter = self._adapter_for(like, run.epoch)
         number = own["blocks"] if own else 0
         crc = own["crc"] if own else 0
         current, blocks = self._start_pass(passes, adapter, run, like, own)
@@ -203,7 +211,8 @@ class Replayed(Stream[ReplayCheckpoint | None]):
             return None
         count_before = passes.count
         passes.count = number = checkpoint["pass"] or 0
-        if run.spent and (after := checkpoint.get("after")):
+        has_one_order = self.adapter.in_earlier_order() is None  # or else the checksum must tell
+        if run.spent and has_one_order and (after := checkpoint.get("after")):
             own = OwnState(blocks=checkpoint["blocks"], crc=checkpoint["latest"], state=after)
             unread = self._stamp(Block.of(Source(), np.arange(checkpoint["size"])), run, checkpoint)
             return chain([(unread, checkpoint)], self._read(passes, run, checkpoint, own))
@@ -249,6 +258,14 @@ class Replayed(Stream[ReplayCheckpoint | None]):
             passes.rewind(first_made)
         passes.count = count_before
         passes.log = log_before
+        if "format" not in checkpoint and self.adapter.in_earlier_order() is not None:
+            blocks = self._resume(passes, run, checkpoint | {"format": 5})
+            warnings.warn(
+                "This state was saved by a release that read the stream wrongly, as the changelog "
+                "of 0.4.1 tells. The rest of this epoch is read that way, and later ones rightly.",
+                stacklevel=2,
+            )
+            return blocks
         raise cannot_resume(
             f"the {self.adapter.name} did not repeat what it gave in epoch {run.epoch}. Seed "
             "whatever is random in it, or let the loader shuffle."
@@ -270,7 +287,16 @@ class Replayed(Stream[ReplayCheckpoint | None]):
                 return like, first[1].fields["first"]
         return like, None
 
+    def _other_order(self) -> ValueError:
+        return ValueError(
+            f"The {self.adapter.name} gives another order each time that it is iterated, "
+            "but batch_at, set_step and several lanes on one host need to read a pass "
+            "again. Make it repeat itself, and let the loader shuffle."
+        )
+
     def _begin(self, passes: Passes, run: Run, size: int) -> Blocks[_LazyCheckpoint]:
+        if run.context.purpose == "exact" and self.adapter.reshuffles:
+            raise self._other_order()  # to find that out by reading would move its shuffle on
         like, expected = self._prepare(passes, run, size)
         blocks = self._read(passes, run, like)
         if (first := next(blocks, None)) is None:
@@ -278,15 +304,11 @@ class Replayed(Stream[ReplayCheckpoint | None]):
         checksum = first[1].fields["first"]
         if run.context.lanes_here > 1:  # each lane reads the pass, and keeps its own rows of it
             firsts = run.context.firsts
-            expected = firsts.setdefault((id(self), run.seed), checksum)
+            expected = firsts.setdefault((id(self), run.seed, size), checksum)
             if len(firsts) > 4096:
                 del firsts[next(iter(firsts))]
         if expected not in (None, checksum):
-            raise ValueError(
-                f"The {self.adapter.name} gives another order each time that it is iterated, "
-                "but batch_at, set_step and several lanes on one host need to read a pass "
-                "again. Make it repeat itself, and let the loader shuffle."
-            )
+            raise self._other_order()
         yield first
         del first
         yield from blocks

@@ -1,7 +1,7 @@
 """Read a `tf.data.Dataset`, in batches of its own where its shapes are fixed.
 
 Iterating a dataset moves its shuffles on, so whether they are seeded is read from the private
-`_inputs` and `_seed`.
+`_inputs`, `_functions` and `_seed`.
 """
 
 from __future__ import annotations
@@ -18,11 +18,44 @@ from jax_dataloader._sources.foreign import array_column
 from jax_dataloader._sources.held import Columns, Items
 from jax_dataloader._streams.base import Run
 
+# For each random operation, the place of its first seed among its inputs.
+_SEED_INPUT = {"ShuffleDataset": 2, "ShuffleDatasetV3": 2, "RandomDataset": 0, "RandomDatasetV2": 0}
+
+
+def _has_unseeded_node(nodes: Any) -> bool:
+    "In the nodes of one graph. TensorFlow writes no seed as two constant zeros."
+    constants = (node for node in nodes if node.op == "Const")
+    zeros = {node.name for node in constants if list(node.attr["value"].tensor.int64_val) == [0]}
+    for node in nodes:
+        if (first := _SEED_INPUT.get(node.op)) is not None:
+            seeds = {name.partition(":")[0] for name in node.input[first : first + 2]}
+            if seeds <= zeros:
+                return True
+    return False
+
+
+def _makes_unseeded_shuffle(function: Any) -> bool:
+    "The function of an `interleave` or `flat_map` keeps its datasets only as a graph."
+    graph = function.function.graph.as_graph_def()
+    bodies = [graph.node, *(inner.node_def for inner in graph.library.function)]
+    return any(map(_has_unseeded_node, bodies))
+
+
+def _reshuffles(dataset: Any) -> bool:
+    if type(dataset).__name__ == "CacheDataset":  # once full, it repeats one order
+        return False
+    anew = any(
+        getattr(dataset, name, False) for name in ("_reshuffle_each_iteration", "_rerandomize")
+    )
+    return anew or any(map(_reshuffles, dataset._inputs()))
+
 
 def _has_unseeded_shuffle(dataset: Any) -> bool:
     seeds = [getattr(dataset, name, None) for name in ("_seed", "_seed2")]
     unseeded = all(seed is not None and seed == 0 for seed in seeds)
-    return unseeded or any(map(_has_unseeded_shuffle, dataset._inputs()))
+    if unseeded or any(map(_makes_unseeded_shuffle, dataset._functions())):
+        return True
+    return any(map(_has_unseeded_shuffle, dataset._inputs()))
 
 
 def _from_tensor(leaf: Any, path: Path) -> Any:
@@ -43,6 +76,7 @@ class TensorStream(Adapter):
         import tensorflow as tf
 
         self.iterable = dataset
+        self.reshuffles = _reshuffles(dataset)
         self.batched = dict[int, Any]()
         specs = tf.nest.flatten(dataset.element_spec)
         self.fixed = all(isinstance(s, tf.TensorSpec) and s.shape.is_fully_defined() for s in specs)

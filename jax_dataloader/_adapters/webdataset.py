@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jax_dataloader._adapters.base import Adapter, shards_would_differ
-from jax_dataloader._base.checks import is_a
+from jax_dataloader._adapters.base import shards_would_differ
 
 # Without a seed, `WebDataset` draws one up to a million and keeps no sign of that. A small one is
 # taken for the user's: the hosts of a job hardly all draw one.
@@ -22,6 +21,8 @@ def _varies(stage: Any, drawn_seed: int | None) -> bool:
         return True
     if name.startswith("Resampled"):
         return not getattr(stage, "deterministic", False) or stage.seed == drawn_seed
+    if name == "SimpleShardList":
+        return isinstance(stage.seed, float) and stage.seed > 1e9  # seed=True takes the time
     if name == "detshuffle":
         return bool(stage.bufsize and stage.seed == drawn_seed)
     if name == "_shuffle":
@@ -31,17 +32,12 @@ def _varies(stage: Any, drawn_seed: int | None) -> bool:
     return False
 
 
-class WebStream(Adapter):
-    def check_shards(self) -> None:
-        seed = getattr(self.iterable, "seed", None)
-        drawn_seed = seed if isinstance(seed, int) and seed in _DRAWN_SEEDS else None
-        if any(_varies(stage, drawn_seed) for stage in self.iterable.pipeline):
-            raise shards_would_differ(
-                "this WebDataset splits itself or shuffles with no seed",
-                "Pass presplit='hosts' with a nodesplitter, give it and each shuffle a small seed= "
-                "such as 0, or leave the shuffling to the loader.",
-            )
-
-
-def open_webdataset(dataset: object) -> Adapter | None:
-    return WebStream(dataset) if is_a(dataset, "webdataset", "DataPipeline") else None
+def check_stages(pipeline: Any) -> None:
+    seed = getattr(pipeline, "seed", None)
+    drawn_seed = seed if isinstance(seed, int) and seed in _DRAWN_SEEDS else None
+    if any(_varies(stage, drawn_seed) for stage in pipeline.pipeline):
+        raise shards_would_differ(
+            "this WebDataset splits itself or shuffles with no seed",
+            "Pass presplit='hosts' with a nodesplitter, give it and each shuffle a small seed= "
+            "such as 0, or leave the shuffling to the loader.",
+        )

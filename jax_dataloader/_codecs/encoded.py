@@ -179,6 +179,8 @@ def _open_local(path: str) -> BinaryIO:
 
 
 def _open(value: object) -> BinaryIO | None:
+    # After a filter or a map, a Hugging Face stream gives decoders. They keep their file.
+    value = getattr(value, "_hf_encoded", value)
     if isinstance(value, Mapping) and value and value.keys() <= {"bytes", "path"}:
         value = value.get("path") if value.get("bytes") is None else value["bytes"]
     if isinstance(value, bytes | bytearray | memoryview):

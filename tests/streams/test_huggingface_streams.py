@@ -1,6 +1,7 @@
 """A Hugging Face stream gives the rows of its own iteration."""
 
 import io
+import wave
 
 import datasets
 import numpy as np
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import jax_dataloader as jdl
+from jax_dataloader._adapters import huggingface
 from tests.support import BACKENDS, assert_same_tree, first, python, saved, whole
 
 SAMPLES = jdl.on_samples(list)
@@ -81,6 +83,81 @@ def test_a_split_by_skip_and_take_never_leaks(backend):
     )
     for _ in range(3):
         assert {i for batch in loader for i in batch["i"]} == set(range(2000)) - held_out
+
+
+def test_row_numbers_stay_with_their_rows():
+    labelled = jdl.DataLoader(table().add_column("label", list(range(30))), batch_size=30)
+    cut = jdl.DataLoader(table().filter(lambda _, n: n >= 3, with_indices=True), batch_size=30)
+    for _ in range(3):
+        assert [batch["i"].tolist() == batch["label"].tolist() for batch in labelled] == [True]
+        assert [sorted(batch["i"]) for batch in cut] == [list(range(3, 30))]
+
+
+def test_a_state_with_reordered_row_numbers_finishes_its_epoch(monkeypatch):
+    stream = table().add_column("label", list(range(30)))
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(huggingface, "_numbers_moving_rows", lambda _: False)
+        old = jdl.DataLoader(stream, batch_size=5)
+        old.set_epoch(2)
+        first(old, 2)
+        state = saved(old)
+    stream.set_epoch(2)
+    expected = [row["i"] for row in stream][10:]
+    stream.set_epoch(0)
+    loader = jdl.DataLoader(stream, batch_size=5)
+    with pytest.warns(UserWarning, match="read the stream wrongly"):
+        loader.load_state_dict(state)
+        assert [i for batch in loader for i in batch["i"]] == expected
+    assert [i for batch in loader for i in batch["i"]] == list(range(30))
+
+
+def test_a_shuffle_above_row_numbers_that_cannot_move_is_new_in_each_epoch():
+    stream = table(shards=1).add_column("label", list(range(30))).shuffle(seed=0)
+    loader = jdl.DataLoader(stream, batch_size=30)
+    one, two = [batch for _ in range(2) for batch in loader]
+    assert one["i"].tolist() != two["i"].tolist() == two["label"].tolist()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda s: s.map(dict, batched=True, batch_size=16, drop_last_batch=True),
+        lambda s: s.batch(4, drop_last_batch=True),
+        lambda s: s.batch(4),
+        lambda s: s.with_format("numpy").batch(4),
+    ],
+)
+def test_shuffling_leaves_a_batched_step_one_tail(step):
+    stream = step(table(82, 8))
+    rows = whole(stream, shuffle=True, collate_fn=SAMPLES)
+    assert sorted(np.size(row["i"]) for row in rows) == sorted(np.size(row["i"]) for row in stream)
+
+
+@pytest.mark.parametrize("form", ["arrow", "pandas", "polars"])
+def test_table_formats(form):
+    for stream in (table(4, 2), generated(None).take(4)):
+        assert_same_tree(whole(stream.with_format(form)), {"i": np.arange(4)})
+
+
+def test_keys_that_the_features_lack_are_kept():
+    inner = {"a": Value("float32")}
+    features = Features(i=Value("int64"), m=inner, n=datasets.List(inner))
+    value = {"a": 1.0, "b": 2.0}
+    stream = table(1, 1).map(lambda _: {"m": value, "n": [value]}, features=features)
+    batch = whole(stream)
+    assert batch["m"].keys() == next(iter(stream))["m"].keys()
+    assert "'b'" in repr(batch["n"])
+
+
+def test_audio_after_a_filter():
+    pytest.importorskip("torchcodec")
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, 8000, 0, "NONE", ""))
+        writer.writeframes(b"\0\x40" * 80)
+    rows = Dataset.from_dict({"a": [{"bytes": file.getvalue(), "path": None}]})
+    stream = rows.cast_column("a", datasets.Audio()).to_iterable_dataset().filter(lambda _: True)
+    decoded = jdl.as_dataset(stream).map(jdl.audio.Decode(8000), field="a")
+    assert_same_tree(whole(decoded), {"a": np.full((1, 80), 0.5, np.float32)})
 
 
 def test_a_shuffle_buffer_with_equal_rows_resumes_at_each_step():

@@ -13,6 +13,20 @@ from tests.files.written import numbers, write
 from tests.support import first, rows_of, saved
 
 
+def test_processes_learn_an_epoch_that_the_stream_keeps_as_a_seed():
+    class Seeded:
+        seed = 100
+
+        def set_epoch(self, epoch):
+            self.seed = 100 + epoch
+
+        def __iter__(self):
+            yield self.seed
+
+    with jdl.DataLoader(Seeded(), num_workers=1, presplit="workers") as loader:
+        assert [rows_of(loader) for _ in range(3)] == [[[100]], [[101]], [[102]]]
+
+
 def splitting():
     class Splitting(torch.utils.data.IterableDataset):
         epoch = 0

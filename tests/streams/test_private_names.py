@@ -16,6 +16,8 @@ def test_tf_data_names():
     tf = pytest.importorskip("tensorflow")
     (shuffle,) = tf.data.Dataset.range(2).shuffle(2, seed=7).batch(1)._inputs()
     assert 7 in (shuffle._seed, shuffle._seed2)
+    assert shuffle._reshuffle_each_iteration and shuffle._functions() == []
+    assert tf.data.Dataset.random(1, rerandomize_each_iteration=True)._rerandomize
 
 
 def test_torch_describes_the_worker_that_we_name(monkeypatch):
@@ -38,6 +40,7 @@ def test_h5py_reads_under_the_lock_that_we_take(tmp_path):
 def test_hugging_face_names():
     for name in (*huggingface._WHOLE_STATE, *huggingface._CUTS, huggingface._BUFFER):
         assert issubclass(getattr(iterable_dataset, name), iterable_dataset._BaseExamplesIterable)
+    assert all(hasattr(iterable_dataset, name) for name in huggingface._BATCHING)
     table = datasets.Dataset.from_dict({"i": [1, 2]}).select([1, 0])
     assert table._indices.column(0).to_pylist() == [1, 0]
     assert table.features._column_requires_decoding == {"i": False}
