@@ -233,12 +233,12 @@ def test_an_array_subclass_is_read_by_its_own_indexing():
     assert_same_tree(whole(doubled), (np.float32([[2], [2]]),))
 
 
-@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 1, 3, 2)])
 def test_arrows_tensors_through_a_map(axes):
     values = np.arange(48, dtype=np.float32).reshape(2, 2, 3, 4).transpose(axes)
     tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(values)
     mapped = jdl.as_dataset(pa.table({"c": tensors})).map(dict)
-    assert_same_tree(whole(mapped), {"c": tensors.to_numpy_ndarray()})
+    assert_same_tree(whole(mapped), {"c": values})
 
 
 def test_grains_filter_leaves_no_gaps():
