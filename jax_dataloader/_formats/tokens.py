@@ -117,6 +117,24 @@ def _check_dtype(file: File, dtype: np.dtype[Any]) -> None:
         )
 
 
+def _undeclared(file: File, dtype: np.dtype[Any] | None) -> np.dtype[Any]:
+    "The user's `dtype`, if it suits this file without a header."
+    if (dtype is None or dtype.itemsize > 1) and _is_text(file):
+        raise ValueError(
+            "it is text, and no tokens. Read it with FileDataset and format='text' or 'lines', "
+            "tokenize it with map, and call save. To learn from its bytes, pass dtype='uint8'."
+        )
+    if dtype is None:
+        raise ValueError(
+            "it has no header, so the type of its tokens is not known. Pass dtype=, such as "
+            "'uint16' for nanoGPT's files."
+        )
+    if file.size % dtype.itemsize:
+        raise ValueError(f"its {file.size:,} bytes are no whole number of {dtype} tokens.")
+    _check_dtype(file, dtype)
+    return dtype
+
+
 def _mask_in_save(file: File) -> str | None:
     "A field of a save that hides some tokens from the loss."
     entry = save_header(file)
@@ -201,22 +219,9 @@ class Tokens(RandomFormat):
                 raise ValueError(
                     f"it says that its tokens are {dtype}, but dtype is {self.dtype}. Omit dtype."
                 )
-        elif (self.dtype is None or self.dtype.itemsize > 1) and _is_text(file):
-            raise ValueError(
-                "it is text, and no tokens. Read it with FileDataset and format='text' or 'lines', "
-                "tokenize it with map, and call save. To learn from its bytes, pass dtype='uint8'."
-            )
-        elif self.dtype is None:
-            raise ValueError(
-                "it has no header, so the type of its tokens is not known. Pass dtype=, such as "
-                "'uint16' for nanoGPT's files."
-            )
-        elif file.size % self.dtype.itemsize:
-            raise ValueError(f"its {file.size:,} bytes are no whole number of {self.dtype} tokens.")
         else:
-            _check_dtype(file, self.dtype)
-            dtype = self.dtype
-            runs = [[0, file.size // self.dtype.itemsize]]
+            dtype = _undeclared(file, self.dtype)
+            runs = [[0, file.size // dtype.itemsize]]
         rows = max(0, sum(count for _, count in runs) - 1) // self.length
         counts = even_counts(rows, self.length * dtype.itemsize)
         return {"counts": counts, "dtype": dtype.str, "runs": [run for run in runs if run[1]]}
