@@ -4,9 +4,30 @@ from __future__ import annotations
 
 from typing import cast
 
+from jax_dataloader._adapters.passes import Passes
+from jax_dataloader._adapters.repeating import check_repeats
 from jax_dataloader._loader.opener import Opener
-from jax_dataloader._steps.take import Buffer, Rest, RestOfEndless, Taken, TakenOfShuffled
-from jax_dataloader._streams.base import Stream
+from jax_dataloader._steps.take import (
+    Buffer,
+    Rest,
+    RestOfEndless,
+    TakeCheckpoint,
+    Taken,
+    TakenOfShuffled,
+)
+from jax_dataloader._streams.base import Blocks, Run, Stream
+
+
+class _CheckedRest(Rest):
+    "Before it first reads, it checks that the user's streams under it repeat themselves."
+
+    unchecked: list[Passes]
+
+    def open(self, run: Run, size: int, state: TakeCheckpoint | None) -> Blocks:
+        while self.unchecked:
+            check_repeats(self.unchecked[-1], self._inner_run(run))
+            self.unchecked.pop()
+        yield from super().open(run, size, state)
 
 
 def open_first(count: int, endless: bool, opener: Opener, dataset: object) -> Stream:
@@ -30,8 +51,12 @@ def open_rest_of_files(count: int, opener: Opener, dataset: object) -> Stream:
 def open_rest(count: int, opener: Opener, dataset: object) -> Stream:
     scope = opener.scope
     known = len(opener.registry.inputs)
+    known_streams = len(opener.registry.streams)
     stream = opener.unshuffled(dataset)
     of_stored_data = len(opener.registry.inputs) > known
     must_fit = of_stored_data and scope.shuffle and not scope.buffer
     rows = scope.buffer_rows if must_fit else scope.buffer_for(0)
-    return Rest(stream, count, Buffer(rows, limited=not scope.buffer), must_fit)
+    rest = _CheckedRest(stream, count, Buffer(rows, limited=not scope.buffer), must_fit)
+    foreign = opener.registry.streams[known_streams:] if count else []
+    rest.unchecked = [each.passes for each in foreign]
+    return rest

@@ -250,3 +250,26 @@ def test_a_default_buffer_that_passes_its_limit_is_refused(monkeypatch, step):
     with pytest.raises(ValueError, match="Pass shuffle_buffer="):
         next(jdl.DataLoader(dataset, shuffle=True))
     assert len(list(jdl.DataLoader(dataset, batch_size=100, shuffle=True, shuffle_buffer=200))) == 4
+
+
+class Reshuffled:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __iter__(self):
+        return iter(self.rng.permutation(48).tolist())
+
+
+def test_skip_refuses_a_stream_that_reshuffles_itself():
+    import tensorflow as tf
+
+    late = tf.data.Dataset.range(24).concatenate(tf.data.Dataset.range(24, 48).shuffle(24, seed=1))
+    for source in Reshuffled(), late:
+        data = jdl.as_dataset(source)
+        assert len(flat(jdl.DataLoader(data.take(30)))) == 30
+        with pytest.raises(ValueError, match="share rows with take"):
+            list(jdl.DataLoader(data.map(int).skip(30)))
+    once = tf.data.Dataset.range(48).shuffle(48, seed=1, reshuffle_each_iteration=False)
+    data = jdl.as_dataset(once)
+    parts = [flat(jdl.DataLoader(part, shuffle=True)) for part in (data.take(12), data.skip(12))]
+    assert sorted(parts[0] + parts[1]) == list(range(48))

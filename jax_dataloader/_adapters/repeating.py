@@ -1,0 +1,41 @@
+"""Refuse to skip rows of a user's stream that has another order in each pass.
+
+`take` and `skip` each read a pass of their own, so they are disjoint only if those passes agree.
+`take` alone is right for any order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from jax_dataloader._adapters.passes import Passes
+from jax_dataloader._sources.held import whole
+from jax_dataloader._streams.base import Run
+from jax_dataloader._streams.block import Block
+
+_ROWS = 16  # that are read of each trial pass
+_TRIALS = 4  # as a shuffle of a few files often begins with the same one twice
+
+
+def _start(passes: Passes, run: Run) -> int | None:
+    "The checksum of a new pass's first rows."
+    source = next(passes.adapter.read(passes.iterable, run, _ROWS, None)[0], None)
+    return None if source is None else passes.adapter.digest(Block.of(*whole(source)), 0)
+
+
+def _starts_vary(passes: Passes, run: Run) -> bool:
+    "Trial passes leave a stream that repeats itself as it was, unless it keeps its position."
+    keeps_position = passes.stateful or isinstance(passes.iterable, Iterator)
+    if keeps_position or passes.adapter.workers or not passes.has_memory:
+        return False
+    first = _start(passes, run)
+    return any(_start(passes, run) != first for _ in range(_TRIALS - 1))
+
+
+def check_repeats(passes: Passes, run: Run) -> None:
+    if passes.adapter.reshuffles or _starts_vary(passes, run):
+        raise ValueError(
+            "skip needs a stream that gives the same rows each time that it is iterated, or it would "
+            "share rows with take. This one doesn't. Turn off its shuffles and pass the loader "
+            "shuffle=True, and move random changes of its rows into a map after the skip."
+        )
