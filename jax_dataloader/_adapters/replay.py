@@ -139,7 +139,10 @@ class Replayed(Stream[ReplayCheckpoint | None]):
             current, sources = passes.peek(run, wanted)
         else:
             state = parse_native_state(own["state"]) if own else None
-            current, sources = passes.start(adapter, run, wanted, state, like.get("told"))
+            told = like.get("told")
+            if told is None and "blocks" in like and passes.steering.of_inner:
+                told = 0  # the state's release left a BatchSampler's sampler at that epoch
+            current, sources = passes.start(adapter, run, wanted, state, told)
         if self.buffer and self.limited:
             sources = BufferMeter(self.buffer).while_filling(sources)
         blocks: Iterator[Block] = (Block.of(*whole(source)) for source in sources)

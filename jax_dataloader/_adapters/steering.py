@@ -19,6 +19,7 @@ from typing import Any, cast
 import numpy as np
 
 from jax_dataloader._adapters.base import state_methods
+from jax_dataloader._base.checks import is_a
 from jax_dataloader._columns.tree import Path
 
 
@@ -45,10 +46,20 @@ def epochs_of(value: object, depth: int = 2) -> dict[Path, int]:
     return found
 
 
+def _holder(iterable: Any) -> Any:
+    "What has the iterable's epoch. torch's `BatchSampler` leaves that to its sampler."
+    if hasattr(iterable, "set_epoch") or not is_a(iterable, "torch.utils.data", "BatchSampler"):
+        return iterable
+    plain = type(iterable).__iter__.__module__.startswith("torch.")  # a subclass may draw too
+    return iterable.sampler if plain else iterable
+
+
 class Steering:
     "Sets an iterable's epoch until the user does."
 
     def __init__(self, iterable: Any) -> None:
+        self.of_inner = _holder(iterable) is not iterable
+        iterable = _holder(iterable)
         self.knows_epoch = hasattr(iterable, "set_epoch")
         epochs = epochs_of(iterable) if self.knows_epoch else {}
         self.ours = self.knows_epoch and all(n == 0 or type(n) is Epoch for n in epochs.values())
@@ -64,7 +75,7 @@ class Steering:
     def may_steer(self, iterable: object) -> bool:
         if not self.ours:
             return False
-        for path, now in epochs_of(iterable).items():
+        for path, now in epochs_of(_holder(iterable)).items():
             left = self.left.get(path, now)
             if type(now) is not Epoch and (type(left) is Epoch or now != left):
                 self.ours = False
@@ -72,6 +83,7 @@ class Steering:
 
     def steer(self, iterable: Any, epoch: int) -> int | None:
         "Set the epoch if that is allowed. Returns the epoch that the iterable then has, if known."
+        iterable = _holder(iterable)
         if not self.may_steer(iterable):
             return next(map(int, epochs_of(iterable).values()), None) if self.knows_epoch else None
         iterable.set_epoch(Epoch(epoch))

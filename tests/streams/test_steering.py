@@ -1,5 +1,6 @@
 """When the loader may steer a user's sampler or stream, and that resuming them is exact."""
 
+import json
 import pickle
 import random
 
@@ -13,7 +14,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
 import jax_dataloader as jdl
 from tests.loader.saved_loaders import Counting
-from tests.support import Items, Rows, first, rows_of, saved
+from tests.support import ROOT, Items, Rows, first, rows_of, saved
 
 X = np.arange(100)
 
@@ -252,3 +253,32 @@ def test_a_told_epoch_is_pickled_as_a_plain_int():
     sampler = DistributedSampler(X, 1, 0)
     list(jdl.DataLoader(X, batch_size=50, sampler=sampler))
     assert type(pickle.loads(pickle.dumps(sampler.epoch))) is int
+
+
+def batches_of_a_rank():
+    return BatchSampler(DistributedSampler(range(100), 2, 0), 10, False)
+
+
+def test_the_sampler_in_a_batch_sampler_is_told_the_epoch():
+    theirs = batches_of_a_rank()
+    loader, new = (jdl.DataLoader(X, batch_sampler=batches_of_a_rank()) for _ in range(2))
+    for epoch in range(2):
+        theirs.sampler.set_epoch(epoch)
+        assert rows_of(loader) == list(theirs)
+    theirs.sampler.set_epoch(2)
+    head = rows_of(first(loader, 2))
+    new.load_state_dict(saved(loader))
+    assert head + rows_of(new) == list(theirs)
+    new = jdl.DataLoader(X, batch_sampler=theirs)  # whose epoch the user has set
+    assert rows_of(new) == rows_of(new) == list(theirs)
+
+
+def test_a_state_from_before_a_batch_sampler_was_told_the_epoch():
+    loader = jdl.DataLoader(X, batch_sampler=batches_of_a_rank())
+    loader.load_state_dict(
+        json.loads((ROOT / "tests/fixtures/batch_sampler_state.json").read_text())
+    )
+    theirs = batches_of_a_rank()
+    assert rows_of(loader) == list(theirs)[2:]
+    theirs.sampler.set_epoch(2)
+    assert rows_of(loader) == list(theirs)
