@@ -129,10 +129,20 @@ class Adapter:
     def check_shards(self) -> None:
         "Refuse a stream that is known to differ between hosts."
 
+    def check_split(self, hosts: int) -> None:
+        "Refuse a stream that splits itself among hosts, if its parts are known to overlap."
+
 
 def shards_would_differ(cause: str, fix: str) -> ValueError:
     return ValueError(
         f"Each shard keeps its slice of one order, but {cause}, so rows would be lost and "
+        f"repeated. {fix}"
+    )
+
+
+def splits_other_orders(cause: str, fix: str) -> ValueError:
+    return ValueError(
+        f"Each host would take its part of another order, as {cause}, so rows would be lost and "
         f"repeated. {fix}"
     )
 

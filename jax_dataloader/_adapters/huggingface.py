@@ -25,7 +25,13 @@ from typing import Any
 
 import numpy as np
 
-from jax_dataloader._adapters.base import Adapter, Reading, chunked, shards_would_differ
+from jax_dataloader._adapters.base import (
+    Adapter,
+    Reading,
+    chunked,
+    shards_would_differ,
+    splits_other_orders,
+)
 from jax_dataloader._base.checks import Array, reads_like
 from jax_dataloader._base.permute import hash_key
 from jax_dataloader._columns.columns import Column
@@ -272,6 +278,15 @@ class HuggingFaceStream(Adapter):
         old.numbered = old.has_tail = False
         old.gives_tables = self.format == "arrow"
         return old
+
+    def check_split(self, hosts: int) -> None:
+        "`split_dataset_by_node` is applied last, even if it was called before a shuffle."
+        split = self.iterable._distributed and self.iterable._distributed.world_size > 1
+        if split and any(map(_is_unseeded, _nodes(self.iterable._ex_iterable))):
+            raise splits_other_orders(
+                "this Hugging Face stream shuffles or interleaves with no seed",
+                "Pass that call seed=0, or leave the shuffling to the loader.",
+            )
 
     def check_shards(self) -> None:
         if self.iterable._distributed and self.iterable._distributed.world_size > 1:

@@ -94,6 +94,9 @@ class WorkerSplit(Adapter):
     def check_shards(self) -> None:
         self.inner.check_shards()
 
+    def check_split(self, hosts: int) -> None:
+        self.inner.check_split(hosts)
+
     def read(self, iterable: Any, run: Run, size: int, state: Any) -> Reading:
         given_epoch = self.given_epoch
         if given_epoch and self.one_epoch_late:

@@ -10,7 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from jax_dataloader._adapters.base import Adapter, Reading, chunked, shards_would_differ
+from jax_dataloader._adapters.base import (
+    Adapter,
+    Reading,
+    chunked,
+    shards_would_differ,
+    splits_other_orders,
+)
 from jax_dataloader._base.checks import is_a
 from jax_dataloader._columns.columns import nested_lists
 from jax_dataloader._columns.tree import Path, leaves, tree_map
@@ -58,6 +64,12 @@ def _has_unseeded_shuffle(dataset: Any) -> bool:
     return any(map(_has_unseeded_shuffle, dataset._inputs()))
 
 
+def _shards_unseeded_order(dataset: Any) -> bool:
+    if type(dataset).__name__.lstrip("_") == "ShardDataset" and int(dataset._num_shards) > 1:
+        return _has_unseeded_shuffle(dataset)
+    return any(map(_shards_unseeded_order, dataset._inputs()))
+
+
 def _from_tensor(leaf: Any, path: Path) -> Any:
     "A nested dataset stays as it is, for the user's `map` to unpack."
     return _unnest(leaf.numpy(), path) if hasattr(leaf, "numpy") else leaf
@@ -82,6 +94,13 @@ class TensorStream(Adapter):
         self.fixed = all(isinstance(s, tf.TensorSpec) and s.shape.is_fully_defined() for s in specs)
 
         self.nested = any(isinstance(spec, tf.data.DatasetSpec) for spec in specs)
+
+    def check_split(self, hosts: int) -> None:
+        if _shards_unseeded_order(self.iterable):
+            raise splits_other_orders(
+                "this tf.data stream shuffles with no seed before its shard",
+                "Seed that shuffle, or move it after shard. For list_files, pass shuffle=False.",
+            )
 
     def check_shards(self) -> None:
         if _has_unseeded_shuffle(self.iterable) or self.iterable.options().deterministic is False:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jax_dataloader._adapters.base import Adapter, check_sampler, shards_would_differ
-from jax_dataloader._adapters.webdataset import check_stages
+from jax_dataloader._adapters.webdataset import check_node_split, check_stages
 from jax_dataloader._base.checks import is_a
 
 _LISTING = (
@@ -32,6 +32,13 @@ class Wrapping(Adapter):
     def __init__(self, iterable: Any, open_inner: Callable[[Any], Adapter | None]) -> None:
         self.iterable = iterable
         self.open_inner = open_inner
+
+    def check_split(self, hosts: int) -> None:
+        if is_a(self.iterable, "webdataset", "DataPipeline"):
+            check_node_split(self.iterable, hosts)
+        for inner in _wrapped(self.iterable) or ():
+            if (adapter := self.open_inner(inner)) is not None:
+                adapter.check_split(hosts)
 
     def check_shards(self) -> None:
         dataset = self.iterable

@@ -296,6 +296,8 @@ class Sampling:
                 "on_error can't skip what a stream itself raises, and this one has no map. Move the "
                 "work that may fail into jdl.as_dataset(stream).map(fn), or omit on_error."
             )
-        if plan.shard.total > 1 and not opener.scope.split_hosts:
-            for passes in opener.registry.passes:
+        for passes in opener.registry.passes:
+            if opener.scope.split_hosts:
+                passes.adapter.check_split(plan.shard.total)
+            elif plan.shard.total > 1:
                 passes.adapter.check_shards()

@@ -137,3 +137,45 @@ def test_a_webdataset_that_shuffles_itself_is_refused(tmp_path, recwarn):
             jdl.DataLoader(dataset, **shard)
     seeded = wds.WebDataset(urls, shardshuffle=9, seed=0).shuffle(9, seed=0)
     assert len(numbers(jdl.DataLoader(seeded, **shard))) == 4
+
+
+def of_two_hosts(make):
+    options = {"num_shards": 2, "presplit": "hosts"}
+    return [jdl.DataLoader(make(i), shard_index=i, **options) for i in (0, 1)]
+
+
+def test_a_split_of_an_unseeded_order_is_refused():
+    import tensorflow as tf
+
+    def of_hugging_face(seed, i):
+        rows = datasets.Dataset.from_dict({"n": range(40)}).to_iterable_dataset(4)
+        return split_dataset_by_node(rows.shuffle(seed, buffer_size=8), i, 2)
+
+    def of_tf_data(seed, i):
+        return tf.data.Dataset.range(40).shuffle(40, seed).shard(2, i).map(lambda n: {"n": n})
+
+    for make in of_hugging_face, of_tf_data:
+        with pytest.raises(ValueError, match="part of another order.*no seed"):
+            of_two_hosts(lambda i, make=make: make(None, i))
+        hosts = of_two_hosts(lambda i, make=make: make(1, i))
+        assert sorted(numbers(hosts[0]) + numbers(hosts[1])) == list(range(40))
+    after = of_two_hosts(lambda i: of_tf_data(1, i).shuffle(4))
+    assert sorted(numbers(after[0]) + numbers(after[1])) == list(range(40))
+
+
+def test_a_webdataset_must_know_of_the_other_hosts(tmp_path, monkeypatch):
+    urls = sorted(map(str, write(tmp_path, "tar", [4, 4], 0).iterdir()))
+
+    def split(_):
+        return wds.WebDataset(urls, shardshuffle=False, nodesplitter=wds.split_by_node)
+
+    monkeypatch.delenv("RANK", raising=False)
+    with pytest.raises(ValueError, match="all 2 hosts every row.*RANK and WORLD_SIZE"):
+        of_two_hosts(split)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in 0, 1:
+        monkeypatch.setenv("RANK", str(rank))
+        assert numbers(of_two_hosts(split)[rank]) == list(range(4 * rank, 4 * rank + 4))
+    unseeded = wds.DataPipeline(wds.SimpleShardList(urls), wds.shuffle(9), wds.split_by_node)
+    with pytest.raises(ValueError, match="no seed before split_by_node"):
+        of_two_hosts(lambda _: unseeded)
