@@ -208,8 +208,12 @@ class BaseDataLoader:
         iterator = self._iterator = self._iterator or self._begin()
         try:
             return next(iterator)
-        except (StopIteration, KeyboardInterrupt):
+        except StopIteration:
             self._iterator = None
+            raise
+        except KeyboardInterrupt:
+            if isinstance(iterator, EndlessEpoch):  # a new one goes on from the same position
+                self._iterator = None
             raise
 
     def __len__(self) -> int:

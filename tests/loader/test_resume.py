@@ -249,3 +249,24 @@ def test_shards_partition_the_epoch_and_resume_on_others(size, total, before, af
     for loader in second:
         loader.load_state_dict(saved(first[0]))
     assert joined(second) == (unbroken[steps:] or joined([single]))
+
+
+@pytest.mark.parametrize("endless", [False, True])
+def test_next_never_passes_over_rows_after_ctrl_c(endless):
+    pending = [KeyboardInterrupt]
+
+    def interrupted(row):
+        if row == 9 and pending:
+            raise pending.pop()
+        return row
+
+    dataset = jdl.as_dataset(X).map(interrupted)
+    loader = jdl.DataLoader(dataset.repeat() if endless else dataset, batch_size=4, num_workers=0)
+    with pytest.raises(KeyboardInterrupt):
+        for _ in range(3):
+            next(loader)
+    if not endless:
+        with pytest.raises(RuntimeError, match="can't go on after KeyboardInterrupt"):
+            next(loader)
+        loader.load_state_dict(saved(loader))
+    assert next(loader).tolist() == [8, 9, 10, 11]
