@@ -141,3 +141,11 @@ finally:
 print("done")
 """
     assert "done" in python("-c", script)
+
+
+def test_lanes_repeat_a_filtered_stream_whose_first_pass_leaves_one_empty():
+    dataset = jdl.as_dataset(Items(400, int)).filter(lambda row: row % 4 > 0).repeat()
+    alone = jdl.DataLoader(dataset, batch_size=24, num_lanes=4)
+    hosts = [jdl.DataLoader(dataset, batch_size=6, num_shards=4, shard_index=n) for n in range(4)]
+    for _ in range(3):
+        assert next(alone).tolist() == [row for host in hosts for row in next(host).tolist()]
