@@ -32,15 +32,26 @@ def _reopened(dataset: Any, pipeline: Pipeline, **asked: Any) -> Pipeline:
     return Pipeline(dataset, replace(pipeline.parts, restored=restored))
 
 
-def _with_orders_of(saved: dict[str, Any], dataset: Any, pipeline: Pipeline) -> Pipeline:
+def _ordered_otherwise(saved: dict[str, Any], pipeline: Pipeline, strict: bool) -> frozenset[str]:
+    "As `first_shuffles`, where another length of packed rows is no difference."
+    plan = pipeline.plan
+    lengths = find_length_change(saved, plan, strict)
+    return first_shuffles(lengths.relabelled(saved, plan) if lengths else saved, plan)
+
+
+def _with_orders_of(
+    saved: dict[str, Any], dataset: Any, pipeline: Pipeline, strict: bool
+) -> Pipeline:
     "The pipeline that orders its rows as the one did that saved the state."
     has_newer = any(format > saved["orders"] for format in pipeline.registry.new_orders)
     orders = KeptOrders(saved["orders"]) if has_newer else KeptOrders()
     if pipeline.parts.restored.orders != orders:
         pipeline = _reopened(dataset, pipeline, orders=orders)
     mended = FIRST_MENDED in pipeline.registry.new_orders
-    if mended and (names := first_shuffles(saved, pipeline.plan)):
-        return _reopened(dataset, pipeline, orders=replace(orders, first_shuffles=names))
+    if mended and (names := _ordered_otherwise(saved, pipeline, strict)):
+        earlier = _reopened(dataset, pipeline, orders=replace(orders, first_shuffles=names))
+        if _ordered_otherwise(saved, earlier, strict) != names:  # else the cause is another
+            return earlier
     return pipeline
 
 
@@ -59,8 +70,8 @@ def _laid_out_as(
 
 def fit_state(saved: dict[str, Any], dataset: Any, pipeline: Pipeline, strict: bool) -> Fitted:
     "The pipeline that goes on from a whole state, and the position there."
-    pipeline = _with_orders_of(saved, dataset, pipeline)
-    lengths = find_length_change(saved, pipeline.plan, check_flag("strict", strict))
+    pipeline = _with_orders_of(saved, dataset, pipeline, check_flag("strict", strict))
+    lengths = find_length_change(saved, pipeline.plan, strict)
     if lengths:
         saved = lengths.relabelled(saved, pipeline.plan)
     changes = find_changes(saved, pipeline.plan, strict)
@@ -73,7 +84,8 @@ def fit_state(saved: dict[str, Any], dataset: Any, pipeline: Pipeline, strict: b
         warnings.append(lengths.message)
     if remixes:
         saved = remix(saved, pipeline.plan, changes)
-    return Fitted(pipeline, decode(saved, pipeline.plan, strict, remixes), warnings)
+    at = decode(saved, pipeline.plan, strict, remixes)
+    return Fitted(pipeline, at, warnings)
 
 
 def open_at(pipeline: Pipeline, at: Position, context: Context) -> OpenEpoch | None:

@@ -143,3 +143,20 @@ def test_refusals():
 
     with pytest.raises(ValueError, match="can't both change|another"):
         restore(sources, fewer, strict=False)
+
+
+def test_the_length_changes_on_data_that_is_shuffled_whole(tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    pq.write_table(pa.table({"input_ids": [[1] * 4] * 12000}), tmp_path / "a.parquet")
+    files = jdl.FileDataset(tmp_path / "a.parquet")
+    before, after = (jdl.DataLoader(files.pack(n, 0), shuffle=True) for n in (16, 32))
+    next(before)
+    state = saved(before)
+    assert "shuffled whole" in state["plan"]["order"]
+    with pytest.raises(ValueError) as refusal:
+        after.load_state_dict(state)
+    assert "shuffle_buffer" not in str(refusal.value)
+    changed(after, state)
+    assert next(after)["inputs"].shape == (1, 32)
