@@ -19,6 +19,7 @@ from typing import Any, Self, cast
 from jax_dataloader._base.checks import check_flag, check_int
 from jax_dataloader._base.describing import describe_call
 from jax_dataloader._loader.epoch import Batches, EndlessEpoch, EndlessIterator, EpochIterator, Look
+from jax_dataloader._loader.numbering import numbering
 from jax_dataloader._loader.options import Options
 from jax_dataloader._loader.pipeline import Meter, Parts, Pipeline
 from jax_dataloader._loader.restoring import fit_state, open_at
@@ -321,8 +322,10 @@ class BaseDataLoader:
 
     def state_dict(self, *, all_shards: bool = False) -> dict[str, Any]:
         at, next_epoch = self._progress.current()
-        plan = (self._pipeline if at.step and self._pipeline else self._current()).plan
-        state = encode(self._seed, at, next_epoch, plan, self._progress.opened)
+        pipeline = self._pipeline if at.step and self._pipeline else self._current()
+        plan = pipeline.plan
+        opened = self._progress.opened
+        state = encode(self._seed, at, next_epoch, plan, opened, numbering(pipeline.registry))
         if not (check_flag("all_shards", all_shards) and plan.lanes and not plan.traits.counted):
             return state
         if plan.shard.total > 1 and import_module("jax").process_count() == 1:

@@ -114,6 +114,7 @@ class Opener:
             )
         if isinstance(found, Source):
             self.registry.add_source(dataset, found)
+            self.registry.paths.append(self.scope.path)
         return cast("Source | Stream", found)
 
     def source(self, dataset: Any, user: str) -> Source:

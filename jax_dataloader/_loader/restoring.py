@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from jax_dataloader._base.checks import check_flag
 from jax_dataloader._loader.lengths import find_length_change
+from jax_dataloader._loader.numbering import check_numbering
 from jax_dataloader._loader.pipeline import Pipeline
 from jax_dataloader._loader.scope import KeptOrders
 from jax_dataloader._plans.changes import Changes, find_changes, remix
@@ -85,6 +86,7 @@ def fit_state(saved: dict[str, Any], dataset: Any, pipeline: Pipeline, strict: b
     if remixes:
         saved = remix(saved, pipeline.plan, changes)
     at = decode(saved, pipeline.plan, strict, remixes)
+    check_numbering(saved, pipeline.registry)
     return Fitted(pipeline, at, warnings)
 
 

@@ -54,7 +54,12 @@ def sealed(state: Mapping[str, object]) -> dict[str, Any]:
 
 
 def encode(
-    seed: int, at: Position, next_epoch: int, plan: Plan, opened: OpenEpoch | None = None
+    seed: int,
+    at: Position,
+    next_epoch: int,
+    plan: Plan,
+    opened: OpenEpoch | None = None,
+    numbering: Mapping[tuple[str, ...], int] | None = None,
 ) -> dict[str, Any]:
     "A JSON-ready state. The pass of an epoch that is `opened` but waits is yet to be made."
     passes = opened.passes_before if opened else plan.passes()
@@ -70,6 +75,7 @@ def encode(
         "orders": plan.orders or FORMAT,
         "passes": {} if at.stream_state else passes,
         "mixtures": [(path, recipe.to_json()) for path, recipe in plan.recipes.items()],
+        "numbering": list((numbering or {}).items()),
     }
     return sealed({"format": FORMAT, "seed": str(seed), **place, **about})
 
