@@ -195,8 +195,8 @@ class Sampling:
         if sampled and isinstance(found, Stream):
             name = "batch_sampler" if self.sampler is None else "sampler"
             raise ValueError(
-                f"{name} needs a dataset with indices, but "
-                "this one is a stream. Filter it yourself, and shuffle it with shuffle=True. For "
+                f"{name} needs a dataset with indices, but this one is a stream. Use it on indexed "
+                "data with no filter, flat_map, pack or repeat, or pass shuffle=True instead. For "
                 "buckets, give BucketBatchSampler a field's name in place of the lengths."
             )
         if isinstance(found, Source) and sampled:
