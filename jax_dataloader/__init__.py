@@ -7,6 +7,7 @@ Modules:
 - `jax_dataloader._adapters.passes`: Start passes over a user's iterable, and remember what they did to it.
 - `jax_dataloader._adapters.presplit`: Let each worker process iterate its own copy of a stream, as torch does.
 - `jax_dataloader._adapters.ray`: Read a Ray dataset through its own batch iterator.
+- `jax_dataloader._adapters.repeating`: Refuse to skip rows of a user's stream that has another order in each pass.
 - `jax_dataloader._adapters.replay`: Follow an order that the loader doesn't control: a user's stream or sampler.
 - `jax_dataloader._adapters.steering`: The one place that decides when the loader may call a user's `set_epoch`, or trust its state.
 - `jax_dataloader._adapters.tensorflow`: Read a `tf.data.Dataset`, in batches of its own where its shapes are fixed.
@@ -45,9 +46,11 @@ Modules:
 - `jax_dataloader._formats.tar_headers`: Walk the headers of a local tar file without reading its large members.
 - `jax_dataloader._formats.uncounted`: Files that are read as a stream, with no pass to count their rows.
 - `jax_dataloader._loader.keras`: A loader as a `PyDataset`, for Keras 3's `fit`, `evaluate` and `predict`.
+- `jax_dataloader._loader.labels`: Refuse to join datasets that give one class different numbers.
 - `jax_dataloader._loader.lengths`: Restore a state whose packed rows had another length.
 - `jax_dataloader._loader.opener`: From a dataset to the source or stream that reads it.
 - `jax_dataloader._loader.options`: Check a loader's arguments once.
+- `jax_dataloader._loader.restoring`: Fit a saved state and a loader's pipeline to each other. The loader doesn't change here.
 - `jax_dataloader._loader.stages.base`: One thing that is done to every batch.
 - `jax_dataloader._loader.stages.fill`: Give batches their static shape: filler rows, empty batches and microbatches.
 - `jax_dataloader._loader.stages.fill_tokens`: Filler rows of tokens, from which nothing is learnt.

@@ -265,7 +265,7 @@ class Replayed(Stream[ReplayCheckpoint | None]):
             blocks = self._resume(passes, run, checkpoint | {"format": 5})
             warnings.warn(
                 "This state was saved by a release that read the stream wrongly, as the changelog "
-                "of 0.4.1 tells. The rest of this epoch is read that way, and later ones rightly.",
+                "of 0.5 tells. The rest of this epoch is read that way, and later ones rightly.",
                 stacklevel=2,
             )
             return blocks

@@ -46,7 +46,7 @@ def test_the_readmes_code(tmp_path):
     data = write_folder(tmp_path / "data/photos").parent
     Dataset.from_dict({"text": ["Some prose. " * 999] * 9}).to_parquet(data / "web/a.parquet")
     Dataset.from_dict({"episode_index": [0, 0, 1], "action": [[0.5]] * 3}).to_parquet(
-        data / "robot/a.parquet"
+        data / "episodes/a.parquet"
     )
     prepare(
         data / "tfds",

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from jax_dataloader._base.failures import Misuse
+from jax_dataloader._base.gaps import MISSING
 from jax_dataloader._formats.csv.blocks import BLOCK, Block, Text, joined
 from jax_dataloader._formats.csv.columns import (
     FALSE,
-    MISSING,
     TRUE,
     arrow_type,
     as_values,
