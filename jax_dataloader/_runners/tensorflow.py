@@ -8,6 +8,8 @@ does.
 
 from __future__ import annotations
 
+import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -29,8 +31,8 @@ def on_demand(step: Callable[[], Any]) -> Any:
     return iter(tf.data.Dataset.from_tensors(0).repeat().map(untraced).with_options(options))
 
 
-class TensorFlowLoop(Runner):
-    "Runs the stages after the first in a `map`."
+class _Map:
+    "Makes any Python calls in a `map`."
 
     def __init__(self) -> None:
         import tensorflow as tf
@@ -43,6 +45,32 @@ class TensorFlowLoop(Runner):
 
         self.steps = on_demand(lambda: tf.numpy_function(run, [], tf.int64))
 
+    def __call__(self, calls: list[Callable[[], Any]]) -> list[Any]:
+        self.calls[:] = calls
+        next(self.steps)
+        results = self.calls.copy()
+        self.calls.clear()
+        return results
+
+
+# By process. A map takes 20 ms to build, so loaders share those that are not running.
+_idle_maps: defaultdict[int, list[_Map]] = defaultdict(list)
+
+
+def _in_a_map(calls: list[Callable[[], Any]]) -> list[Any]:
+    idle = _idle_maps[os.getpid()]
+    try:
+        run = idle.pop()
+    except IndexError:
+        run = _Map()
+    results = run(calls)
+    idle.append(run)
+    return results
+
+
+class TensorFlowLoop(Runner):
+    "Runs the stages after the first in a `map`."
+
     def begin(self, start: Start) -> bool:
         self.call = start.call
         return True
@@ -52,9 +80,7 @@ class TensorFlowLoop(Runner):
             yield from super().map(job, tasks)
             return
         for group in grouped(tasks, job.group):
-            self.calls[:] = [partial(self.call, job.finish, job.read(task)) for task in group]
-            next(self.steps)
-            results = self.calls[::-1]
-            self.calls[:] = []
+            results = _in_a_map([partial(self.call, job.finish, job.read(task)) for task in group])
+            results.reverse()
             for task in group:
                 yield task, results.pop()
