@@ -116,6 +116,9 @@ def check_fits(value: Any, dtype: Any, path: Path) -> None:
 
 def named_dtype(name: str) -> np.dtype[Any]:
     "Also of the types that NumPy lacks, such as bfloat16."
-    import ml_dtypes
+    try:
+        return np.dtype(name)
+    except TypeError:
+        import ml_dtypes  # which can take over a second
 
-    return np.dtype(getattr(ml_dtypes, name, name))
+        return np.dtype(getattr(ml_dtypes, name, name))
