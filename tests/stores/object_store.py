@@ -43,6 +43,7 @@ def s3_server(folder: Path, ports=None):
     import s3fs
 
     ports = ports or free_ports()
+    restarted = (folder / "s3.json").exists()
     names = [
         f"-{part}.port{kind}"
         for part in ("s3", "master", "volume", "filer")
@@ -73,9 +74,12 @@ def s3_server(folder: Path, ports=None):
         "-volume.max=32",
         "-volume.minFreeSpace=0",
         "-master.raftHashicorp",
+        "-master.electionTimeout=100ms",
+        "-master.heartbeatInterval=50ms",
     ]
     command += [f"{name}={port}" for name, port in zip(names, ports)]
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    os.environ["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # each further volume is waited for
     with (
         open(folder / "log", "w") as log,
         subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server,
@@ -88,8 +92,9 @@ def s3_server(folder: Path, ports=None):
                 with suppress(Exception):
                     socket.create_connection(("127.0.0.1", ports[0])).close()
                     store.makedirs("data", exist_ok=True)
-                    store.pipe_file("data/_ready", b"1")
-                    return True
+                    if not restarted:  # or a write would wait 15 s
+                        store.pipe_file("data/_ready", b"1")
+                    return store.cat_file("data/_ready") == b"1"
 
             eventually(ready, 120)
             yield ports[0]

@@ -3,6 +3,7 @@
 import gzip
 import threading
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -19,9 +20,20 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def port(tmp_path_factory):
-    with s3_server(tmp_path_factory.mktemp("s3")) as port:
-        yield port
+def server(tmp_path_factory):
+    """For 15 s after each start it takes no writes, so all tests share one."""
+    folder, ports = tmp_path_factory.mktemp("s3"), free_ports()
+    with ExitStack() as running:
+
+        def start():
+            return running.enter_context(s3_server(folder, ports))
+
+        yield SimpleNamespace(port=start(), start=start, kill=running.close)
+
+
+@pytest.fixture(scope="module")
+def port(server):
+    return server.port
 
 
 @pytest.fixture(scope="module")
@@ -38,10 +50,10 @@ def proxy(port):
 @pytest.fixture(scope="module")
 def tables(store, tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("tables"), np.random.default_rng(0)
-    for i in range(256):
-        noise = pa.FixedSizeListArray.from_arrays(rng.random(40 * 256), 256)
+    for i in range(128):
+        noise = pa.FixedSizeListArray.from_arrays(rng.random(80 * 256), 256)
         pq.write_table(
-            pa.table({"n": np.arange(40) + 40 * i, "x": noise}), folder / f"{i:03}.parquet"
+            pa.table({"n": np.arange(80) + 80 * i, "x": noise}), folder / f"{i:03}.parquet"
         )
     store.put(f"{folder}/", "data/tables/", recursive=True)
     return folder
@@ -152,22 +164,6 @@ def test_records(port, store, tmp_path):
     assert whole(dataset) == RECORDS
 
 
-def test_the_server_is_killed_and_restarted_in_mid_epoch(tables, tmp_path):
-    ports, seen = free_ports(), []
-    with s3_server(tmp_path, ports) as port:
-        s3fs.S3FileSystem(**options_for(port)).put(f"{tables}/", "data/tables/", recursive=True)
-        batches = iter(shuffled(remote("tables", port)))
-        seen += first(batches, 3)
-    with ExitStack() as stack, pytest.warns(UserWarning, match="retry_for=120") as caught:
-        (later := threading.Timer(3, stack.enter_context, [s3_server(tmp_path, ports)])).start()
-        try:
-            seen += batches
-        finally:
-            later.join()
-    assert_same_tree(seen, list(shuffled(jdl.FileDataset(tables))))
-    assert sum("retry_for" in str(each.message) for each in caught) == 1
-
-
 def test_fsspecs_own_caches_are_replaced(proxy, tables, tmp_path):
     for kind in ("simplecache", "filecache", "blockcache"):
         options, before = (
@@ -195,3 +191,16 @@ def test_wrong_keys_give_their_status(port):
     for path in ("s3://data/tables", "s3://data/tables/*.parquet"):
         with pytest.raises(OSError, match="Cannot read.*403"):
             jdl.FileDataset(path, storage_options={**options_for(port), "secret": "wrong"})
+
+
+def test_the_server_is_killed_and_restarted_in_mid_epoch(server, tables):
+    seen = first(batches := iter(shuffled(remote("tables", server.port))), 3)
+    server.kill()
+    with pytest.warns(UserWarning, match="retry_for=120") as caught:
+        (later := threading.Timer(1, server.start)).start()
+        try:
+            seen += batches
+        finally:
+            later.join()
+    assert_same_tree(seen, list(shuffled(jdl.FileDataset(tables))))
+    assert sum("retry_for" in str(each.message) for each in caught) == 1
