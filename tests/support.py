@@ -27,6 +27,12 @@ def examples(quick):
     return int(os.environ.get("JDL_EXAMPLES", quick))
 
 
+def have_the_same_bytes(a, b):
+    """For small arrays, this is far quicker than NumPy's assertion."""
+    alike = (a.dtype, a.shape) == (b.dtype, b.shape) and a.dtype.kind in "biuf"
+    return alike and a.tobytes() == b.tobytes()
+
+
 def assert_same_tree(actual, expected, where="batch"):
     """Equal in types, key order, dtypes, shapes and values."""
     assert type(actual) is type(expected), f"{where}: {actual!r} is not like {expected!r}"
@@ -41,7 +47,9 @@ def assert_same_tree(actual, expected, where="batch"):
         for i, pair in enumerate(zip(actual, expected)):
             assert_same_tree(*pair, f"{where}[{i}]")
     elif hasattr(expected, "shape"):
-        np.testing.assert_array_equal(np.asarray(actual), np.asarray(expected), where, strict=True)
+        actual, expected = np.asarray(actual), np.asarray(expected)
+        if not have_the_same_bytes(actual, expected):
+            np.testing.assert_array_equal(actual, expected, where, strict=True)
     else:
         assert actual == expected, where
 

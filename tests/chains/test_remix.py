@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections import defaultdict
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,7 @@ def coin(_):
     return jdl.get_rng().random() < 0.7
 
 
+@cache
 def sources(folder=None):
     """A row's hundreds tell its source."""
     return {

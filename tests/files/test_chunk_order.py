@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zarr
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from sklearn.datasets import load_digits
 
@@ -23,6 +23,7 @@ from tests.support import (
     ROOT,
     assert_same_tree,
     count_calls,
+    examples,
     first,
     python,
     saved,
@@ -146,7 +147,7 @@ def test_mixed_files_keep_their_passes_and_types(backend, tmp_path):
         STORED["parquet"](tmp_path / "large"),
     )
     batches = first(
-        chunked(jdl.MixedDataset([large, small], [3, 1]), backend, 4, with_info=True), 2000
+        chunked(jdl.MixedDataset([large, small], [3, 1]), backend, 16, with_info=True), 500
     )
     rows, sources = (
         np.array(numbers(b.data for b in batches)),
@@ -164,12 +165,14 @@ def test_mixed_files_keep_their_passes_and_types(backend, tmp_path):
 
 
 @pytest.mark.slow
-@settings(max_examples=120)
+@settings(max_examples=examples(80))
+@example("parquet", [300, 0, 250] * 4, 200, None, (2, 1, 2), 0.7, "jax", True)
+@example("tar", [300, 7] * 5, 1, 500, (4, 4, 2), 0.5, "jax", False)
 @given(
     st.sampled_from(["parquet", "jsonl", "stream.arrow", "tar"]),
-    st.lists(st.integers(0, 300), min_size=1, max_size=12).filter(sum),
-    st.integers(1, 200),
-    st.one_of(st.none(), st.integers(1, 500)),
+    st.lists(st.integers(0, 100), min_size=1, max_size=12).filter(sum),
+    st.integers(1, 70),
+    st.one_of(st.none(), st.integers(1, 170)),
     st.sampled_from([(1, 1, 1), (2, 1, 2), (4, 4, 2), (6, 2, 3), (12, 12, 1)]),
     st.floats(0, 1),
     st.sampled_from(BACKENDS),

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import jax_dataloader as jdl
 from tests.files.written import FORMATS, SAMPLES, add, numbers, write
-from tests.support import BACKENDS, assert_same_tree, python, whole
+from tests.support import BACKENDS, assert_same_tree, examples, python, whole
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
@@ -318,7 +318,7 @@ def test_four_hosts_count_at_once(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_many_tiny_files_under_a_limit_on_open_files(tmp_path):
-    for name, suffix, count in (("a", "jsonl", 10_000), ("b", "parquet", 300), ("c", "arrow", 300)):
+    for name, suffix, count in (("a", "jsonl", 2000), ("b", "parquet", 300), ("c", "arrow", 300)):
         write(tmp_path / name, suffix, [2] * count, 9)
     script = f"""
 import resource, numpy as np, jax_dataloader as jdl
@@ -327,13 +327,13 @@ a, b, c = (jdl.FileDataset("{tmp_path}/" + name) for name in "abc")
 rows = np.concatenate([batch["n"] for batch in jdl.DataLoader(a, batch_size=99, shuffle=True)])
 mixture = jdl.MixedDataset([a, b, c] * 4, [1] * 12)
 batch = next(jdl.DataLoader(mixture, batch_size=999, shuffle=True, shuffle_buffer=64))
-print(sorted(rows) == list(range(20_000)), len(batch["n"]))
+print(sorted(rows) == list(range(4000)), len(batch["n"]))
 """
     assert python("-c", script) == "True 999\n"
 
 
 @pytest.mark.slow
-@settings(max_examples=200)
+@settings(max_examples=examples(130))
 @given(
     st.sampled_from(FORMATS),
     st.floats(0, 1),

@@ -3,6 +3,7 @@
 import json
 import sys
 import tarfile
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jax_dataloader as jdl
+from jax_dataloader._formats import random
 from tests.files.written import add
 from tests.support import assert_same_tree, python, whole
 
@@ -88,11 +90,16 @@ def test_datatroves_files(tmp_path, pattern):
         jdl.TokenDataset(tmp_path / pattern, 3, dtype="uint16")
 
 
-@pytest.mark.slow
-def test_more_token_files_than_a_process_may_map(tmp_path):
-    np.uint32([5, 6]).tofile(tmp_path / "a.bin")
-    dataset = jdl.TokenDataset([tmp_path / "a.bin"] * 66_000, 1, dtype="u4")
-    assert whole(jdl.Subset(dataset, [0, 65_999]))["targets"].tolist() == [[6], [6]]
+def test_more_token_files_than_a_process_may_map(tmp_path, monkeypatch):
+    def mappings(count):
+        np.uint32([5, 6]).tofile(path := tmp_path / f"{count}.bin")
+        dataset = jdl.TokenDataset([path] * count, 1, dtype="u4")
+        assert whole(jdl.Subset(dataset, [0, count - 1]))["targets"].tolist() == [[6], [6]]
+        return Path("/proc/self/maps").read_text().count(str(path))
+
+    # Linux's limit is 65,530. Ours and the number of files are a hundredth of their size here.
+    monkeypatch.setattr(random, "_MOST_MAPPED", random._MOST_MAPPED // 100)
+    assert mappings(100) == 100 and mappings(660) == 0
 
 
 def test_read_passes_over_a_readme(tmp_path):

@@ -4,14 +4,10 @@ import collections
 import datetime
 import json
 import os
-import random
 import re
 import resource
 import shutil
-import subprocess
-import sys
 import threading
-import time
 import warnings
 
 import ml_dtypes
@@ -315,28 +311,41 @@ def test_a_full_disk(tmp_path):
 
 
 SAVER = """
-import sys, numpy as np, jax_dataloader as jdl
-rows = jdl.as_dataset(np.arange(20_000)).map(lambda i: jdl.get_rng().integers(9, size=i % 7)).filter(len)
-import pyarrow, fsspec, tqdm
-pyarrow.array([1])  # imports pandas
-print(flush=True)
-rows.save(sys.argv[1], rows_per_file=300, resume=True, num_workers=1)
+import glob, multiprocessing, random, sys, time, numpy as np, jax_dataloader as jdl
+import pyarrow, fsspec, tqdm, jax_dataloader._loader.save
+pyarrow.array([1])  # imports pandas, which the forks then needn't
+rows = jdl.as_dataset(np.arange(4000)).map(lambda i: jdl.get_rng().integers(9, size=i % 7)).filter(len)
+
+def start(name):
+    options = {"rows_per_file": 100, "resume": True, "num_workers": 1}
+    saver = multiprocessing.get_context("fork").Process(None, rows.save, args=[f"{sys.argv[1]}/{name}"], kwargs=options)
+    saver.start()
+    return saver
+
+def count():
+    return len(glob.glob(f"{sys.argv[1]}/killed/*.arrow"))
+
+start("unbroken").join()
+moments = random.Random(0)
+while True:
+    saver, files = start("killed"), count() + moments.randint(0, 3)
+    while saver.is_alive() and count() < files:
+        time.sleep(0.002)
+    time.sleep(moments.uniform(0, 0.04))
+    saver.kill()
+    saver.join()
+    if saver.exitcode != -9:
+        sys.exit(saver.exitcode)
+    print(count())
+    if count() == len(glob.glob(f"{sys.argv[1]}/unbroken/*.arrow")):
+        (saver := start("killed")).join()
+        sys.exit(saver.exitcode)
 """
 
 
 @pytest.mark.slow
 def test_killed_at_random_moments(tmp_path):
-    python("-c", SAVER, tmp_path / "unbroken")
-    delays, counts = random.Random(0), set()
-    for attempt in range(60):
-        command = [sys.executable, "-c", SAVER, tmp_path / "killed"]
-        with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as saver:
-            saver.stdout.readline()
-            time.sleep(delays.uniform(0.1, 0.5) + 0.05 * attempt)
-            saver.kill()
-        if saver.returncode == 0:
-            break
-        counts.add(len(list(tmp_path.glob("killed/*.arrow"))))
+    counts = set(python("-c", SAVER, tmp_path).split())
     assert contents(tmp_path / "killed") == contents(tmp_path / "unbroken") and len(counts) > 1
 
 
@@ -417,7 +426,7 @@ ray.init(address="local", _node_ip_address="127.0.0.1", include_dashboard=False,
          object_store_memory=10**8, log_to_driver=False)
 source, target, tokenize = "{tmp_path}/texts", "{tmp_path}/tokens", lambda text: list(text.encode())
 {recipe}
-print(sorted(len(row["text"]) for row in dataset), len(dataset.files))
+print(sorted(len(row["input_ids"]) for row in dataset), len(dataset.files))
 ray.shutdown()
 """
     assert python("-c", script).endswith("[0, 2, 4, 6, 8, 10] 4\n")

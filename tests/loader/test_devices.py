@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import jax_dataloader as jdl
+from jax_dataloader._loader.stages import place
 from tests.loader.meshes import over_devices
 from tests.support import Items, Rows, assert_same_tree, first, rows_of, saved, whole
 
@@ -104,6 +105,7 @@ def test_the_users_code_runs_no_further_ahead(backend):
     ],
 )
 def test_data_on_the_device_is_gathered_there(backend, options, monkeypatch):
+    monkeypatch.setattr(place, "_WINDOW", 16)  # compiling takes longer with each batch of a block
     device = jax.devices()[1]
     arrays = jax.device_put((X, Y), device)
     for there, here in [

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jax_dataloader as jdl
+from jax_dataloader._streams import memory
 
 PEAK = """
 import re, sys
@@ -79,9 +80,13 @@ def test_a_default_buffer_of_files_has_a_limit(backend, tmp_path, monkeypatch):
     )
 
 
-def test_a_default_buffer_of_a_stream_has_a_limit(backend):
+def test_a_default_buffer_of_a_stream_has_a_limit(backend, monkeypatch):
+    """The limit and the rows have a hundredth of their size: 4 GB and 1 MB."""
+    monkeypatch.setattr(memory, "MOST_IN_BUFFER", memory.MOST_IN_BUFFER // 100)
+    monkeypatch.setattr(memory.BufferMeter, "limit", memory.BufferMeter.limit // 100)
+
     class Episodes:
         def __iter__(self):
-            return (np.broadcast_to(np.uint8(i % 256), 10**6) for i in range(20_000))
+            return (np.broadcast_to(np.uint8(i % 256), 10**4) for i in range(20_000))
 
     assert advised_buffer(Episodes(), backend) == 1000

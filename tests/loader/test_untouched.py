@@ -180,7 +180,8 @@ def test_a_zarr_2_group_opened_for_writing(tmp_path):
         "deprecated",
         "wrapt",
     ]
-    python("-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "lib", *packages)
+    install = ["-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+    python(*install, "--target", tmp_path / "lib", *packages)
     script = f"""
 import sys
 sys.path.insert(0, {str(tmp_path / "lib")!r})

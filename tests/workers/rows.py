@@ -7,6 +7,7 @@ import time
 import numpy as np
 
 import jax_dataloader as jdl
+from tests.support import Rows
 
 
 class Samples:
@@ -29,6 +30,51 @@ class Samples:
             "maybe": None if i % 13 == 7 else i,
             "pair": (jdl.get_rng().random(), [i, i]),
         }
+
+
+class Trainer:
+    def __init__(self, backend, **options):
+        self.loader = jdl.DataLoader(Rows(9), backend, 2, collate_fn=self.collate, **options)
+
+    def collate(self, samples):
+        return np.array(samples) * self.loader.batch_size
+
+
+class Seeking:
+    def __init__(self, path):
+        self.path, self.file = path, None
+
+    def __len__(self):
+        return 20_000
+
+    def __getitem__(self, i):
+        self.file = self.file or open(self.path, "rb", buffering=0)  # noqa: SIM115
+        self.file.seek(8 * i)
+        return int.from_bytes(self.file.read(8), "little")
+
+
+class Column(Rows):
+    shape = (2,)
+
+
+def large_in_jax(_):
+    import jax.numpy as jnp
+
+    return jnp.asarray(np.int64(2**40 + 1)), jnp.zeros(()).device.platform
+
+
+def hang_at_3(i):
+    time.sleep(600 * (i == 3))
+    return os.getpid()
+
+
+def ones(_):
+    return np.ones(20_000)
+
+
+def as_array(data):
+    assert type(data) is bytes
+    return np.frombuffer(data, np.uint8)
 
 
 def noisier(row):

@@ -15,6 +15,7 @@ import pytest
 
 import jax_dataloader as jdl
 from tests.support import ROOT, Items, Rows, eventually, notes, pid
+from tests.workers.rows import hang_at_3
 
 pytestmark = [
     pytest.mark.slow,
@@ -53,11 +54,6 @@ def nothing_is_left():
 
 def load(fn, backend, **options):
     return jdl.DataLoader(Rows(50, fn), backend, num_workers=2, worker_type="process", **options)
-
-
-def hang_at_3(i):
-    time.sleep(600 * (i == 3))
-    return os.getpid()
 
 
 def test_a_killed_worker(backend):

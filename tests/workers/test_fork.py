@@ -89,6 +89,7 @@ def data(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
+@pytest.mark.start_method("loky")
 def test_processes_see_the_programs_settings_and_draw_anew(backend, data, monkeypatch):
     data.tuned.level = 1
     data.Data.augment = False

@@ -26,6 +26,7 @@ from tests.support import (
     rows_of,
     whole,
 )
+from tests.workers.rows import Trainer, large_in_jax
 
 PROCESS = {"num_workers": 1, "worker_type": "process"}
 
@@ -34,12 +35,6 @@ def our_threads():
     return {
         t for t in threading.enumerate() if t.name.startswith("jdl-") and "gather" not in t.name
     }
-
-
-def large_in_jax(_):
-    import jax.numpy as jnp
-
-    return jnp.asarray(np.int64(2**40 + 1)), jnp.zeros(()).device.platform
 
 
 @pytest.mark.parametrize(
@@ -75,6 +70,7 @@ def make_seed_worker():
     return seed_worker
 
 
+@pytest.mark.start_method("forkserver")
 def test_torchs_seed_worker_recipe_in_processes():
     def draws(epoch=0, **options):
         dataset, init = Rows(2, lambda _: np.random.rand()), make_seed_worker()
@@ -86,6 +82,7 @@ def test_torchs_seed_worker_recipe_in_processes():
     assert len({draw for run in runs for draw in run}) == 8 and draws() == runs[0]
 
 
+@pytest.mark.start_method("forkserver")
 def test_seeded_processes_draw_the_same_however_soon_an_epoch_is_left():
     def draw_after_leaving(seconds):
         dataset, init = Rows(9, lambda _: time.sleep(0.1) or np.random.rand()), make_seed_worker()
@@ -112,6 +109,7 @@ class Changing(Rows):
         return self.epoch, self.scale[777], os.getpid()
 
 
+@pytest.mark.start_method("forkserver")
 def test_persistent_processes_follow_the_dataset():
     dataset = Changing()
     with jdl.DataLoader(dataset, "jax", **PROCESS) as loader:
@@ -123,6 +121,7 @@ def test_persistent_processes_follow_the_dataset():
         assert rows_of(next(iter(loader))) == [[3], [5], [worker]]
 
 
+@pytest.mark.start_method("forkserver")
 @pytest.mark.parametrize("kind", ["mapped windows", "windows", "tensor"])
 def test_processes_share_large_data(kind, tmp_path):
     if kind == "tensor":
@@ -170,14 +169,6 @@ def test_sqlite_is_read_on_the_calling_thread(backend):
     connection = sqlite3.connect(":memory:")
     dataset = Rows(3, lambda i: connection.execute("select ? * 2", (i,)).fetchone()[0])
     assert whole(dataset, backend, collate_fn=sum) == 6
-
-
-class Trainer:
-    def __init__(self, backend, **options):
-        self.loader = jdl.DataLoader(Rows(9), backend, 2, collate_fn=self.collate, **options)
-
-    def collate(self, samples):
-        return np.array(samples) * self.loader.batch_size
 
 
 @pytest.mark.parametrize("device", [None, "cpu"])

@@ -11,19 +11,7 @@ from torch.utils import data
 
 import jax_dataloader as jdl
 from tests.support import Rows, notes, pid, whole
-
-
-class Seeking:
-    def __init__(self, path):
-        self.path, self.file = path, None
-
-    def __len__(self):
-        return 20_000
-
-    def __getitem__(self, i):
-        self.file = self.file or open(self.path, "rb", buffering=0)  # noqa: SIM115
-        self.file.seek(8 * i)
-        return int.from_bytes(self.file.read(8), "little")
+from tests.workers.rows import Column, Seeking
 
 
 def test_a_dataset_that_seeks_gets_processes(backend, tmp_path):
@@ -32,10 +20,6 @@ def test_a_dataset_that_seeks_gets_processes(backend, tmp_path):
     with jdl.DataLoader(dataset, backend, 100, num_workers=2) as loader:
         assert np.concatenate(list(loader)).tolist() == list(range(20_000))
     assert dataset.file is None
-
-
-class Column(Rows):
-    shape = (2,)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ import pytest
 
 import jax_dataloader as jdl
 from tests.support import Rows, assert_same_tree, python
-from tests.workers.rows import image
+from tests.workers.rows import as_array, image
 
 IMAGE = 128 * 128 * 3
 
@@ -103,11 +103,6 @@ def write_tar(path, files):
             member = tarfile.TarInfo(f"{i}.data")
             member.size = len(data)
             archive.addfile(member, io.BytesIO(data))
-
-
-def as_array(data):
-    assert type(data) is bytes
-    return np.frombuffer(data, np.uint8)
 
 
 def test_the_loaders_process_copies_no_pixels_and_pickles_no_files(tmp_path):

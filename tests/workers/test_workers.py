@@ -19,6 +19,7 @@ from tests.support import (
     python,
     rows_of,
 )
+from tests.workers.rows import ones
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +29,7 @@ each_pool = pytest.mark.parametrize(("backend", "kind"), POOLS + PROCESS_POOLS)
 each_mechanism = pytest.mark.parametrize(("backend", "kind"), [POOLS[0], PROCESS_POOLS[0]])
 
 
+@pytest.mark.start_method("loky")
 @each_pool
 def test_batches_are_those_of_serial_loading(backend, kind):
     collate = jdl.on_batch(lambda batch: (*batch, jdl.get_rng().random((len(batch[0]), 4096))))
@@ -239,9 +241,7 @@ def test_memory_is_flat_over_many_epochs(backend, kind):
         processes = [psutil.Process(), *psutil.Process().children()]
         return np.sum([(p.memory_info().rss, p.num_fds(), p.num_threads()) for p in processes], 0)
 
-    with jdl.DataLoader(
-        Rows(4, lambda i: np.ones(20_000)), backend, 2, num_workers=2, worker_type=kind
-    ) as loader:
+    with jdl.DataLoader(Rows(4, ones), backend, 2, num_workers=2, worker_type=kind) as loader:
         for epoch in range(1100):
             if epoch == 100:
                 before = used()
