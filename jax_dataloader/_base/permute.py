@@ -6,6 +6,7 @@ Only frozen algorithms are used here: BLAKE2, `RandomState.permutation` and inte
 from __future__ import annotations
 
 import hashlib
+import threading
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -15,6 +16,7 @@ from jax_dataloader._base.checks import Array
 
 Lookup: TypeAlias = Callable[[Array], Array]  # positions in an epoch -> rows
 TABLE_LIMIT = 2**20  # larger permutations are computed piecemeal
+_per_thread = threading.local()
 
 
 def hash_key(*parts: int | str) -> Array:
@@ -86,10 +88,19 @@ class Listed:
         return self.rows.take(positions)
 
 
+def _seeded(key: Array) -> np.random.RandomState:
+    "As `RandomState(key)`, which takes ten times as long. A small dataset needs one for each pass."
+    if not hasattr(_per_thread, "generator"):
+        _per_thread.generator = np.random.RandomState()
+    generator: np.random.RandomState = _per_thread.generator
+    generator.seed(key)
+    return generator
+
+
 def permutation(size: int, key: Array) -> Lookup:
     "A shuffled order of `range(size)`, in bounded memory at any size."
     if size <= TABLE_LIMIT:
-        return Listed(np.random.RandomState(key).permutation(size))
+        return Listed(_seeded(key).permutation(size))
     return lambda positions: _feistel(size, key, positions)
 
 
