@@ -2,6 +2,7 @@
 
 import io
 import struct
+import zlib
 
 import cv2
 import numpy as np
@@ -35,11 +36,25 @@ def twelve_bit_tiff():
     return b"II*\0\x0c\0\0\0\xff\xf0\0\0" + struct.pack("<H", len(tags)) + entries + bytes(4)
 
 
+def png_row(width, depth, kind, row, *more):
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, 1, depth, kind, 0, 0, 0)
+    chunks = [header, *more, b"IDAT" + zlib.compress(b"\0" + row), b"IEND"]
+    framed = [(len(each) - 4).to_bytes(4) + each + zlib.crc32(each).to_bytes(4) for each in chunks]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
 COLOURS = np.arange(1000, 1012, dtype=np.uint16).reshape(2, 2, 3)
 STORED = {
     "palette": (encoded(with_palette(IDS)), IDS),
     "grey": (encoded(IDS), IDS),
     "one bit": (encoded(IDS > 1), np.uint8(IDS > 1)),
+    "two bits": (png_row(4, 2, 0, b"\x1b"), np.uint8([[0, 1, 2, 3]])),
+    "deep grey and alpha": (png_row(1, 16, 4, b"\1\2\3\4"), np.uint16([[[258, 772]]])),
+    "deep colours with a key": (
+        png_row(1, 16, 2, b"\0\1\0\2\0\3", b"tRNS" + bytes(6)),
+        np.uint16([[[1, 2, 3]]]),
+    ),
+    "deep colours, PPM": (b"P6 2 2 65535 " + COLOURS.astype(">u2").tobytes(), COLOURS),
     "16 bits": (encoded(DEPTH), DEPTH),
     "16 bits, TIFF": (encoded(DEPTH, "TIFF"), DEPTH),
     "12 bits": (twelve_bit_tiff(), np.uint16([[4095, 0]])),
@@ -75,6 +90,20 @@ def test_a_palettes_indices_are_never_averaged():
 def test_what_a_mode_would_spoil_is_refused(name, mode):
     with pytest.raises(ValueError, match="mode=None"):
         Decode(mode)(STORED[name][0])
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize("name", [name for name in STORED if name.startswith("deep")])
+def test_colours_that_would_come_out_black_are_refused(name, mode):
+    with pytest.raises(ValueError, match="lowest 12 of its 16 bits.*mode=None"):
+        Decode(mode)(STORED[name][0])
+
+
+def test_deep_colours_without_red_are_not_black():
+    blue = np.uint16([[[0, 0, 65535]]])
+    files = [cv2.imencode(kind, blue[..., ::-1])[1].tobytes() for kind in (".png", ".tif")]
+    for data in [*files, b"P6 1 1 1023 \0\0\0\0\3\xff"]:
+        assert Decode()(data).tolist() == [[[0, 0, 255]]]
 
 
 def test_samples_are_scaled_from_the_declared_depth():

@@ -17,14 +17,17 @@ import numpy as np
 from jax_dataloader._base.checks import Array, is_a
 from jax_dataloader._base.failures import Misuse
 from jax_dataloader._codecs.encoded import Local, Unread
+from jax_dataloader._codecs.images import tiff
 from jax_dataloader._codecs.images.geometry import Box
 from jax_dataloader._codecs.images.picture import Picture, check_pixels, of_array, reduction_for
 from jax_dataloader._codecs.images.pillow import (
     as_damage,
+    check_uses_16_bits,
+    colour_depth,
     from_pillow,
-    has_deep_colours,
     orientation_of,
     pillow,
+    undoing,
 )
 from jax_dataloader._codecs.images.resample import opencv
 from jax_dataloader._codecs.images.turbo import Decompressor
@@ -33,6 +36,10 @@ from jax_dataloader._columns.tree import is_array_like, is_list, to_numpy
 
 _PNG = b"\x89PNG\r\n\x1a\n"
 _GREY, _COLOUR, _PALETTE = 0, 2, 3  # PNG's colour types without alpha
+# Where OpenCV puts the stored channels, by PNG's colour type and by Pillow's mode.
+_RGB, _RGBA = [2, 1, 0], [2, 1, 0, 3]
+_PNG_CHANNELS = {_COLOUR: _RGB, 4: [0, 3], 6: _RGBA}
+_CHANNELS = {"RGB": _RGB, "RGBA": _RGBA}
 # Chunks with an orientation, transparency or an animation.
 _FOR_PILLOW = frozenset({b"eXIf", b"tEXt", b"zTXt", b"iTXt", b"tRNS", b"acTL"})
 _XMP = b"http://ns.adobe.com/xap/1.0/\0"
@@ -131,11 +138,22 @@ def _with_opencv(data: bytes, flags: int) -> Array | None:
     return cast("Array | None", opencv().imdecode(np.frombuffer(data, np.uint8), flags))
 
 
-def _deep_colours(data: bytes) -> Picture:
+def _deep_colours(data: bytes, channels: list[int]) -> Picture:
     "Colours of 16 bits, of which Pillow would keep 8."
     if (pixels := _with_opencv(data, opencv().IMREAD_UNCHANGED)) is None:
         raise ValueError("the image can't be decoded.")
-    return Picture(pixels[..., [2, 1, 0, 3][: pixels.shape[2]]])
+    return Picture(pixels[..., channels])
+
+
+def _check_not_black(data: bytes, brightest: int) -> None:
+    "Of 16-bit colours. They are decoded again only if `brightest`, of any 8-bit channel, is dark."
+    if brightest < 2**4:
+        check_uses_16_bits(_deep_colours(data, _RGB).array)
+
+
+def _brightest_red(image: Any) -> int:
+    with as_damage():
+        return int(image.getchannel(0).getextrema()[1])
 
 
 def _is_plain_png(kind: int, depth: int, mode: str | None) -> bool:
@@ -167,14 +185,50 @@ def _from_png(data: bytes, mode: str | None, exif: bool) -> Picture:
     if b"iCCP" in names:  # no decoder applies a profile, but they warn of some and refuse others
         data = _PNG + b"".join(data[place] for name, place in chunks if name != b"iCCP")
 
-    picture = None
-    if names[-1] == b"IEND":
-        if mode is None and depth == 16 and kind != _GREY:
-            picture = _deep_colours(data)
-            picture.orientation = orientation_of(_open_with_pillow(data)) if exif else 1
-        elif _is_plain_png(kind, depth, mode) and _FOR_PILLOW.isdisjoint(names):
-            picture = _from_plain_png(data, kind, mode)
-    return picture or from_pillow(_open_with_pillow(data), True, mode, exif)
+    is_whole = names[-1] == b"IEND"
+    is_deep = depth == 16 and kind in _PNG_CHANNELS
+    if is_deep and mode is None:
+        if not is_whole:
+            raise ValueError("the image is cut short.")
+        picture = _deep_colours(data, _PNG_CHANNELS[kind])
+        picture.orientation = orientation_of(_open_with_pillow(data)) if exif else 1
+        return picture
+    is_plain = is_whole and _is_plain_png(kind, depth, mode) and _FOR_PILLOW.isdisjoint(names)
+    if is_plain and (plain := _from_plain_png(data, kind, mode)):
+        if is_deep:
+            _check_not_black(data, plain.array.max())
+        return plain
+    return _from_opened(data, _open_with_pillow(data), 16 if is_deep else 8, mode, exif)
+
+
+def _from_opened(data: bytes, image: Any, depth: int, mode: str | None, exif: bool) -> Picture:
+    "`depth` is that of its colours."
+    if mode is None and depth > 8:
+        check_pixels(image.height, image.width)
+        picture = _deep_colours(data, _CHANNELS[image.mode])
+        if not exif:  # OpenCV turns a TIFF whatever it is told
+            picture.orientation = undoing(tiff.orientation_in(getattr(image, "tag_v2", {})))
+        return picture
+    picture = from_pillow(image, True, mode, exif)
+    if depth == 16:
+        _check_not_black(data, _brightest_red(image))
+    return picture
+
+
+def _open_tiff(data: bytes, mode: str | None) -> Any:
+    try:
+        image = _open_with_pillow(data)
+    except ValueError as error:
+        if error.__cause__:  # Pillow knew the layout, and has another complaint
+            raise
+        raise tiff.unopened(data) from None
+    tiff.check_tags(image.tag_v2, mode)
+    if image.is_animated:
+        with as_damage():
+            has_pages = tiff.has_several_pages(data)
+        if has_pages:
+            raise tiff.refusal("several pages")
+    return image
 
 
 def _from_bytes(data: bytes, mode: str | None, exif: bool) -> Picture:
@@ -186,11 +240,8 @@ def _from_bytes(data: bytes, mode: str | None, exif: bool) -> Picture:
         return picture
     if data.startswith(_MP4_BRANDS, 4) or data.startswith(_MATROSKA):
         raise ValueError(_NO_IMAGE)
-    image = _open_with_pillow(data)
-    if mode is None and has_deep_colours(image):
-        check_pixels(image.height, image.width)
-        return _deep_colours(data)
-    return from_pillow(image, True, mode, exif)
+    image = _open_tiff(data, mode) if data.startswith(tiff.MAGIC) else _open_with_pillow(data)
+    return _from_opened(data, image, colour_depth(image), mode, exif)
 
 
 def check_layout(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:

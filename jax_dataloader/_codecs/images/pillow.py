@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from jax_dataloader._base.checks import Array, require
+from jax_dataloader._codecs.images import tiff
 from jax_dataloader._codecs.images.geometry import Box
 from jax_dataloader._codecs.images.picture import Picture, check_pixels, of_array, reduction_for
 
@@ -40,14 +41,19 @@ def orientation_of(image: Any) -> int:
     return 1
 
 
+def undoing(orientation: int) -> int:
+    "Only the orientations 6 and 8 don't undo themselves."
+    return {6: 8, 8: 6}.get(orientation, orientation)
+
+
 def _declared_maximum(image: Any) -> int | None:
     "The white of a file that Pillow scales to another depth. It must not be loaded yet."
     for decoder, _, _, arguments in getattr(image, "tile", None) or ():
         if decoder in ("ppm", "ppm_plain") and isinstance(arguments, tuple):
             return cast("int | None", arguments[-1])
         raw_mode = arguments[0] if isinstance(arguments, tuple) else arguments
-        if raw_mode in ("L;2", "L;4"):
-            return int(2 ** int(raw_mode[-1]) - 1)
+        if str(raw_mode).startswith(("L;2", "L;4")):
+            return int(2 ** int(raw_mode[2]) - 1)
     return None
 
 
@@ -63,19 +69,23 @@ def _signed_bits(image: Any) -> int | None:
     return int(max(tags[_BITS_PER_SAMPLE])) if 2 in tags.get(_SAMPLE_FORMAT, ()) else None
 
 
-def has_deep_colours(image: Any) -> bool:
-    "Whether a file that isn't loaded yet has colours of over 8 bits."
-    depth = max(getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, (8,)))
-    return image.mode in ("RGB", "RGBA") and (depth > 8 or (_declared_maximum(image) or 0) > 255)
+def colour_depth(image: Any) -> int:
+    "The bits of each colour in a file that isn't loaded yet; 0 if it isn't RGB."
+    if image.mode not in ("RGB", "RGBA"):
+        return 0
+    if maximum := _declared_maximum(image):
+        return maximum.bit_length()
+    return int(max(getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, (8,))))
 
 
-def stored_values(image: Any) -> Array:
+def _stored_values(image: Any, maximum: int | None) -> Array:
     "What the file holds: a palette's indices, 16 or 32 bits, floats and alpha."
-    maximum = _declared_maximum(image)
     with as_damage():
         pixels = np.array(image)
     if _signed_bits(image) == 8:
         return pixels.view(np.int8)
+    if image.mode == "I" and hasattr(image, "tag_v2") and not _signed_bits(image):
+        return pixels.view(np.uint32)
     deep = _is_deep_grey(image)
     if maximum:
         pixels = np.round(pixels * (maximum / (65535 if deep else 255)))
@@ -84,16 +94,21 @@ def stored_values(image: Any) -> Array:
     return pixels.astype(np.uint8) if maximum or pixels.dtype == bool else pixels
 
 
+def check_uses_16_bits(pixels: Array) -> None:
+    if 0 < pixels.max() < 2**12:
+        raise ValueError(
+            "it uses only the lowest 12 of its 16 bits, so it would come out black. Pass mode=None "
+            "for its stored values."
+        )
+
+
 def _to_eight_bits(image: Any) -> Any:
     "A deep grey image, scaled from the depth that its file declares."
     depth = max(getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, (16,)))
     with as_damage():
         pixels = np.asarray(image)
-    if depth == 16 and 0 < pixels.max() < 2**12:
-        raise ValueError(
-            "it uses only the lowest 12 of its 16 bits, so it would come out black. Pass mode=None "
-            "for its stored values."
-        )
+    if depth == 16:
+        check_uses_16_bits(pixels)
     grey = (pixels >> (depth - 8)).astype(np.uint8)
     if "transparency" in image.info:
         grey[pixels == image.info["transparency"]] = 255
@@ -174,16 +189,18 @@ class _Converted(Picture):
 def from_pillow(image: Any, own: bool, mode: str | None, exif: bool) -> Picture:
     "An image that is not our `own` is the user's, and is left as it is."
     check_pixels(image.height, image.width)
+    if hasattr(image, "tag_v2"):
+        tiff.check_tags(image.tag_v2, mode)
+    maximum = _declared_maximum(image)  # the search for an orientation may load the image
     orientation = orientation_of(image) if exif else 1
     if image.format == "TIFF":  # Pillow turns these as it loads them
         undone = orientation_of(image)
         with as_damage():
             image.load()
-        # Only the orientations 6 and 8 don't undo themselves.
-        orientation = 1 if exif else {6: 8, 8: 6}.get(undone, undone)
+        orientation = 1 if exif else undoing(undone)
     picture: Picture
     if mode is None:
-        pixels = stored_values(image)
+        pixels = _stored_values(image, maximum)
         picture = of_array(pixels, flat=pixels.ndim == 2)
         picture.of_ids = image.mode in ("P", "PA", "1")
     else:
