@@ -97,3 +97,15 @@ def test_zlib_and_a_feature_that_is_absent(tmp_path, name):
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-30])
     with pytest.raises(ValueError, match=f"{name}.*cut short"):
         jdl.FileDataset(tmp_path)
+
+
+def test_text_that_is_not_utf_8(tmp_path):
+    rows = [{"word": b"caf\xe9", "number": 1}]
+    features = {"word": F.Text(), "number": np.int32}
+    folder = prepare(tmp_path, features, {"train": rows}, shards=1).data_dir
+    dataset = jdl.TFDSDataset(folder, "train")
+    with pytest.raises(ValueError, match=r"(?s)row 0.*'word'.*UTF-8.*\{'word': \(-1,\)\}"):
+        whole(dataset)
+    parsed = jdl.FileDataset(dataset.files).map(jdl.ParseExample({"word": (-1,)}))
+    assert parsed[0] == {"word": [b"caf\xe9"]}
+    assert jdl.TFDSDataset(folder, "train", columns=["number"])[0] == {"number": 1}

@@ -36,6 +36,17 @@ def _float_image(png: bytes) -> Array:
     return np.array(open_picture(png, None, False).array).view(np.float32)
 
 
+def _as_text(name: str, values: Array) -> Array:
+    try:
+        return np.fromiter((each.decode() for each in values), object)
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"the feature {name!r} has text that isn't UTF-8: {error.object!r:.60}. Leave it out "
+            "with columns=, or read its bytes with "
+            f"jdl.FileDataset(dataset.files).map(jdl.ParseExample({{{name!r}: (-1,)}}))."
+        ) from None
+
+
 def _in_groups(items: list[Any], lengths: Array) -> list[Any]:
     ends = lengths.cumsum().tolist()
     return [items[start:end] for start, end in zip([0, *ends], ends)]
@@ -96,7 +107,7 @@ class Leaf:
             self.key + suffix, "bytes" if is_text else kind, self.optional
         )
         if self.dtype == "text":
-            values = np.fromiter((each.decode() for each in values), object)
+            values = _as_text(self.key + suffix, values)
         elif not is_text:  # uint64 wraps, as it should
             values = values.astype(named_dtype(self.dtype), copy=False)
         shape = (*outer, *self.shape)
