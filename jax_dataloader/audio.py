@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from ._base.checks import Array, check_flag, check_int, require
-from ._codecs.audio.parts import cropped, decoded, seconds_of
+from ._codecs.audio.parts import cropped, decoded, file_seconds_of, seconds_of
 from ._codecs.audio.recording import MOST_SAMPLES
 from ._codecs.media import MediaTransform
 from ._datasets.timed import SOUNDS, VIDEOS, TimedFolder, without_sources
@@ -73,6 +73,7 @@ class AudioFolder(TimedFolder):
     _field = _extra = "audio"
     _suffixes = SOUNDS + VIDEOS
     _seconds_of = staticmethod(seconds_of)
+    _file_seconds_of = staticmethod(file_seconds_of)
 
     def _list(self, store: Store) -> tuple[dict[str, Media], Media]:
         classes, loose = super()._list(store)

@@ -51,6 +51,12 @@ def is_mp4(container: Any) -> bool:
     return "mp4" in container.format.name
 
 
+def moving_pictures(container: Any) -> list[Any]:
+    "Its video streams. FFmpeg lists cover art among them."
+    cover = require("av", "video").stream.Disposition.attached_pic
+    return [each for each in container.streams.video if not each.disposition & cover]
+
+
 def states_duration(container: Any, header: Header) -> bool:
     has_one = container.format.name in _WITH_DURATION and bool(container.duration)
     return has_one and not header.open_ended
@@ -63,10 +69,12 @@ def _pass_over_others(container: Any, stream: Any) -> None:
             other.discard = type(other.discard).all
 
 
-def _checked(container: Any, file: BinaryIO, header: Header) -> Iterator[Any]:
+def _checked(container: Any, file: BinaryIO, header: Header, from_start: bool) -> Iterator[Any]:
     "The packets of all streams. If they are read to the end, that must be where it belongs."
     framing = framing_of(container.format.name, file, header)
-    has_duration = states_duration(container, header)
+    # A seek may pass over the packet that ends last, such as a long subtitle's.
+    sees_last = from_start or len(container.streams) == 1
+    has_duration = sees_last and states_duration(container, header)
     ends: dict[Any, int] = {}
     for packet in container.demux():
         if framing:
@@ -97,11 +105,14 @@ def _unmarked(packets: Iterator[Any], grace: int) -> Iterator[Any]:
         raise ValueError("the file is damaged or cut short.")
 
 
-def packets_of(container: Any, stream: Any, file: BinaryIO, header: Header) -> Iterator[Any]:
+def packets_of(
+    container: Any, stream: Any, file: BinaryIO, header: Header, from_start: bool
+) -> Iterator[Any]:
     "From the container's position on."
     if is_mp4(container):
         _pass_over_others(container, stream)
-    packets = (p for p in _checked(container, file, header) if p.size and p.stream is stream)
+    checked = _checked(container, file, header, from_start)
+    packets = (p for p in checked if p.size and p.stream is stream)
     if stream.codec_context.name.startswith("pcm_") or header.open_ended:
         return packets  # they are read in blocks, of which the last is marked if it is short
     # Where MPEG-TS files were joined, the last frames before the joint are marked.

@@ -111,6 +111,8 @@ class TimedFolder(MediaFolder):
     _source: TimedFiles
     _source_type = TimedFiles
     _seconds_of: Callable[[object], float]
+    # Where a file may outlast what is decoded of it, as a video does its sound.
+    _file_seconds_of: Callable[[object], float] | None = None
 
     @without_split
     def __init__(
@@ -157,15 +159,24 @@ class TimedFolder(MediaFolder):
             self.durations = self._durations()
             source.others["duration"] = self.durations.copy()
 
+    def _measured(self, rows: Array, reader: _Durations) -> Array:
+        source = self._source
+        of_rows = [source.media[row] for row in rows.tolist()]
+        media = list(dict.fromkeys(of_rows))
+        files = [source.store.file(path) for path in media] if source.local else media
+        entries = dict(zip(media, Index.default(files).entries(files, reader)))
+        return np.array([entries[each]["duration"] for each in of_rows], np.float64)
+
     def _durations(self) -> Array:
         source = self._source
-        media = list(dict.fromkeys(source.media))
-        files = [source.store.file(path) for path in media] if source.local else media
-        reader = _Durations(self._field, type(self)._seconds_of)
-        entries = dict(zip(media, Index.default(files).entries(files, reader)))
-        whole = np.array([entries[each]["duration"] for each in source.media])
+        rows = np.arange(len(source.media))
+        whole = self._measured(rows, _Durations(self._field, type(self)._seconds_of))
         if source.segments is None:
             return whole
+        starts, ends = source.segments.T
+        beyond = rows[ends > whole]
+        if len(beyond) and (of_file := type(self)._file_seconds_of):
+            whole[beyond] = self._measured(beyond, _Durations(f"{self._field} file", of_file))
         for row, (segment, seconds) in enumerate(zip(source.segments.tolist(), whole.tolist())):
             try:
                 check_segment(*segment).check_within(seconds)
@@ -174,5 +185,4 @@ class TimedFolder(MediaFolder):
                     f"Row {row} of metadata names {source.where(row)[0]}, but {error} Correct the "
                     "row, or remove it."
                 ) from None
-        starts, ends = source.segments.T
         return np.asarray(np.round(np.minimum(ends, whole) - starts, 6))  # 2.2 - 1.2 is over 1

@@ -14,6 +14,7 @@ from jax_dataloader.audio import AudioFolder, Decode, RandomCrop
 from jax_dataloader.video import CenterClip, RandomClip, VideoFolder
 from tests.media.ffmpeg import Job, run
 from tests.media.files import all_frames, panning, recording, sweep, video
+from tests.media.pictures import photograph
 from tests.stores.web import web_server
 from tests.support import assert_same_tree, examples, whole
 
@@ -254,3 +255,52 @@ def test_the_times_of_frames_find_their_sound(late, tmp_path):
     time = CenterClip(60, times=True)(both.target)["times"][30]
     found = Decode(8000)({"path": both.target, "start": time - 0.75, "end": time + 0.25})
     assert (found.argmax(), len(found)) == (6000, 8000)
+
+
+def with_sound(folder, name, seconds, options, more=""):
+    """A video with so many seconds of noise, of which the samples are returned too."""
+    samples = np.int16(np.random.default_rng(0).integers(-999, 999, round(seconds * 8000)))
+    soundfile.write(folder / "noise.wav", samples, 8000)
+    (folder / "silent.mp4").write_bytes(video(panning(60)))
+    job = Job(folder / "silent.mp4", folder / name, f"-map 1:a -c:v copy {options}")
+    job.before = f"{more} -i {folder}/silent.mp4 -i {folder}/noise.wav"
+    run(job)
+    return job.target, np.float32(samples / 32768)
+
+
+def test_silence_follows_a_sound_that_ends_before_its_video(tmp_path):
+    path, samples = with_sound(tmp_path, "a.mov", 1.5, "-c:a copy", "-stream_loop 34")
+    expected = np.concatenate([samples, np.zeros(69 * 8000, np.float32)])
+    for start, end in [(1, 2), (3, 4), (1, 70)]:
+        segment = {"path": path, "start": start, "end": end}
+        assert_same_tree(Decode(8000)(segment), expected[start * 8000 : end * 8000])
+        last = RandomCrop(1, rate=8000).one(segment, np.array([0.9999999]))
+        assert_same_tree(last, expected[(end - 1) * 8000 : end * 8000])
+    assert Decode(16_000, mono=False)({"path": path, "start": 3, "end": 4}).shape == (16_000, 1)
+    with pytest.raises(ValueError, match="lasts 70.0"):
+        Decode(8000)({"path": path, "start": 69, "end": 71})
+    parts = AudioFolder(tmp_path, metadata=table("a.mov", (1, 2)), durations=True, **SEGMENTS)
+    assert parts.durations.tolist() == [1]
+    sounds = AudioFolder(tmp_path, metadata={"file_name": np.array(["a.mov"])}, durations=True)
+    assert sounds.durations.tolist() == [1.5]
+
+
+def test_a_subtitle_may_outlast_sound_and_picture(tmp_path):
+    (tmp_path / "a.srt").write_text("1\n00:00:30,000 --> 00:00:42,000\nhi\n")
+    path, samples = with_sound(tmp_path, "plain.mkv", 40, "-c:a flac", "-stream_loop 19")
+    job = Job(tmp_path / "a.srt", tmp_path / "a.mkv", "-map 0:a -map 1 -c copy", f"-i {path}")
+    run(job)
+    crop = RandomCrop(1, rate=8000).one(job.target, np.array([0.9999999]))
+    assert_same_tree(crop, samples[-8000:])
+    clip = CenterClip(30)({"path": job.target, "start": 39, "end": 40})
+    assert_same_tree(clip, all_frames((tmp_path / "silent.mp4").read_bytes())[30:])
+    with pytest.raises(ValueError, match="cut short"):
+        RandomCrop(1, rate=8000).one(job.target.read_bytes()[:-9000], np.array([0.9999999]))
+
+
+def test_cover_art_moves_no_segment(long, tmp_path):
+    photograph().reduce(16).save(tmp_path / "cover.jpg")
+    options = f"-t 2 -c:a libvorbis -attach {tmp_path}/cover.jpg -metadata:s:t mimetype=image/jpeg"
+    run(Job(long / "source.au", path := tmp_path / "a.mka", options))
+    found = Decode(8000)({"path": path, "start": 1, "end": 1.5})
+    assert_same_tree(found, Decode(8000)(path)[8000:12_000])

@@ -17,7 +17,7 @@ import numpy as np
 from jax_dataloader._base.checks import Array, require
 from jax_dataloader._base.failures import Misuse
 from jax_dataloader._codecs.audio.recording import Recording, check_length
-from jax_dataloader._codecs.containers import is_mp4, open_container, packets_of
+from jax_dataloader._codecs.containers import is_mp4, moving_pictures, open_container, packets_of
 from jax_dataloader._codecs.headers import Header, cut_short
 
 NEAR = 30.0  # seconds into a file, up to which decoding begins at its start
@@ -55,8 +55,14 @@ class AnyRecording(Recording):
         if self.stream.duration:
             self.seconds = float(self.stream.duration * self.stream.time_base)
         self.clock = None if self.origin is None else self._clock()
-        if self.container.streams.video and None not in (first.time, self.container.start_time):
-            late = first.time - self.container.start_time / 1e6
+        if moving_pictures(self.container):
+            self._place_in_video(first.time)
+
+    def _place_in_video(self, time: float | None) -> None:
+        "`time` is that of the first sample."
+        self.video_seconds = (self.container.duration or 0) / 1e6
+        if time is not None and self.container.start_time is not None:
+            late = time - self.container.start_time / 1e6
             self.delay = round(late * self.rate) if late > _COARSE else 0
 
     def _clock(self) -> Literal["exact", "coarse"] | None:
@@ -87,14 +93,14 @@ class AnyRecording(Recording):
         decoder.thread_count = 1
         if decoder.name == "flac":
             decoder.options = {"err_detect": "crccheck+explode"}
-        return self._frames()
+        return self._frames(from_start=True)
 
-    def _packets(self) -> Iterator[Any]:
+    def _packets(self, from_start: bool) -> Iterator[Any]:
         "FFmpeg passes over damaged frames of FLAC, and fills up a last frame of AC-3 that is short."
         name = self.container.format.name
         due = math.inf
         sizes = 0, 0
-        for packet in packets_of(self.container, self.stream, self.file, self.header):
+        for packet in packets_of(self.container, self.stream, self.file, self.header, from_start):
             if name == "flac" and packet.duration:
                 if packet.pts > due:
                     raise ValueError("the recording is damaged: some of its frames are missing.")
@@ -104,12 +110,12 @@ class AnyRecording(Recording):
         if name == "ac3" and sizes[1] < sizes[0] - 2:
             raise cut_short()
 
-    def _frames(self) -> Iterator[Any]:
+    def _frames(self, from_start: bool) -> Iterator[Any]:
         "From the container's position on."
         invalid = require("av", "audio").InvalidDataError
         decoder = self.stream.codec_context
         failure = None
-        for packet in self._packets():
+        for packet in self._packets(from_start):
             if failure is not None:
                 raise failure
             try:
@@ -157,7 +163,7 @@ class AnyRecording(Recording):
                 self.container.seek(stamp, stream=self.stream)
             except require("av", "audio").FFmpegError:
                 return None
-            frames = self._frames()
+            frames = self._frames(from_start=False)
             next(frames, None)  # its time may be a guess
             first, second = next(frames, None), next(frames, None)  # the last may be short
             if second is not None:

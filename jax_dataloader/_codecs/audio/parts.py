@@ -59,6 +59,22 @@ def seconds_of(value: object) -> float:
         return _seconds(recording)
 
 
+def _file_seconds(recording: Recording) -> float:
+    return max(_seconds(recording), recording.video_seconds)
+
+
+def file_seconds_of(value: object) -> float:
+    "Up to where a segment may reach."
+    with open_recording(value) as recording:
+        return _file_seconds(recording)
+
+
+def _padded(samples: Array, length: int) -> Array:
+    out = np.zeros((length, *samples.shape[1:]), np.float32)
+    out[: len(samples)] = samples
+    return out
+
+
 class _Resampled:
     "A recording at another rate. Any part of it is that part of the whole."
 
@@ -96,7 +112,10 @@ class _Resampled:
         start, stop = self.bounds(segment)
         samples = self.read(start, stop)
         if len(samples) < stop - start:
-            segment.check_within(_seconds(self.recording))
+            segment.check_within(_file_seconds(self.recording))
+            if self.recording.video_seconds:  # silence follows a sound that ends early
+                check_length((stop - start) * math.prod(samples.shape[1:]))
+                return _padded(samples, stop - start)
         return samples
 
     def crop(self, segment: Segment | None, length: int, draw: float) -> Array:
@@ -109,9 +128,11 @@ class _Resampled:
         if isinstance(self.recording, AnyRecording) and segment.end - segment.start < _SHORT:
             samples = self.part(segment)
             return samples[slice(*chosen(0, len(samples)))]
-        segment.check_within(_seconds(self.recording))
+        segment.check_within(_file_seconds(self.recording))
         start, stop = self.bounds(segment)
-        return self.read(*chosen(start, min(stop, self.count())))
+        if not self.recording.video_seconds:
+            stop = min(stop, self.count())
+        return self.read(*chosen(start, stop))
 
 
 def decoded(value: object, rate: int, mono: bool) -> Array:
@@ -127,6 +148,4 @@ def cropped(value: object, length: int, draw: float, rate: int, mono: bool) -> A
     value, segment = split_segment(value)
     with open_recording(value) as recording:
         samples = _Resampled(recording, rate, mono).crop(segment, length, draw)
-    out = np.zeros((length, *samples.shape[1:]), np.float32)
-    out[: len(samples)] = samples
-    return out
+    return _padded(samples, length)

@@ -27,6 +27,7 @@ class Recording:
 
     rate: int
     delay = 0  # frames by which the sound of a video starts after the file does
+    video_seconds = 0.0  # of the video that the sound belongs to, which may outlast it
 
     def count(self) -> int:
         "Its frames."

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._base.failures import Misuse
+from jax_dataloader._codecs.containers import moving_pictures
 from jax_dataloader._codecs.images.picture import Picture
 
 MOST_SECONDS = 24 * 3600
@@ -32,8 +33,7 @@ _own = threading.local()
 def video_stream(container: Any) -> Any:
     "Its decoder has one thread, as the loader's workers run side by side."
     av = sys.modules["av"]
-    covers = av.stream.Disposition.attached_pic
-    stream = next((each for each in container.streams.video if not each.disposition & covers), None)
+    stream = next(iter(moving_pictures(container)), None)
     if stream is None:
         raise ValueError("it has no video stream.")
     if stream.codec_context is None:

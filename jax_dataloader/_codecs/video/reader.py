@@ -58,8 +58,8 @@ class Reader:
         return round((seconds + self.origin) / self.tick)
 
     def _packets(self) -> Iterator[Any]:
-        self.at_start = False
-        return packets_of(self.container, self.stream, self.file, self.header)
+        from_start, self.at_start = self.at_start, False
+        return packets_of(self.container, self.stream, self.file, self.header, from_start)
 
     def from_start(self) -> Iterator[Any]:
         if not self.at_start:
