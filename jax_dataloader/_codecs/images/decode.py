@@ -177,6 +177,14 @@ def _from_plain_png(data: bytes, kind: int, mode: str | None) -> Picture | None:
     return picture
 
 
+def _from_deep_png(data: bytes, kind: int, is_whole: bool, exif: bool) -> Picture:
+    if not is_whole:
+        raise ValueError("the image is cut short.")
+    picture = _deep_colours(data, _PNG_CHANNELS[kind])
+    picture.orientation = orientation_of(_open_with_pillow(data)) if exif else 1
+    return picture
+
+
 def _from_png(data: bytes, mode: str | None, exif: bool) -> Picture:
     width, height, depth, kind = struct.unpack_from(">IIBB", data, 16)
     check_pixels(height, width)
@@ -188,11 +196,7 @@ def _from_png(data: bytes, mode: str | None, exif: bool) -> Picture:
     is_whole = names[-1] == b"IEND"
     is_deep = depth == 16 and kind in _PNG_CHANNELS
     if is_deep and mode is None:
-        if not is_whole:
-            raise ValueError("the image is cut short.")
-        picture = _deep_colours(data, _PNG_CHANNELS[kind])
-        picture.orientation = orientation_of(_open_with_pillow(data)) if exif else 1
-        return picture
+        return _from_deep_png(data, kind, is_whole, exif)
     is_plain = is_whole and _is_plain_png(kind, depth, mode) and _FOR_PILLOW.isdisjoint(names)
     if is_plain and (plain := _from_plain_png(data, kind, mode)):
         if is_deep:
