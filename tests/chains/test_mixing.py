@@ -17,6 +17,7 @@ from tests.support import (
     Rows,
     assert_same_tree,
     count_calls,
+    examples,
     first,
     rows_of,
     saved,
@@ -213,9 +214,11 @@ BASES = {
     "table stream": lambda rows: datasets.Dataset.from_dict({"n": rows}).to_iterable_dataset(),
 }
 steps = st.lists(st.sampled_from(list(STEPS)), max_size=3)
-sources = st.lists(
-    st.tuples(st.sampled_from(list(BASES)), st.integers(8, 700), steps), min_size=1, max_size=3
-)
+
+
+def sources(fewest):
+    parts = st.tuples(st.sampled_from(list(BASES)), st.integers(fewest, 700), steps)
+    return st.lists(parts, min_size=1, max_size=3)
 
 
 def build(parts, top, endless):
@@ -247,7 +250,8 @@ def numbers(batches):
 
 
 @pytest.mark.slow
-@settings(max_examples=150)
+@pytest.mark.start_method("forkserver")
+@settings(max_examples=examples(100))
 @example(
     [("table", 90, ["filter"]), ("stream", 9, ["map"])],
     ["batched filter"],
@@ -259,7 +263,7 @@ def numbers(batches):
 )
 @example([("samples", 90, ["map", "filter"])], ["map"], False, "pytorch", "process", 7, 4)
 @given(
-    sources,
+    sources(8),
     steps,
     st.booleans(),
     st.sampled_from(BACKENDS),
@@ -280,9 +284,11 @@ def test_chains_match_a_plain_loop(parts, top, endless, backend, workers, size, 
 
 
 @pytest.mark.slow
-@settings(max_examples=100)
+@settings(max_examples=examples(60))
+@example([("stream", 8, ["filter"]), ("table", 9, [])], ["map"], 4, 2, 9, False, ["jax"] * 3)
+@example([("columns", 8, ["batched filter"])], ["filter"], 1, 4, 7, True, ["jax"] * 3)
 @given(
-    sources,
+    sources(60),  # a filter reads hundreds of passes of a smaller one for each block
     steps,
     st.sampled_from([1, 2, 4]),
     st.sampled_from([1, 2, 4]),

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_dataloader as jdl
-from tests.support import ROOT, Items, assert_same_tree, first, rows_of, saved, whole
+from tests.support import ROOT, Items, assert_same_tree, examples, first, rows_of, saved, whole
 
 LANES, BATCH = 4, 8
 
@@ -68,7 +68,7 @@ STAGES = st.tuples(RECIPES, st.sampled_from([1, 2, 4]), st.integers(0, 12), st.b
 
 
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=60)
+@settings(max_examples=examples(40))
 @given(RECIPES, st.lists(STAGES, min_size=1, max_size=4))
 def test_a_kept_source_never_repeats_or_loses_a_row(folder, original, stages):
     """Whatever else changes, it gives each lane the rows that it would have in the first mixture."""

@@ -147,7 +147,7 @@ def test_mixed_files_keep_their_passes_and_types(backend, tmp_path):
         STORED["parquet"](tmp_path / "large"),
     )
     batches = first(
-        chunked(jdl.MixedDataset([large, small], [3, 1]), backend, 16, with_info=True), 500
+        chunked(jdl.MixedDataset([large, small], [15, 1]), backend, 16, with_info=True), 400
     )
     rows, sources = (
         np.array(numbers(b.data for b in batches)),

@@ -13,10 +13,7 @@ from hypothesis import strategies as st
 import jax_dataloader as jdl
 from jax_dataloader._loader.pipeline import Pipeline
 from tests.support import BACKENDS, Items, Rows, assert_same_tree, first, saved, trained
-
-
-def sample(i):
-    return {"i": i, "input_ids": np.arange(i % 3 + 1, dtype=np.int32) + i}
+from tests.workers.rows import sample
 
 
 def columns(size):
@@ -123,6 +120,7 @@ def choice(options):
 
 
 @pytest.mark.slow
+@pytest.mark.start_method("forkserver")
 @settings(max_examples=400)
 @example("table", "jax", "poisson", "fields", "process", 2, (1, 2), 9, 2, 1)
 @example("stream", "pytorch", "shuffle", "causal", "process", True, (2, 3), 13, 2, 1)

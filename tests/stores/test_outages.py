@@ -63,7 +63,7 @@ def test_a_fault_that_passes(server, folder, fault, backend):
 
 @pytest.mark.slow
 def test_503_for_five_seconds_also_where_files_are_checked(server, folder):
-    batches = iter(loader(jdl.FileDataset(server.url)))
+    batches = iter(loader(jdl.FileDataset(server.url, retry_for=12)))  # pauses of at most 3 s
     server.busy_until = time.monotonic() + 5
     with pytest.warns(UserWarning, match="503"):
         assert_same_tree(list(batches), local(folder))

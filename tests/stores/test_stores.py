@@ -12,6 +12,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import jax_dataloader as jdl
+from jax_dataloader._storage.arguments import Storage
 from jax_dataloader._storage.retrying import may_pass
 from tests.files.written import numbers, parquet
 from tests.media.pictures import encoded, tile
@@ -146,6 +147,11 @@ def test_a_token_that_cant_be_renewed_for_want_of_a_connection():
 
 @pytest.mark.slow
 def test_a_request_that_sends_nothing_is_made_again(web, monkeypatch):
+    def with_less_patience(storage, *arguments, init=Storage.__init__, **options):
+        init(storage, *arguments, **options)
+        storage.silence /= 5
+
+    monkeypatch.setattr(Storage, "__init__", with_less_patience)
     web.put("a.npy", npy(0))
     dataset, answer, hung = web.open("a.npy", retry_for=5), Handler.do_GET, threading.Event()
 

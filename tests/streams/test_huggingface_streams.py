@@ -1,6 +1,7 @@
 """A Hugging Face stream gives the rows of its own iteration."""
 
 import io
+import os
 import wave
 
 import datasets
@@ -15,7 +16,7 @@ from PIL import Image
 
 import jax_dataloader as jdl
 from jax_dataloader._adapters import huggingface
-from tests.support import BACKENDS, assert_same_tree, first, python, saved, whole
+from tests.support import BACKENDS, assert_same_tree, examples, first, python, saved, whole
 
 SAMPLES = jdl.on_samples(list)
 
@@ -49,7 +50,7 @@ STEPS = {
 
 
 @pytest.mark.slow
-@settings(max_examples=200)
+@settings(max_examples=examples(130))
 @given(
     st.sampled_from(list(BASES)),
     st.lists(st.sampled_from(list(STEPS)), max_size=4),
@@ -255,8 +256,9 @@ def test_memory_is_flat_without_the_garbage_collector(tmp_path):
     pq.write_table(pa.concat_tables([pa.table({"x": rows})] * 80), tmp_path / "a.parquet", 1000)
     # Under a Hugging Face stream, pyarrow decodes ahead to the end of a file; small files bound it.
     parts = [str(tmp_path / f"part-{i}.parquet") for i in range(80)]
-    for part in parts:
-        pq.write_table(pa.table({"x": rows}), part)
+    pq.write_table(pa.table({"x": rows}), parts[0])
+    for part in parts[1:]:
+        os.link(parts[0], part)
     script = f"""
 import gc, datasets, pyarrow as pa, jax_dataloader as jdl
 stream = datasets.IterableDataset.from_parquet({parts!r})

@@ -112,7 +112,10 @@ def test_webdataset_in_processes(tmp_path):
     urls = sorted(map(str, write(tmp_path, "tar", [10, 7, 9, 3], 0).iterdir()))
     dataset = wds.WebDataset(urls, shardshuffle=False).map(lambda sample: {"n": int(sample["n"])})
     theirs = torch.utils.data.DataLoader(
-        wds.WebDataset(urls, shardshuffle=False), 4, num_workers=2, multiprocessing_context="spawn"
+        wds.WebDataset(urls, shardshuffle=False),
+        4,
+        num_workers=2,
+        multiprocessing_context="forkserver",
     )
     with jdl.DataLoader(dataset, batch_size=4, num_workers=2, presplit="workers") as loader:
         assert [numbers([batch]) for batch in loader] == [numbers([batch]) for batch in theirs]

@@ -68,6 +68,10 @@ def hang_at_3(i):
     return os.getpid()
 
 
+def sample(i):
+    return {"i": i, "input_ids": np.arange(i % 3 + 1, dtype=np.int32) + i}
+
+
 def ones(_):
     return np.ones(20_000)
 
