@@ -18,11 +18,19 @@ from jax_dataloader._base.checks import (
     check_optional_int,
     check_widths,
 )
-from ._columns.beside_tokens import values_beside_tokens, widened
-from ._columns.columns import Ragged, as_columns, find_field, stack
+from jax_dataloader._columns.beside_tokens import (
+    check_all_aligned,
+    check_masks_follow,
+    innermost,
+    may_be_token,
+    values_beside_tokens,
+    values_for_token,
+    widened,
+)
+from ._columns.columns import Column, Ragged, as_columns, find_field, stack
 from ._columns.dtypes import check_fits
 from ._columns.ragged import as_ragged, truncate
-from ._columns.sequences import as_sequences
+from ._columns.sequences import as_full_sequences, as_sequences, refuse_missing
 from jax_dataloader._columns.shapes import (
     axis_lengths,
     check_axes,
@@ -63,10 +71,6 @@ class Widths:
                 "Add a bucket, or truncate with a maximum length."
             )
         return smallest_fitting(self.buckets, longest, path)
-
-
-def _innermost(ragged: Array | Ragged) -> Array:
-    return _innermost(ragged.values) if isinstance(ragged, Ragged) else ragged
 
 
 def _ones(ragged: Array | Ragged) -> Any:
@@ -170,20 +174,43 @@ class PadCollate(Collate):
         longest = max((int(field.lengths.max(initial=0)) for field in ruled), default=0)
         return min(longest, self.max_length or longest)
 
-    def _with_value(self, field: Ragged, path: Path, usual: int | None) -> tuple[Ragged, Any]:
-        "The field, and what to pad it with. Labels and masks beside tokens have a `usual` value."
-        if usual is not None and _lookup(self.values, path) is None:
-            return widened(field, usual), usual
+    def _check_ruled(self, fields: dict[Path, Ragged]) -> None:
+        "Beside tokens, the length options must reach their masks, and nothing unrelated."
+        if self.max_length is None:  # only that acts on a field with a shape of its own
+            fields = {p: field for p, field in fields.items() if _lookup(self.shapes, p) is None}
+        if self.fields is None:
+            check_all_aligned(fields)
+        else:
+            check_masks_follow(fields, list(filter(self._applies, fields)))
+
+    def _decided(self, fields: dict[Path, Ragged]) -> dict[Path, int]:
+        "The padding of labels and masks beside tokens, and of fields that share a token."
+        usual = values_beside_tokens(fields)
+        values = {path: value for path, value in usual.items() if dotted(path) not in self.values}
+        sharing: dict[str | None, dict[Path, Ragged]] = {}
+        for path, field in fields.items():
+            if path not in values and may_be_token(self._value(path)) and self._named(path):
+                sharing.setdefault(_lookup(self.values, path), {})[path] = field
+        for group in sharing.values():
+            values |= values_for_token(group, int(self._value(next(iter(group)))))
+        return values
+
+    def _with_value(self, field: Ragged, path: Path, decided: int | None) -> tuple[Ragged, Any]:
+        "The field, and what to pad it with."
+        if decided is not None:
+            field = widened(field, decided)
+            check_fits(decided, innermost(field).dtype, path)
+            return field, decided
         if not self._named(path):
             if _is_even(field):  # it gets no padding, so its dtype need not hold the value
                 return field, 0
-            if not self.has_rule:
+            if not self.has_rule or may_be_token(self.default):
                 raise ValueError(
                     f"Cannot stack {field_name(path)}: its rows differ in shape, and fields doesn't "
                     "name it. Add it, or omit fields and give each field its value, with a dict "
                     "as pad_value."
                 )
-        check_fits(self._value(path), _innermost(field).dtype, path)
+        check_fits(self._value(path), innermost(field).dtype, path)
         return field, self._value(path)
 
     def _shape(self, ragged: Ragged, least: int, path: Path) -> tuple[int, ...]:
@@ -208,7 +235,9 @@ class PadCollate(Collate):
         for name in (*self.values, *(self.fields or ()), *self.shapes):
             find_field(columns, name)
         fields = self._ragged(columns)
-        usual = values_beside_tokens(fields)
+        if self.has_rule:
+            self._check_ruled(fields)
+        decided = self._decided(fields)
         least = self._longest(fields) if self.same_length else 0
         masks = {}
 
@@ -219,8 +248,10 @@ class PadCollate(Collate):
                         f"shapes has {field_name(path)}, but its rows are no arrays of numbers. "
                         "Decode it first, or leave it out of shapes."
                     )
+                if isinstance(leaf, Column) and self._named(path):
+                    refuse_missing(leaf, path)
                 return stack(leaf, path)
-            whole, value = self._with_value(fields[path], path, usual.get(path))
+            whole, value = self._with_value(fields[path], path, decided.get(path))
             limit = self.max_length if self._applies(path) else None
             ragged = truncate(whole, limit, self.keep_end)
             shape = self._shape(ragged, least, path)
@@ -234,7 +265,7 @@ class PadCollate(Collate):
         return tree_map(pad_leaf, columns), masks
 
     def apply(self, data: Any, known: dict[Path, Array] | None = None) -> Any:
-        columns = as_sequences(data)
+        columns = as_full_sequences(data, self._named)
         if not self.return_mask:
             return self.pad_columns(columns, None)[0]
         batch, masks = self.pad_columns(columns, known or {})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from jax_dataloader._columns.columns import Column, Ragged, transpose
 from jax_dataloader._columns.ragged import as_ragged, lists_of_arrays
-from jax_dataloader._columns.tree import Path, is_list, is_number_type
+from jax_dataloader._columns.tree import Path, field_name, is_list, is_number_type, leaves
 
 
 def _lists_of_tuples(column: Column, path: Path) -> Ragged | None:
@@ -36,3 +37,40 @@ def _sequence(column: Column, path: Path) -> Ragged | None:
 
 def as_sequences(columns: object) -> Any:
     return transpose(columns, leaf_for=_sequence)
+
+
+def _is_missing(item: object) -> bool:
+    return item is None or (isinstance(item, str) and item.lower() == "nan")
+
+
+def refuse_missing(column: Column, path: Path) -> None:
+    if not path or column.as_list:
+        return
+    for row, items in enumerate(column.values):
+        if not (is_list(items) and any(map(is_number_type, set(map(type, items))))):
+            continue
+        if missing := list(filter(_is_missing, items)):
+            raise ValueError(
+                f"Cannot pad {field_name(path)}: {column.row(row)} has {missing[0]!r} among its "
+                "numbers. Replace it in a map, with a number such as -100 or float('nan'), or drop "
+                "the field."
+            )
+
+
+def as_full_sequences(data: object, is_padded: Callable[[Path], bool]) -> Any:
+    """`as_sequences`, but refuses a list of numbers with a missing one. Such a list passes for a
+    structure, so only a batch with one needs a closer look."""
+
+    def checked(column: Column, path: Path) -> Ragged | None:
+        if is_padded(path):
+            refuse_missing(column, path)
+        return _sequence(column, path)
+
+    try:
+        columns = as_sequences(data)
+    except ValueError:
+        transpose(data, leaf_for=checked)
+        raise
+    if any(len(path) > 1 and isinstance(path[-1], int) for _, path in leaves(columns)):
+        transpose(data, leaf_for=checked)
+    return columns

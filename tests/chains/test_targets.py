@@ -1,5 +1,8 @@
 """Just the right tokens are learnt: no second end token, no padding, and no filler."""
 
+import ast
+import json
+
 import numpy as np
 import pytest
 
@@ -75,9 +78,73 @@ def test_a_dict_of_values_decides():
     assert padding_of(jdl.PadCollate({"input_ids": 7}), **fields)["labels"] == -100
 
 
-def test_labels_that_are_no_tokens_get_the_value_given():
-    assert padding_of(jdl.PadCollate(7), input_ids=[1, 2], labels=[1, 2, 3])["labels"] == 7
-    assert padding_of(jdl.PadCollate(7), labels=[1, 2], mask=[1, 1]) == {"labels": 7, "mask": 7}
+@pytest.mark.parametrize("token", [0, 9])
+def test_labels_are_padded_alike_whatever_their_lengths(backend, token):
+    rows = [{"input_ids": [1] * a, "labels": [3] * b} for a, b in [(2, 2), (1, 1), (2, 2), (1, 3)]]
+    loader = jdl.DataLoader(rows, backend, 2, collate_fn=jdl.PadCollate(token))
+    expected = [[[3, 3], [3, -100]], [[3, 3, -100], [3, 3, 3]]]
+    assert [batch["labels"].tolist() for batch in loader] == expected
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [
+        {"input_ids_chosen": 7, "attention_mask_chosen": 0},
+        {"prompt_ids": 7, "prompt_mask": 0, "labels": -100},
+        {"input_ids": 7, "targets": 7},
+        {"input_ids": 7, "ner_tags": -100},
+    ],
+)
+def test_a_token_for_unknown_fields_is_refused_with_a_dict(expected):
+    fields = dict.fromkeys(expected, [1, 1])
+    with pytest.raises(ValueError, match="can't tell") as caught:
+        jdl.PadCollate(7)([fields, fields])  # though this batch needs no padding
+    offer = ast.literal_eval(str(caught.value).partition("pass it: ")[2])
+    assert padding_of(jdl.PadCollate(offer), **fields) == expected
+
+
+def test_a_token_pads_only_tokens():
+    fields = {"input_ids": [1, 2], "advantages": [0.5, 0.5], "position_ids": [0, 1]}
+    expected = {"input_ids": 7, "advantages": 0, "position_ids": 0}
+    assert padding_of(jdl.PadCollate(7), **fields) == expected
+    assert padding_of(jdl.PadCollate(7), prompt=[1, 2]) == {"prompt": 7}
+    assert padding_of(jdl.PadCollate(-1), x=[0.5, 1], y=[1, 2]) == {"x": -1, "y": -1}
+    row = {"chosen": dict.fromkeys(["input_ids", "attention_mask", "labels"], [1])}
+    batch = jdl.PadCollate({"chosen": 7}, buckets=[2])([row])
+    assert [array.tolist() for array in batch["chosen"].values()] == [
+        [[1, 7]],
+        [[1, 0]],
+        [[1, -100]],
+    ]
+    with pytest.raises(ValueError, match="'mask'.*a dict"):
+        padding_of(jdl.PadCollate(7, fields="ids", max_length=4), ids=[1, 2], mask=[1, 1])
+
+
+def test_labels_for_each_class_are_not_cut():
+    rows = [{"input_ids": [1, 2, 3], "labels": [0, 1, 0, 1]}]
+    with pytest.raises(ValueError, match="'labels'.*fields="):
+        jdl.PadCollate(7, max_length=2)(rows)
+    for collate in (jdl.PadCollate(7), jdl.PadCollate(7, fields="input_ids", max_length=2)):
+        assert collate(rows)["labels"].tolist() == [[0, 1, 0, 1]]
+
+
+def test_masks_get_the_width_of_their_tokens():
+    rows = [{"input_ids": [1, 2, 3], "attention_mask": [1, 1, 1]}]
+    with pytest.raises(ValueError, match="'attention_mask'.*another width"):
+        jdl.PadCollate(7, fields="input_ids", max_length=2)(rows)
+    batch = jdl.PadCollate(7, fields=list(rows[0]), max_length=2)(rows)
+    assert [array.tolist() for array in batch.values()] == [[[1, 2]], [[1, 1]]]
+
+
+@pytest.mark.parametrize("missing", [None, "NaN"])
+@pytest.mark.parametrize("length", [1, 3])
+def test_a_missing_number_is_named(tmp_path, missing, length):
+    rows = [{"t": [1, missing, 3]}, {"t": [1] * length}]
+    with pytest.raises(ValueError, match=f"'t': row 0 has {missing!r}"):
+        jdl.PadCollate()(rows)
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(ValueError, match=f"'t': .* has {missing!r}"):
+        whole(jdl.FileDataset(tmp_path), collate_fn=jdl.PadCollate(buckets=[4], fields="t"))
 
 
 def test_prefixed_and_unsigned_labels():
