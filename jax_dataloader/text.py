@@ -24,7 +24,7 @@ from ._base.draws import Visit, current_draws
 from ._base.failures import Misuse
 from ._base.runs import ranges
 from ._codecs.text.best_fit import best_fit
-from ._codecs.text.chats import Chat, as_tools, as_turns
+from ._codecs.text.chats import Chat, as_tools, as_turns, as_variables
 from ._codecs.text.shifting import LossMask, Shift, TargetCheck
 from ._columns.columns import Column, Ragged, convert, find_field, stack, transpose
 from ._columns.ragged import as_ragged
@@ -90,7 +90,8 @@ class ChatTokens:
         fields = dict(row) if isinstance(row, Mapping) else {self.messages: row}
         self._check_fields(fields)
         turns = as_turns(fields.pop(self.messages), self.messages)
-        chat = Chat(self.tokenizer, turns, as_tools(fields.pop(self.tools, None)))
+        variables = as_variables(fields.pop("chat_template_kwargs", None))
+        chat = Chat(self.tokenizer, turns, as_tools(fields.pop(self.tools, None)), variables)
         answers = chat.answers[-1:] if self.learn == "last" else chat.answers
         fields["input_ids"], fields["loss_mask"] = chat.tokens(list(map(chat.span, answers)))
         return fields

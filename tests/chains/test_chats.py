@@ -244,3 +244,12 @@ def test_mistakes(using, tokenizer):
         learnt(using(PLAIN), CHATS["tools"], tools="tool")
     with pytest.raises(ValueError, match="list of turns"):
         learnt(using(PLAIN), [{"from": "human", "value": "Hi"}])
+
+
+@pytest.mark.parametrize("stored", [dict, json.dumps])
+def test_a_rows_variables_reach_the_template(using, stored):
+    tokenizer = using("{{ mode | default('') }}{{ other | default('') }}" + template("qwen2_5"))
+    row = {"messages": TURNS, "chat_template_kwargs": stored({"mode": "Brief.", "other": None})}
+    found = jdl.ChatTokens(tokenizer)(row)
+    expected = tokenizer.apply_chat_template(TURNS, mode="Brief.")["input_ids"]
+    assert found["input_ids"].tolist() == expected and set(found) == {"input_ids", "loss_mask"}

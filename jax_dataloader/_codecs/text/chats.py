@@ -78,6 +78,21 @@ def as_tools(tools: Any) -> list[Any] | None:
     return None if tools is None else list(tools)
 
 
+def as_variables(given: Any) -> dict[str, Any]:
+    "A row's `chat_template_kwargs`. Arrow gives it the keys of all rows, with `None` for no value."
+    if isinstance(given, str):
+        given = json.loads(given or "null")
+    if not isinstance(given, Mapping | None):
+        raise ValueError(
+            f"Field 'chat_template_kwargs' must be a dict, but is {given!r:.80}. Convert it in a map."
+        )
+    return {
+        name: value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+        for name, value in (given or {}).items()
+        if value is not None
+    }
+
+
 def _difference(part: str, whole: str) -> str:
     same = len(commonprefix([part, whole]))
     return f"{part[same:][:40]!r} becomes {whole[same:][:40]!r}"
@@ -85,18 +100,27 @@ def _difference(part: str, whole: str) -> str:
 
 class Chat:
     def __init__(
-        self, tokenizer: Any, turns: list[dict[str, Any]], tools: list[Any] | None
+        self,
+        tokenizer: Any,
+        turns: list[dict[str, Any]],
+        tools: list[Any] | None,
+        variables: Mapping[str, Any],
     ) -> None:
         self.tokenizer = tokenizer
         self.turns = turns
         self.tools = tools
+        self.variables = variables
         self.text = self._written(len(turns))
         self.answers = [i for i, turn in enumerate(turns) if turn["role"] == "assistant"]
 
     def _written(self, count: int, prompt: bool = False) -> str:
         "The text of the first turns."
         text = self.tokenizer.apply_chat_template(
-            self.turns[:count], tools=self.tools, add_generation_prompt=prompt, tokenize=False
+            self.turns[:count],
+            tools=self.tools,
+            add_generation_prompt=prompt,
+            tokenize=False,
+            **self.variables,
         )
         return cast(str, text)
 
