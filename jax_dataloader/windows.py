@@ -16,7 +16,7 @@ from ._base.describing import describe_call
 from ._loader.opener import Opener
 from ._sources.base import Source, Want
 from ._sources.decoded import in_this_order
-from ._sources.episodes import divide
+from ._sources.episodes import Division, check_unchanged, divide
 from ._sources.offsets import check_offsets, with_offsets
 from ._sources.spans import Episodes
 from ._sources.visits import first_visit
@@ -75,6 +75,10 @@ class WindowDataset(DatasetView):
         source = Opener().source(data, "WindowDataset")
         needed = self.length - sum(self._pad or ())
         self._bounds, self._order = divide(source, by, gather, needed)
+        # A column in memory may be replaced between epochs.
+        in_memory = not (source.traits.files or source.traits.code)
+        is_column = isinstance(by, str | int) and not isinstance(by, bool)
+        self._divided_by = (by, gather, needed) if in_memory and is_column else None
         if self._bounds is not None:
             _warn_of_short_episodes(self._episodes(source))
         if self._offsets and source.size:
@@ -100,6 +104,8 @@ class WindowDataset(DatasetView):
     def _open(self, opener: Opener) -> Source:
         source = opener.source(self.data, "WindowDataset")
         episodes = self._episodes(source)
+        if self._divided_by:
+            check_unchanged(Division(self._bounds, self._order), divide(source, *self._divided_by))
         if self._order is not None:
             source = in_this_order(source, self._order)
         if self._offsets and source.size:

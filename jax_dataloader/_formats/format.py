@@ -83,6 +83,7 @@ class Format:
     options: tuple[str, ...] = ()  # the arguments of `FileDataset` that it takes, as keywords
     counts_follow_file = True  # its counts depend on nothing but the file and the identity
     reads_to_count = False  # counting reads its files through
+    files_are_arbitrary = False  # where one file ends and the next starts says nothing of the rows
     identity: str  # entries that were made under another identity are not used
     traits = Traits(stacked=False, columnar=False, lists="values")  # of its rows
 

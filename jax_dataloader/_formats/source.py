@@ -129,7 +129,9 @@ class FileSource(Source):
         number, within = self.locate(row)
         return self.listed[number].url, self.format.name_row(self.entries[number], within)
 
-    def file_names(self, rows: Array, relative: bool) -> Array:
+    def file_names(self, rows: Array, relative: bool) -> Array | None:
+        if self.format.files_are_arbitrary:
+            return None
         numbers, back = np.unique(self.firsts.searchsorted(rows, "right") - 1, return_inverse=True)
         files = [self.listed[number] for number in numbers.tolist()]
         return np.array([file.relative if relative else file.key for file in files], object)[back]

@@ -87,7 +87,8 @@ def _open_leaf(leaf: Any, path: Path) -> Any:
     if not _is_column(leaf):
         raise TypeError(
             f"In the dataset, {field_name(path)} must be an array or a list with one entry for "
-            f"each row, but it is a {type(leaf).__name__}: {leaf!r:.60}."
+            f"each row, but it is a {type(leaf).__name__}: {leaf!r:.60}. Leave it out: pass a dict "
+            "of only the fields that you need, such as {name: data[name] for name in names}."
         )
     return leaf if is_array(leaf) and not _has_own_indexing(leaf) else ForeignColumn(leaf)
 

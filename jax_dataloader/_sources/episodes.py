@@ -28,14 +28,16 @@ class Division(NamedTuple):
 
 def _check_one_series(origins: Origins) -> None:
     if origins.spans(origins.part_starts):
-        several, key = "is joined from several datasets", "__part__"
+        several, each = "is joined from several datasets", "by='__part__' if each is an episode, "
     elif origins.spans(origins.table_starts):
-        several, key = "lies in several files", "__file__"
+        several, each = "lies in several files", "by='__file__' if each is an episode, "
+        if origins.source.file_names(np.arange(1), True) is None:  # a save's files mean nothing
+            each = ""
     else:
         return
     raise ValueError(
-        f"The data {several}, and a window could run from one into the next. Pass by={key!r} if each "
-        "is an episode, by= a column that names the episodes, or by=False if they are one series."
+        f"The data {several}, and a window could run from one into the next. Pass {each}by= a column "
+        "that names the episodes, or by=False if they are one series."
     )
 
 
@@ -53,6 +55,35 @@ def _check_ascending(origins: Origins, division: Division) -> None:
             "episode, with random_split(data, lengths, by=...). If this order is the right one, save "
             "the Subset, and take windows of the save."
         )
+
+
+def _check_no_gaps(origins: Origins, bounds: Array | None) -> None:
+    "A gap is a step within an episode that is longer than its part's shortest. Every nth row has none."
+    if not origins.has_listed_rows:
+        return
+    rows = np.arange(1, origins.source.size)
+    if bounds is not None:
+        rows = np.delete(rows, bounds[1:-1] - 1)
+    steps = origins.places(rows) - origins.places(rows - 1)
+    parts = origins.parts(rows)
+    shortest = np.full(len(origins.part_starts), origins.size)
+    np.minimum.at(shortest, parts, steps)
+    if len(gaps := rows[steps > shortest[parts]]):
+        across = "by=False" if bounds is None else "gather=True"
+        raise ValueError(
+            f"The Subset leaves out rows before its row {gaps[0]:,}, so a window would jump the gap. "
+            "Pass by= a column, or a value for each row, that changes at each gap and each episode. "
+            f"If windows are meant to run across gaps, pass {across}."
+        )
+
+
+def _flags_advice(values: Array) -> str:
+    if values.dtype.kind not in "biuf" or not np.isin(values, (0, 1)).all():
+        return ""
+    return (
+        "If it flags the last row of each episode, number the episodes with "
+        "by=np.cumsum(done) - done. If it names them: "
+    )
 
 
 def _numbered(values: Array) -> Array:
@@ -96,10 +127,19 @@ def _by_values(origins: Origins, by: object, gather: bool | None, length: int) -
         _check_ascending(origins, _gathered(bounds, numbers))
         raise ValueError(
             f"The value {values[run]!s:.60} of by comes back at row {bounds[run]:,}, after other values. "
+            f"{_flags_advice(values)}"
             "Pass gather=True if all its rows are one series, as in a table that is sorted by date, "
             "or gather=False if each run of them is an episode of its own."
         )
     return Division(bounds)
+
+
+def check_unchanged(before: Division, now: Division) -> None:
+    if not all(map(np.array_equal, before, now)):
+        raise ValueError(
+            "The column of by has changed since the episodes were found, and now gives others. "
+            "Build the WindowDataset again."
+        )
 
 
 def divide(source: Source, by: object, gather: bool | None, length: int) -> Division:
@@ -118,6 +158,8 @@ def divide(source: Source, by: object, gather: bool | None, length: int) -> Divi
     _check_ascending(origins, division)
     if by is None:
         _check_one_series(origins)
+    if by is not False and not gather:
+        _check_no_gaps(origins, division.bounds)
     if one_series:
         check_file_order(origins, np.array([0, source.size]), np.zeros(1), False)
     return division

@@ -62,7 +62,8 @@ def _files(source: Source, relative: bool) -> Iterator[Array]:
         rows = np.arange(start, min(start + _BLOCK, source.size))
         if (names := source.file_names(rows, relative)) is None:
             raise ValueError(
-                "by='__file__' needs a dataset of files. Pass a column's name, or an array."
+                "by='__file__' needs a dataset of files, other than a save, which doesn't keep the "
+                "files that its rows came from. Pass a column's name, or an array."
             )
         yield names
 

@@ -61,6 +61,12 @@ class Origins:
         return all(each.in_order for each in self.below)
 
     @property
+    def has_listed_rows(self) -> bool:
+        "Whether a list picks some of the rows, which may leave gaps that a slice doesn't."
+        listed = isinstance(self.source, Selected) and not isinstance(self.source.indices, range)
+        return listed or any(each.has_listed_rows for each in self.below)
+
+    @property
     def is_joined(self) -> bool:
         "Whether it is a `ConcatDataset`, or a view of one."
         joined = isinstance(self.source, Joined) or _torch_part_starts(self.source)

@@ -243,3 +243,11 @@ def test_a_split_by_file_follows_the_path_under_the_folder(folder, tmp_path, bac
     assert held_out(moved) == held_out(moved / "*/*.parquet") == before and 10 < len(before) < 30
     shutil.rmtree(moved / "1")
     assert held_out(moved) == {i for i in before if i % 2 == 0}
+
+
+def test_a_scalar_in_an_hdf5_file_gets_advice_that_works(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.update({"rewards": np.arange(2), "metadata/algorithm": "SAC"})
+        with pytest.raises(TypeError, match="'metadata.algorithm'.*a dict of only the fields"):
+            whole(file)
+        assert whole({name: file[name] for name in ["rewards"]})["rewards"].tolist() == [0, 1]

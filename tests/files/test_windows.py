@@ -218,3 +218,44 @@ def test_by_with_several_columns():
         with pytest.raises(ValueError, match="one column.*ngroup"):
             jdl.WindowDataset(table, 2, by=by)
     assert windows(table, by=table.groupby(["s", "f"]).ngroup()) == [[0, 1], [2, 3]]
+
+
+def test_a_window_does_not_jump_a_gap():
+    data = {"id": np.zeros(10, int), "x": np.arange(10)}
+    folds = jdl.Subset(data, [0, 1, 7, 8])
+    assert offered(lambda: jdl.WindowDataset(folds, 2), "by") == [False]
+    assert offered(lambda: jdl.WindowDataset(folds, 2, by="id"), "gather") == [True]
+    assert offered(lambda: jdl.WindowDataset(folds, 2, by="id", gather=False), "gather") == [True]
+    assert windows(folds, by=[0, 0, 1, 1]) == [[0, 1], [7, 8]]
+    across = [[0, 1], [1, 7], [7, 8]]
+    assert windows(folds, by=False) == windows(folds, by="id", gather=True) == across
+    assert windows(jdl.Subset(data, [0, 3, 6])) == [[0, 3], [3, 6]]
+
+
+def test_replaced_columns_must_keep_their_episodes():
+    data = {"id": np.array([0, 0, 1, 1]), "x": np.arange(4)}
+    loader = jdl.DataLoader(jdl.WindowDataset(data, 2, by="id"), batch_size=9)
+    list(loader)
+    data.update(id=np.array([5, 5, 6, 6]), x=np.arange(4, 8))
+    assert [batch["x"].tolist() for batch in loader] == [[[4, 5], [6, 7]]]
+    data["id"] = np.array([5, 6, 6, 6])
+    with pytest.raises(ValueError, match="Build the WindowDataset again"):
+        list(loader)
+
+
+def test_a_save_has_no_files_to_go_by(tmp_path):
+    jdl.as_dataset(BY_DATE).save(tmp_path / "save")
+    data = jdl.FileDataset(tmp_path / "save")
+    with pytest.raises(ValueError, match="other than a save"):
+        jdl.WindowDataset(data, 2, by="__file__")
+    with pytest.raises(ValueError, match="other than a save"):
+        jdl.random_split(data, [0.5, 0.5], by="__file__")
+
+
+def test_done_flags_get_advice_that_works():
+    done = np.array([0, 0, 1, 0, 1, 1, 0], bool)
+    data = {"done": done, "x": np.arange(7)}
+    with pytest.raises(ValueError, match=r"by=np.cumsum\(done\) - done"):
+        jdl.WindowDataset(data, 2, by="done")
+    found = windows(data, None, offsets={"x": [0, 1]}, by=np.cumsum(done) - done)
+    assert found == [[0, 1], [1, 2], [2, 2], [3, 4], [4, 4], [5, 5], [6, 6]]

@@ -187,6 +187,7 @@ class Saved(RandomFormat):
     options = ("columns",)
     traits = IN_COLUMNS
     identity = "save"
+    files_are_arbitrary = True
 
     def __init__(self, columns: list[str] | None = None) -> None:
         self.columns = columns
