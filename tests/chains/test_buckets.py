@@ -1,5 +1,6 @@
 """Buckets on data whose lengths aren't known ahead."""
 
+import json
 import subprocess
 import sys
 
@@ -181,3 +182,24 @@ def test_on_real_hosts_each_boundary_compiles_once():
             host.kill()
     traces, total, refused = line.split()
     assert (traces, refused) == ("4", "True") and int(total) > 0.6 * 512 * 100
+
+
+def unshuffled(length, backend="jax"):
+    buckets = jdl.BucketBatchSampler(length, 4, boundaries=[4], shuffle=False)
+    return jdl.DataLoader(np.arange(10), backend, batch_sampler=buckets, generator=1)
+
+
+@pytest.mark.parametrize("length", [lambda row: 3, [3] * 10])
+def test_an_unshuffled_bucket_comes_in_order(length, backend):
+    loader, resumed = unshuffled(length, backend), unshuffled(length, backend)
+    assert next(loader).tolist() == [0, 1, 2, 3]
+    resumed.load_state_dict(loader.state_dict())
+    assert [batch.tolist() for batch in resumed] == [[4, 5, 6, 7], [8, 9]]
+
+
+def test_an_epoch_that_began_backwards_ends_so():
+    state = json.loads((ROOT / "tests/fixtures/unshuffled_buckets_state.json").read_text())
+    loader = unshuffled(lambda row: 3)
+    loader.load_state_dict(state)  # of 0.4.0, after the batch [8, 9]
+    assert [batch.tolist() for batch in loader] == [[4, 5, 6, 7], [0, 1, 2, 3]]
+    assert np.concatenate(list(loader)).tolist() == list(range(10))

@@ -21,7 +21,7 @@ from __future__ import annotations
 import math
 import warnings
 from dataclasses import replace
-from typing import TypeAlias, TypedDict, cast
+from typing import NotRequired, TypeAlias, TypedDict, cast
 
 import numpy as np
 
@@ -46,6 +46,9 @@ class BucketCheckpoint(TypedDict):
     bucket: int  # of that step
     steps: list[int]  # on lanes: how many steps of each bucket the window has
     expected: int  # on lanes: about how many rows each has had before the window
+    forwards: NotRequired[
+        bool
+    ]  # unshuffled: an epoch that 0.4.0 began lacks it, and goes backwards
 
 
 class Bucketed(StreamStep[BucketCheckpoint | None]):
@@ -75,6 +78,7 @@ class Bucketed(StreamStep[BucketCheckpoint | None]):
             if not state:
                 steps, expected = self._next(run, at)
                 number = at["window"] + 1 if at else 0
+                forwards = not self.shuffle and (at is None or "forwards" in at)
                 at = BucketCheckpoint(
                     inner=cursor.mark(),
                     window=number,
@@ -83,6 +87,8 @@ class Bucketed(StreamStep[BucketCheckpoint | None]):
                     steps=steps,
                     expected=expected,
                 )
+                if forwards:
+                    at["forwards"] = True
             state = None
             assert at is not None
             window, batches = self._window(cursor, run, at)
@@ -120,6 +126,8 @@ class SortedWindows(Bucketed):
             bucket = int(buckets[widest_first[start]])
             batches.append((bucket, widest_first[start : start + self.limits[bucket]]))
             start += self.limits[bucket]
+        if "forwards" in at:
+            return window, sorted(batches, key=lambda cut: cut[0])
         return window, batches[::-1] if not self.shuffle else batches
 
 
