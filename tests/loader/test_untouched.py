@@ -8,6 +8,7 @@ from collections.abc import MutableMapping
 from types import MappingProxyType
 
 import datasets
+import jax
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -162,6 +163,15 @@ def test_no_attribute_keeps_the_first_samples_value(backend):
     mirrored = whole([Mirrored({"y": i}) for i in (1, 2)], backend)
     assert (mirrored.y.tolist(), mirrored.first, mirrored.version) == ([1, 2], [1, 2], 1)
     assert whole([Derived(1), Derived(2)], backend).double.tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("mapping", [UserDict, Attributes, Mirrored])
+def test_a_batch_of_mappings_goes_through_jit_and_pickle(mapping, backend):
+    rows = [({"text": mapping({"y": i})}, mapping({"y": 10 * i})) for i in (1, 2)]
+    batch = whole(rows, backend, with_info=True)
+    total = jax.jit(lambda batch: batch.data["text"]["y"] + batch.label["y"])
+    for each in (batch, pickle.loads(pickle.dumps(batch))):
+        assert isinstance(each.label, mapping) and total(each).tolist() == [11, 22]
 
 
 def test_a_torch_size_field(backend):

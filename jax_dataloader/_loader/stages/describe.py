@@ -6,6 +6,7 @@ import numpy as np
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._loader.stages.base import Stage, Work
+from jax_dataloader._loader.stages.flatten import with_pytrees
 from jax_dataloader._plans.base import Plan
 from jax_dataloader.batch import Batch, MixedBatch
 
@@ -28,7 +29,7 @@ class Describe(Stage):
         return values.reshape(self.microbatches, -1) if self.microbatches else values
 
     def __call__(self, work: Work) -> Work:
-        data = work.data
+        data = with_pytrees(work.data)
         index, origin = self.plan.labels(work.task.rows)
         index = self._filled(index, work)
         if self.plan.source:

@@ -37,7 +37,14 @@ def _pytree_subclass(kind: Any) -> Any:
     "A subclass of a mapping such as `BatchEncoding` that `jit` accepts. The class itself is left alone."
     import jax
 
-    subclass: Any = type(kind.__name__, (kind,), {"__module__": kind.__module__})
+    def pickled(node: Any, protocol: int) -> tuple[Any, ...]:
+        "As the user's class, since this one can't be imported."
+        plain = rebuild(node, dict(node))
+        object.__setattr__(plain, "__class__", kind)
+        return with_pytrees, (plain,)
+
+    members = {"__module__": kind.__module__, "__reduce_ex__": pickled}
+    subclass: Any = type(kind.__name__, (kind,), members)
     empty = _new(subclass)
     jax.tree_util.register_pytree_node(
         subclass,
@@ -62,6 +69,22 @@ def _as_pytree(mapping: Any) -> Any:
     else:
         vars(new).update({**old, **vars(new)})
     return new
+
+
+def with_pytrees(node: Any) -> Any:
+    "The batch, with a subclass that `jit` accepts for each mapping that it would refuse."
+    if type(node) is np.ndarray:
+        return node
+    if type(node) is tuple:
+        return tuple(map(with_pytrees, node))
+    if not isinstance(node, dict | UserDict):
+        return node
+    fields = {key: with_pytrees(value) for key, value in node.items()}
+    if type(node) is dict:
+        return fields
+    import jax
+
+    return rebuild(_as_pytree(node) if jax.tree_util.all_leaves([node]) else node, fields)
 
 
 Build: TypeAlias = Callable[[Iterator[Any]], Any]
