@@ -19,7 +19,7 @@ from jax_dataloader._formats.documents import Documents
 from jax_dataloader._formats.format import Format
 from jax_dataloader._formats.ipc import Ipc
 from jax_dataloader._formats.jsonl import Json
-from jax_dataloader._formats.leftovers import of_latest_saves, refuse_two_series
+from jax_dataloader._formats.leftovers import of_latest_saves
 from jax_dataloader._formats.npy import Npy
 from jax_dataloader._formats.parquet import Parquet
 from jax_dataloader._formats.records import Records
@@ -254,14 +254,10 @@ def files_of_split(listings: list[Listing], format: str | None, split: Any) -> l
     if "all" in names and not format:
         _refuse_a_passed_over_split(others, data, names)
     try:
-        chosen = choose_split(groups, split)
+        return choose_split(groups, split)
     except NoSuchSplit:
         _refuse_a_passed_over_split(others, data, names)
         raise
-    kept = set(chosen)
-    for group in groups:
-        refuse_two_series([file for file in group if file in kept])
-    return chosen
 
 
 def choose_format(files: list[File], given: type[Format] | None, options: dict[str, Any]) -> Format:

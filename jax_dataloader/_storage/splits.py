@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from jax_dataloader._base.checks import check_names
 from jax_dataloader._base.naming import common_folder
+from jax_dataloader._storage.series import refuse_two_series
 from jax_dataloader._storage.split_words import SPLITS, whole_words, words_of
 from jax_dataloader._storage.storage import File
 
@@ -200,8 +201,7 @@ def _of_names(names: list[str], groups: list[list[_Named]]) -> set[File]:
     return chosen
 
 
-def choose_split(groups: list[list[File]], split: str | Sequence[str] | None) -> list[File]:
-    "The files of `split`, from those of each path that the user gave."
+def _of_split(groups: list[list[File]], split: str | Sequence[str] | None) -> list[File]:
     files = list(chain.from_iterable(groups))
     named = list(map(_named, groups))
     names = [name.lower() for name in check_names("split", split) or ()]
@@ -215,3 +215,12 @@ def choose_split(groups: list[list[File]], split: str | Sequence[str] | None) ->
     for group in named:
         check(group)
     return files
+
+
+def choose_split(groups: list[list[File]], split: str | Sequence[str] | None) -> list[File]:
+    "The files of `split`, from those of each path that the user gave."
+    chosen = _of_split(groups, split)
+    kept = set(chosen)
+    for group in groups:
+        refuse_two_series([file for file in group if file in kept])
+    return chosen

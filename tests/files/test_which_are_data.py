@@ -3,6 +3,7 @@
 import gzip
 
 import fsspec
+import numpy as np
 import pytest
 
 import jax_dataloader as jdl
@@ -138,3 +139,19 @@ def test_shards_of_two_series(tmp_path):
     assert chosen(tmp_path, "/*-of-1*") == "train-0-of-1.csv"
     assert chosen(tmp_path, split="test") == "test-0-of-3.csv"  # a part of a series may be meant
     assert len(jdl.FileDataset([tmp_path / "*-of-1*", tmp_path / "*-of-2*"])) == 2
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda paths: jdl.FileDataset(paths, read=lambda path: [0]),
+        lambda paths: jdl.TokenDataset(paths, 4),
+    ],
+)
+def test_other_readers_refuse_two_series(tmp_path, build):
+    for name in ("0-of-1", "0-of-2", "1-of-2"):
+        np.save(tmp_path / f"tokens-{name}.npy", np.arange(5, dtype="u2"))
+    with pytest.raises(ValueError, match="two series"):
+        build(tmp_path)
+    assert len(build(tmp_path / "*-of-2*")) == 2
+    assert len(build([tmp_path / "*-of-1*", tmp_path / "*-of-2*"])) == 3
