@@ -77,6 +77,7 @@ class Adapter:
     workers = 0  # how many worker processes read it, if it isn't read by the loader's own
     counts_passes = False  # a pass may depend on how many were begun before it
     reshuffles = False  # every pass that is begun has a new order, which can't be undone
+    splits_reshuffled = False  # and it takes its own host's part of that order
     given_epoch: int | None = None  # what the loader has set for the pass that is being begun
     on_a_copy = False  # reading leaves the iterable as it was, and the adapter sets the epoch
 

@@ -6,6 +6,7 @@ Iterating a dataset moves its shuffles on, so whether they are seeded is read fr
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -64,10 +65,11 @@ def _has_unseeded_shuffle(dataset: Any) -> bool:
     return any(map(_has_unseeded_shuffle, dataset._inputs()))
 
 
-def _shards_unseeded_order(dataset: Any) -> bool:
+def _shards_order_that(dataset: Any, test: Callable[[Any], bool]) -> bool:
+    "Whether it has a `shard` that passes the test."
     if type(dataset).__name__.lstrip("_") == "ShardDataset" and int(dataset._num_shards) > 1:
-        return _has_unseeded_shuffle(dataset)
-    return any(map(_shards_unseeded_order, dataset._inputs()))
+        return test(dataset)
+    return any(_shards_order_that(inner, test) for inner in dataset._inputs())
 
 
 def _from_tensor(leaf: Any, path: Path) -> Any:
@@ -89,6 +91,7 @@ class TensorStream(Adapter):
 
         self.iterable = dataset
         self.reshuffles = _reshuffles(dataset)
+        self.splits_reshuffled = self.reshuffles and _shards_order_that(dataset, _reshuffles)
         self.batched = dict[int, Any]()
         specs = tf.nest.flatten(dataset.element_spec)
         self.fixed = all(isinstance(s, tf.TensorSpec) and s.shape.is_fully_defined() for s in specs)
@@ -96,7 +99,7 @@ class TensorStream(Adapter):
         self.nested = any(isinstance(spec, tf.data.DatasetSpec) for spec in specs)
 
     def check_split(self, hosts: int) -> None:
-        if _shards_unseeded_order(self.iterable):
+        if _shards_order_that(self.iterable, _has_unseeded_shuffle):
             raise splits_other_orders(
                 "this tf.data stream shuffles with no seed before its shard",
                 "Seed that shuffle, or move it after shard. For list_files, pass shuffle=False.",

@@ -312,9 +312,19 @@ class BaseDataLoader:
 
     def rehearse(self, steps: int, meter: Meter) -> tuple[Pipeline, Iterator[Any]]:
         "For `diagnose`: the pipeline, and the first batches of the next epoch under a meter."
-        return self._current(thorough=True), self._preview(
-            Position(self.epoch), "copy", steps, meter
+        pipeline = self._current(thorough=True)
+        presplit = pipeline.opener.scope.split_hosts
+        adapters = [passes.adapter for passes in pipeline.registry.passes]
+        moves_hosts_apart = pipeline.plan.shard.total > 1 and any(
+            each.splits_reshuffled if presplit else each.reshuffles for each in adapters
         )
+        if moves_hosts_apart:
+            raise ValueError(
+                "diagnose would move this tf.data stream's shuffle on, so shards could get other "
+                "orders, and share rows. Build the stream anew, and diagnose a loader over it that "
+                "has num_shards=1."
+            )
+        return pipeline, self._preview(Position(self.epoch), "copy", steps, meter)
 
     @property
     def skipped(self) -> list[Any]:

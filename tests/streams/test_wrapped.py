@@ -61,3 +61,20 @@ def test_a_refused_look_leaves_the_shards_in_step():
     assert sorted(row for each in shards for batch in each for row in batch) == list(range(16))
     fixed = numbers(16).shuffle(16, seed=1, reshuffle_each_iteration=False)
     assert shard(fixed, 0).batch_at(0).tolist() == list(fixed.as_numpy_iterator())[:2]
+
+
+def test_diagnose_on_one_host_leaves_the_shards_in_step():
+    def shuffled():
+        return numbers(16).shuffle(16, seed=1)
+
+    def presplit(stream, i):
+        return jdl.DataLoader(stream, batch_size=2, num_shards=2, shard_index=i, presplit="hosts")
+
+    for build in (lambda i: shard(shuffled(), i), lambda i: presplit(shuffled().shard(2, i), i)):
+        shards = [build(0), build(1)]
+        with pytest.raises(ValueError, match="anew.*num_shards=1"):
+            jdl.diagnose(shards[0])
+        assert jdl.diagnose(jdl.DataLoader(shuffled(), batch_size=2, num_shards=1)).steps == 8
+        assert sorted(row for each in shards for batch in each for row in batch) == list(range(16))
+    own_rows = numbers(16).shard(2, 0).shuffle(8, seed=1)
+    assert jdl.diagnose(presplit(own_rows, 0)).steps == 4
