@@ -46,9 +46,8 @@ class Categories(Transform):
                 values = put(number(column))
             except NotText as error:
                 raise ValueError(
-                    f"the field {name!r} must hold text, but has {error.args[0]!r:.60}. For a column "
-                    f"of CSV, pass csv={{'dtypes': {{{name!r}: 'text'}}}}. For whole numbers or truth "
-                    "values, give a list of such."
+                    f"the field {name!r} must hold text, but has {error.args[0]!r:.60}. "
+                    f"{error.advice(name)}"
                 ) from None
         return values
 

@@ -23,6 +23,29 @@ _NUMBERS = frozenset({int, float, bool})
 class NotText(ValueError):
     "Its argument is the value. How a number was spelled in its file, as 1.0 or +1, isn't known."
 
+    def advice(self, name: str) -> str:
+        value = self.args[0]
+        if isinstance(value, list | tuple | set) or getattr(value, "ndim", 0) > 0:
+            return (
+                "Categories takes one value for each row. Number a list with a dict of your own: "
+                f"map(lambda values: [numbers[value] for value in values], field={name!r})."
+            )
+        if isinstance(value, float):
+            return f"{_for_floats(name)} For whole numbers, you may also give a list of such."
+        return (
+            f"For a column of CSV, pass csv={{'dtypes': {{{name!r}: 'text'}}}}. For whole numbers or "
+            "truth values, give a list of such."
+        )
+
+
+def _for_floats(name: str) -> str:
+    "As a string, 7.0 would be hashed as '7.0', and so into another bucket than 7."
+    return (
+        f"For CSV, pass csv={{'dtypes': {{{name!r}: 'text'}}}}. For a DataFrame, or before writing "
+        f"Parquet, call astype({{{name!r}: 'Int64'}}) if these are whole numbers, as after a left "
+        f"join, and otherwise astype({{{name!r}: 'string'}})."
+    )
+
 
 def _is_pandas_gap(value: object) -> bool:
     return "pandas" in sys.modules and value is sys.modules["pandas"].NA
@@ -91,8 +114,7 @@ def _unless_nan(name: str, number: Numbering, column: Any) -> Array:
     if isinstance(column, np.ndarray) and column.dtype.kind == "f" and np.isnan(column).any():
         raise ValueError(
             f"the field {name!r} is a column of floats, whose NaN may have been a gap or a word such "
-            f"as 'NA'. For CSV, pass csv={{'dtypes': {{{name!r}: 'text'}}}}. For a DataFrame, or "
-            f"before writing Parquet, call astype({{{name!r}: 'string'}})."
+            f"as 'NA'. {_for_floats(name)}"
         )
     return number(column)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mimetypes
 import os
 from collections.abc import Mapping
 from typing import Any, cast
@@ -20,6 +21,7 @@ from jax_dataloader._columns.tree import children
 from jax_dataloader.random import get_rng
 
 _WAITING = 16  # threads
+_MEDIA_TYPES = {"an image": "image", "a recording": "audio", "a video": "video"}
 
 
 def _read(path: str) -> bytes:
@@ -44,11 +46,23 @@ def encoded_bytes(value: object) -> bytes | None:
     return _read(os.fspath(value)) if isinstance(value, str | os.PathLike) else None
 
 
+def _likely_field(fields: Mapping[Any, Any], media_type: str) -> Any:
+    "For advice only: by its name, which in a tar file is a suffix, and then by its size."
+
+    def likeness(key: Any) -> tuple[bool, int, bool]:
+        name, value = str(key).lower(), fields[key]
+        is_named = media_type in f"{name} {mimetypes.guess_type(f'a.{name}')[0]}"
+        size = len(value) if isinstance(value, bytes) else getattr(value, "nbytes", 0)
+        return is_named, size, not name.startswith("__")
+
+    return max(fields, key=likeness, default=None)
+
+
 def refuse_row(value: object, what: str) -> None:
     if isinstance(value, Mapping | tuple) and (fields := children(value)) is not None:
         raise TypeError(
             f"A transform takes {what}, but got a row with the fields {list(fields)}. Name its "
-            f"field, as in map(transform, field={next(iter(fields), None)!r})."
+            f"field, as in map(transform, field={_likely_field(fields, _MEDIA_TYPES.get(what, what))!r})."
         )
 
 

@@ -40,6 +40,7 @@ from jax_dataloader._columns.tree import (
 ListRule: TypeAlias = Literal["structure", "words", "values", "ragged", "apart"]
 Form: TypeAlias = Literal["samples", "columns", "batch"]
 PAD_ADVICE = "Pass collate_fn=jdl.PadCollate() to pad it."
+_MOST_CHANNELS = 8
 
 
 class Column:
@@ -256,7 +257,19 @@ def _stack_leaf(leaf: object, path: Path) -> Any:
     except ValueError:
         if (cause := _other_shape(leaf, values)) is None:
             raise
-    raise ValueError(f"Cannot stack {field_name(path)}: {cause}. {PAD_ADVICE}")
+    raise ValueError(f"Cannot stack {field_name(path)}: {cause}. {_channels(values)}{PAD_ADVICE}")
+
+
+def _channels(values: list[Any]) -> str:
+    "Advice for arrays that differ in a short last axis, as mono and stereo do."
+    shapes = [shape for shape in map(_shape, values) if shape and len(shape) > 1]
+    counts = sorted({shape[-1] for shape in shapes})
+    if len(counts) < 2 or counts[-1] > _MOST_CHANNELS:
+        return ""
+    return (
+        f"If the last axis holds channels, rows have {' or '.join(map(str, counts))}, and padding "
+        "would add blank ones. Make them equal, as mono=True does for audio. Is it a length? "
+    )
 
 
 def _rows_as_arrays(rows: list[Any]) -> list[Any]:

@@ -51,7 +51,9 @@ def _refuse_a_wrapper(url: str, found: Mapping[str, Media]) -> None:
     if wrappers:
         raise ValueError(
             f"Every file in the subfolder {wrappers[0]!r} of {url} would get the same label. Pass "
-            f"that subfolder as root. If it is a class, pass classes={list(found)!r:.200}."
+            f"that subfolder as root. If it is a class, pass classes={list(found)!r:.200}. If "
+            "other files hold the labels or masks, pass a table with a row for each file as "
+            "metadata=, and name its column of masks in paths=."
         )
 
 

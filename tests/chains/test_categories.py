@@ -153,6 +153,24 @@ def test_text_that_was_read_as_numbers_is_refused_with_its_fix(tmp_path, cells):
     assert whole(fixed.map(listed))["x"].tolist() == [0, 1]
 
 
+def test_ids_that_a_left_join_made_floats():
+    joined = pd.DataFrame({"n": [0, 1]}).merge(pd.DataFrame({"n": [0], "x": [7]}), how="left")
+    for frame in (joined, joined[:1]):
+        with pytest.raises(ValueError, match=r"astype\({'x': 'Int64'}\)"):
+            whole(jdl.as_dataset(frame).map(Categories({"x": 1000})))
+    fixed = jdl.as_dataset(joined.astype({"x": "Int64"})).map(Categories({"x": 1000}))
+    assert_same_tree(whole(fixed)["x"], hashed(["7", ""], 1000))
+
+
+def test_a_list_in_each_row():
+    dataset = jdl.as_dataset([{"x": ["b", "a"]}])
+    with pytest.raises(ValueError, match=r"one value for each row.*field='x'"):
+        whole(dataset.map(Categories({"x": ["a", "b"]})))
+    numbers = {"a": 0, "b": 1}
+    fixed = dataset.map(lambda values: [numbers[value] for value in values], field="x")
+    assert whole(fixed)["x"].tolist() == [[1, 0]]
+
+
 def test_truth_values():
     dataset = jdl.as_dataset({"x": np.array([True, False])})
     assert whole(dataset.map(Categories({"x": [False, True]})))["x"].tolist() == [1, 0]

@@ -234,3 +234,10 @@ def test_npz_files(backend, tmp_path):
     with np.load(tmp_path / "data.npz") as file:
         assert_same_tree(whole(file, backend), {"x": np.arange(2)})
         assert_same_tree(whole([file], backend), {"x": np.arange(2)[None]})
+
+
+def test_unequal_channels_are_named_before_padding_is():
+    with pytest.raises(ValueError, match="channels, rows have 1 or 2.*mono=True.*PadCollate"):
+        whole([np.ones((50, 2)), np.ones((40, 2)), np.ones((50, 1))])
+    with pytest.raises(ValueError, match=r"has \(50, 2\). Pass collate_fn"):
+        whole([np.ones((50, 2)), np.ones((40, 2))])

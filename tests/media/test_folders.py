@@ -181,6 +181,17 @@ def test_a_wrapper_is_no_class(root):
     assert ImageFolder(f"{root}/yolo/images").labels is None
 
 
+def test_images_beside_their_masks(tmp_path):
+    for folder, content in [("JPEGImages", b"photo"), ("SegmentationClass", b"mask")]:
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "a.png").write_bytes(content)
+    with pytest.raises(ValueError, match="'JPEGImages'.*metadata=.*paths="):
+        ImageFolder(tmp_path)
+    table = {"file_name": ["JPEGImages/a.png"], "mask": ["SegmentationClass/a.png"]}
+    row = ImageFolder(tmp_path, metadata=table, paths="mask")[0]
+    assert (row["image"], row["mask"]) == (b"photo", b"mask")
+
+
 @pytest.mark.parametrize("form", ["{0}/{0}", "seg_{0}", "seg_{0}/seg_{0}", "{0}/photos"])
 def test_a_nested_split_that_lacks_a_class(root, form):
     train, test = form.format("train"), form.format("test")

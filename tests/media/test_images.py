@@ -192,6 +192,16 @@ def test_a_cut_image_is_named_or_skipped(root, build, named, backend):
         assert images_of(loader).shape == (5, 8, 8, 3) and loader.skipped == [4]
 
 
+def test_the_advised_field_is_one_that_the_transform_takes():
+    row = {"__key__": "a", "cls": b"1", "jpg": JPEGS[0], "mp4": b"clip", "wav": b"sound"}
+    transforms = {"jpg": CROP, "mp4": jdl.video.RandomClip(4), "wav": jdl.audio.Decode(8)}
+    for field, transform in transforms.items():
+        with pytest.raises(TypeError, match=f"field='{field}'"):
+            whole(jdl.as_dataset([row]).map(transform))
+    with pytest.raises(TypeError, match="field='x'"):
+        whole(jdl.as_dataset([{"id": "a", "cls": b"1", "x": JPEGS[0]}]).map(CROP))
+
+
 def test_mistakes(root):
     with pytest.raises(ValueError, match=r"no field 'img'. Their fields are \['image', 'label'\]"):
         whole(ImageFolder(root).map(CROP, field="img"))
