@@ -20,9 +20,7 @@ from jax_dataloader._streams.block import Addresses
 class Registry:
     sources: list[tuple[Any, Source]] = field(default_factory=list)  # each with its dataset
     parts: list[list[object]] = field(default_factory=list)  # what each of those was made from
-    paths: list[tuple[str, ...]] = field(
-        default_factory=list
-    )  # the mixtures' sources that each lies in
+    paths: list[tuple[str, ...]] = field(default_factory=list)  # where each lies in mixtures
     inputs: list[Source] = field(default_factory=list)  # that were put in order
     streams: list[Replayed] = field(default_factory=list)  # of the user's iterables
     passes: list[Passes] = field(default_factory=list)

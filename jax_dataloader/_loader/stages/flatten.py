@@ -39,9 +39,7 @@ def _pytree_subclass(kind: Any) -> Any:
 
     def pickled(node: Any, protocol: int) -> tuple[Any, ...]:
         "As the user's class, since this one can't be imported."
-        plain = rebuild(node, dict(node))
-        object.__setattr__(plain, "__class__", kind)
-        return with_pytrees, (plain,)
+        return with_pytrees, (rebuild(_empty_as(kind, node), dict(node)),)
 
     members = {"__module__": kind.__module__, "__reduce_ex__": pickled}
     subclass: Any = type(kind.__name__, (kind,), members)
@@ -61,14 +59,19 @@ def _new(kind: Any) -> Any:
     return new
 
 
-def _as_pytree(mapping: Any) -> Any:
-    new = _new(_pytree_subclass(mapping.__class__))
+def _empty_as(kind: Any, mapping: Any) -> Any:
+    "An empty mapping of this class, with the attributes of `mapping`."
+    new = _new(kind)
     old = getattr(mapping, "__dict__", {})
     if old is mapping:
         object.__setattr__(new, "__dict__", new)
     else:
         vars(new).update({**old, **vars(new)})
     return new
+
+
+def _as_pytree(mapping: Any) -> Any:
+    return _empty_as(_pytree_subclass(mapping.__class__), mapping)
 
 
 def with_pytrees(node: Any) -> Any:

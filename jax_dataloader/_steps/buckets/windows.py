@@ -46,9 +46,7 @@ class BucketCheckpoint(TypedDict):
     bucket: int  # of that step
     steps: list[int]  # on lanes: how many steps of each bucket the window has
     expected: int  # on lanes: about how many rows each has had before the window
-    forwards: NotRequired[
-        bool
-    ]  # unshuffled: an epoch that 0.4.0 began lacks it, and goes backwards
+    forwards: NotRequired[bool]  # an unshuffled epoch that 0.4.0 began lacks it, and goes backwards
 
 
 class Bucketed(StreamStep[BucketCheckpoint | None]):
