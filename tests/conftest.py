@@ -57,14 +57,15 @@ def at_usual_priority():
 
 @pytest.fixture(autouse=True)
 def start_method(request, monkeypatch):
-    """A worker that imports torch takes 3 s to start, so by default it is forked from a server that
-    has torch already. The mark `start_method` chooses for all of a test's workers."""
+    """A fresh worker takes up to 3 s to import its libraries. So only tests/workers starts fresh
+    ones, unless they need torch; the others are forked from a server. The mark overrides that."""
     mark = request.node.get_closest_marker("start_method")
+    of_workers = request.path.parent.name in ("workers", "release")
     processes_for = auto.processes_for
 
     def start(workers, context, loads_torch, count=None):
         is_default = context is None or context.get_start_method() == "loky"
-        forks = mark.args[0] == "forkserver" if mark else loads_torch
+        forks = mark.args[0] == "forkserver" if mark else loads_torch or not of_workers
         if is_default and forks:
             context = multiprocessing.get_context("forkserver")
         return processes_for(workers, context, loads_torch, count)

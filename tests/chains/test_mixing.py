@@ -250,7 +250,6 @@ def numbers(batches):
 
 
 @pytest.mark.slow
-@pytest.mark.start_method("forkserver")
 @settings(max_examples=examples(100))
 @example(
     [("table", 90, ["filter"]), ("stream", 9, ["map"])],

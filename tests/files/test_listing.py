@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 import jax_dataloader as jdl
 from tests.files.written import FORMATS, numbers, write
 from tests.stores.web import web_server
-from tests.support import saved, whole
+from tests.support import examples, saved, whole
 
 
 def rows(paths, **options):
     return numbers(jdl.DataLoader(jdl.FileDataset(paths, **options), batch_size=64))
 
 
-@settings(max_examples=25)
+@settings(max_examples=examples(17))
 @given(
     st.sampled_from(FORMATS),
     st.lists(

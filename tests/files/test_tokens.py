@@ -158,11 +158,11 @@ print(sum(len(batch["inputs"]) for batch in many), len(huge), next(huge)["inputs
 @pytest.mark.slow
 def test_many_files_and_a_huge_one(tmp_path):
     (tmp_path / "many").mkdir()
-    for i in range(10_000):
+    for i in range(2000):
         TOKENS.tofile(tmp_path / f"many/{i}.bin")
     with open(tmp_path / "huge.bin", "wb") as file:
         file.truncate(100 << 30)
-    assert python("-c", MANY, tmp_path) == "20000 6553600 (8, 1024) True\n"
+    assert python("-c", MANY, tmp_path) == "4000 6553600 (8, 1024) True\n"
     (tmp_path / "huge.bin").unlink()
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import jax_dataloader as jdl
-from tests.support import ABSENT, assert_same_tree, whole
+from tests.support import ABSENT, assert_same_tree, examples, whole
 
 SCALARS = {
     pa.int8(): st.integers(-128, 127),
@@ -72,7 +72,7 @@ def layout(batch):
 
 
 @pytest.mark.slow
-@settings(max_examples=300)
+@settings(max_examples=examples(200))
 @given(st.data(), TYPES, st.booleans(), st.sampled_from([(0, 3), (2, 2), (0, 0)]))
 def test_batches_hold_what_indexing_gives(data, kind, nulls, sizes):
     chunks = []

@@ -120,7 +120,6 @@ def choice(options):
 
 
 @pytest.mark.slow
-@pytest.mark.start_method("forkserver")
 @settings(max_examples=400)
 @example("table", "jax", "poisson", "fields", "process", 2, (1, 2), 9, 2, 1)
 @example("stream", "pytorch", "shuffle", "causal", "process", True, (2, 3), 13, 2, 1)

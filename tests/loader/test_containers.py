@@ -218,7 +218,6 @@ def test_the_next_epoch_follows_the_dataset(backend):
         check_changes(backend, workers)
 
 
-@pytest.mark.start_method("forkserver")
 @pytest.mark.parametrize("backend", ["jax", "pytorch"])
 def test_the_next_epoch_follows_the_dataset_in_processes(backend):
     check_changes(backend, {"num_workers": 1, "worker_type": "process"})

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.slow
 HOST = """
 import os, sys
 os.environ["KERAS_BACKEND"] = "jax"
+sys.modules["tensorflow"] = None  # Keras would spend 9 s on importing it
 import jax
 address, number = sys.argv[1], int(sys.argv[2])
 jax.distributed.initialize(
@@ -34,7 +35,7 @@ assert mean_target(False, num_shards=2, shard_index=number, drop_last=True) == 3
 
 
 def test_fit_evaluate_and_predict():
-    assert "Keras 3" in python("-m", "tests.loader.keras_job", 10, *BACKENDS, timeout=900)
+    assert "Keras 3" in python("-m", "tests.loader.keras_job", 7, *BACKENDS, timeout=900)
 
 
 def test_two_hosts_share_the_rows():

@@ -93,6 +93,7 @@ def test_processes_see_an_edit_deep_in_the_data_and_are_otherwise_left_alone(tmp
         assert next(iter(loader))[37, 0] == -1
 
 
+@pytest.mark.start_method("loky")  # a forked one would have torch from the start
 def test_torchs_worker_info_in_processes_of_the_jax_backend():
     import torch
 

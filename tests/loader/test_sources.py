@@ -4,12 +4,13 @@ import io
 import tempfile
 
 import numpy as np
+import pyarrow as pa
 
 from jax_dataloader._formats.format import runs_of
 from jax_dataloader._formats.json_array import elements
 from jax_dataloader._formats.jsonl import Json
 from jax_dataloader._formats.saves.layout import Field
-from jax_dataloader._formats.tables import _fits
+from jax_dataloader._formats.schemas import fits
 from jax_dataloader._sources.arrays import ArraySource
 from jax_dataloader._sources.arrow import ArrowSource
 from jax_dataloader._sources.base import ColumnSource, Want
@@ -130,7 +131,8 @@ def test_files_storage():
 
 
 def test_files_tables():
-    assert _fits("list<null>", "list<int32>") and not _fits("list<int8>", "list<int32>")
+    assert fits(pa.list_(pa.null()), pa.list_(pa.int32()))
+    assert not fits(pa.list_(pa.int8()), pa.list_(pa.int32()))
 
 
 def test_foreign():

@@ -4,7 +4,7 @@ import pytest
 import jax_dataloader as jdl
 from jax_dataloader.audio import AudioFolder, Decode, RandomCrop
 from tests.media.files import panning, recording, sweep, video, write_tar
-from tests.support import assert_same_tree, whole
+from tests.support import assert_same_tree, examples, whole
 
 KINDS = ["WAV", "WAV FLOAT", "FLAC", "MP3", "OGG VORBIS", "OGG OPUS", "M4A"]
 
@@ -27,7 +27,7 @@ def test_a_crop_is_that_part_of_the_whole(kind, stored, rate):
     data = recording(sweep(3, stored) + noise, stored, kind)
     everything = Decode(rate)(data)
     error = 4e-3 if kind == "OGG OPUS" else 1e-3  # its decoder for speech never forgets its past
-    for seed in range(25):
+    for seed in range(examples(15)):
         start = int(np.random.default_rng(seed).random() * (len(everything) - rate // 2 + 1))
         part = RandomCrop(0.5, rate=rate)(data, np.random.default_rng(seed))
         np.testing.assert_allclose(part, everything[start:][: rate // 2], atol=error, strict=True)

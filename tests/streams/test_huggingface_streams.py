@@ -16,6 +16,7 @@ from PIL import Image
 
 import jax_dataloader as jdl
 from jax_dataloader._adapters import huggingface
+from jax_dataloader._sources.arrow import Table
 from tests.support import BACKENDS, assert_same_tree, examples, first, python, saved, whole
 
 SAMPLES = jdl.on_samples(list)
@@ -240,14 +241,19 @@ def test_the_access_token_reaches_the_decoder(monkeypatch):
 
 @pytest.mark.slow
 def test_long_rows_do_not_overflow_the_offsets():
-    row = pa.ListArray.from_arrays(
-        np.arange(101, dtype=np.int32) * 300_000, np.ones(100 * 300_000, bool)
-    )
-    stream = Dataset(
-        pa.concat_tables([pa.table({"x": row})] * 110), fingerprint="rows"
-    ).to_iterable_dataset()
+    ones = pa.Array.from_buffers(pa.bool_(), 30_000_000, [None, pa.py_buffer(b"\xff" * 3_750_000)])
+    offsets = np.arange(101, dtype=np.int32) * 300_000
+    # Each chunk has its own values, or the rows would seem small.
+    chunks = [pa.ListArray.from_arrays(offsets, pa.concat_arrays([ones])) for _ in range(110)]
+    table = pa.table({"x": pa.chunked_array(chunks)})
+    stream = Dataset(table, fingerprint="rows").to_iterable_dataset()
     batch = next(jdl.DataLoader(stream, batch_size=2, shuffle=True))
     assert [int(x.sum()) for x in batch["x"]] == [300_000] * 2
+
+    small = Table(table)
+    small.row_bytes = 1  # such rows are picked in another way
+    picked, _ = small.extract(np.array([10_999, 0]))
+    assert [len(row) for row in picked.table["x"]] == [300_000] * 2
 
 
 @pytest.mark.slow
