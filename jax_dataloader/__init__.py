@@ -26,6 +26,7 @@ Modules:
 - `jax_dataloader._codecs.text.best_fit`: Place documents in rows, the largest first.
 - `jax_dataloader._codecs.text.chats`: Find the assistant's turns in the text that a chat template writes, without markers in it.
 - `jax_dataloader._codecs.video.clips`: Decode chosen frames of a video, counted in the order in which they are shown.
+- `jax_dataloader._columns.beside_tokens`: Which fields a padding token is for, and what the others are padded with.
 - `jax_dataloader._columns.columns`: A batch between reading and collating.
 - `jax_dataloader._columns.gather`: `array[rows]`, as fast as the memory allows.
 - `jax_dataloader._columns.joining`: Pick rows from columns, and lay the columns of several datasets end to end.
