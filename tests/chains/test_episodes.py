@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import jax_dataloader as jdl
 from tests.stores.web import web_server
-from tests.support import Rows, assert_same_tree, count_calls, first, saved, whole
+from tests.support import Rows, assert_same_tree, count_calls, examples, first, saved, whole
 
 
 def test_windows_start_afresh_in_each_episode(backend):
@@ -56,7 +56,7 @@ def in_hdf5(folder, columns, cuts):
 @pytest.mark.parametrize(
     "kind", ["arrays", "samples", "subset", "Parquet", "HDF5", "HDF5, windows first"]
 )
-@settings(max_examples=25)
+@settings(max_examples=examples(17))
 @given(
     st.lists(st.integers(1, 9), min_size=1, max_size=6),
     st.integers(1, 5),

@@ -149,7 +149,7 @@ def test_memory_does_not_follow_the_rows_of_open_files(suffix, tmp_path):
     script = """
 import sys, jax_dataloader as jdl
 from tests.support import first, peak_memory
-sys.modules["pandas"] = None  # which pyarrow would spend a second on
+sys.modules["pandas"] = None  # or pyarrow would import it, which is slow
 first(jdl.DataLoader(jdl.FileDataset(sys.argv[1]), batch_size=500), 0)
 loader = jdl.DataLoader(jdl.FileDataset(sys.argv[1]), batch_size=500, shuffle=True)
 sum(1 for _ in zip(range(60), loader))

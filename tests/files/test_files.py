@@ -322,7 +322,7 @@ def test_many_tiny_files_under_a_limit_on_open_files(tmp_path):
         write(tmp_path / name, suffix, [2] * count, 9)
     script = f"""
 import resource, sys, numpy as np, jax_dataloader as jdl
-sys.modules["pandas"] = None  # which pyarrow would spend a second on
+sys.modules["pandas"] = None  # or pyarrow would import it, which is slow
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 a, b, c = (jdl.FileDataset("{tmp_path}/" + name) for name in "abc")
 rows = np.concatenate([batch["n"] for batch in jdl.DataLoader(a, batch_size=99, shuffle=True)])

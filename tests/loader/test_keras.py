@@ -11,7 +11,6 @@ pytestmark = pytest.mark.slow
 HOST = """
 import os, sys
 os.environ["KERAS_BACKEND"] = "jax"
-sys.modules["tensorflow"] = None  # Keras would spend 9 s on importing it
 import jax
 address, number = sys.argv[1], int(sys.argv[2])
 jax.distributed.initialize(

@@ -32,7 +32,7 @@ def lerobot(tmp_path_factory):
     environment = {**os.environ, "PYTHONPATH": "", "HF_HOME": str(scratch / "hf")}
     if not home.exists():
         python("-m", "tests.conda", home, *FROM_CONDA, timeout=900)
-        install = [home / "bin/python", "-m", "pip", "install", "-q"]
+        install = [home / "bin/python", "-m", "pip", "install", "-q", "--no-compile"]
         subprocess.run([*install, *FROM_PYPI], check=True, env=environment)
         subprocess.run([*install, "--no-deps", "lerobot==0.7.1"], check=True, env=environment)
     command = [home / "bin/python", Path(__file__).with_name("lerobot_job.py")]

@@ -18,7 +18,8 @@ except RuntimeError as error:
 
 
 def use_keras(version, folder, monkeypatch):
-    python("-m", "pip", "install", "-q", "--no-deps", "--target", folder, f"keras=={version}")
+    install = ["-m", "pip", "install", "-q", "--no-deps", "--no-compile"]
+    python(*install, "--target", folder, f"keras=={version}")
     monkeypatch.setenv("PYTHONPATH", str(folder))
 
 

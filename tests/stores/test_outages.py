@@ -215,7 +215,7 @@ def test_a_damaged_full_or_small_cache_gives_the_right_rows(server, folder, tmp_
 def test_four_processes_on_a_cold_cache(server, folder, tmp_path, limit):
     script = f"""
 import sys, jax_dataloader as jdl
-sys.modules["pandas"] = None  # which pyarrow would spend a second on
+sys.modules["pandas"] = None  # or pyarrow would import it, which is slow
 dataset = jdl.FileDataset("{server.url}", cache="{tmp_path}/cache", cache_bytes={limit})
 print(sum(b["x"].sum() * b["n"][0] for b in jdl.DataLoader(dataset, "jax", 50, True, shuffle_buffer=400)))
 """
