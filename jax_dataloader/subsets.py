@@ -29,6 +29,21 @@ __all__ = ["random_split", "ConcatDataset", "Subset"]
 # %% ../nbs/subsets.ipynb #126bbb8c
 _all_ = ["Subset"]
 _MOST_SPLIT = 2**31  # rows, whose numbers take 16 GiB
+_BINS = 2**16
+
+
+def _check_unsplit(is_taken: Array) -> None:
+    "Hashes fall evenly into the bins, unless an earlier split has kept only a range of them."
+    taken = np.flatnonzero(is_taken)
+    if len(taken) < 2:
+        return
+    width = (taken[-1] - taken[0] + 1) / len(is_taken)
+    chance = len(taken) * width ** (len(taken) - 1)
+    if chance < 1e-7:
+        raise ValueError(
+            "These rows are a part of a split by the same values and seed, so the fractions can't "
+            "be met. Split once into all parts, as with [0.6, 0.2, 0.2], or pass another generator."
+        )
 
 
 def _split_by(source: Source, lengths: list[float], seed: int, by: object) -> list[Array]:
@@ -36,7 +51,12 @@ def _split_by(source: Source, lengths: list[float], seed: int, by: object) -> li
         raise ValueError(f"With by, lengths must be fractions that add up to 1, but got {lengths}.")
     ends = np.cumsum(lengths)[:-1] / sum(lengths)
     small = np.min_scalar_type(len(lengths))
-    blocks = [ends.searchsorted(draws, "right").astype(small) for draws in hashed(source, by, seed)]
+    blocks = []
+    is_taken = np.zeros(_BINS, bool)
+    for draws in hashed(source, by, seed):
+        blocks.append(ends.searchsorted(draws, "right").astype(small))
+        is_taken[(draws * _BINS).astype(int)] = True
+    _check_unsplit(is_taken)
     chosen = np.concatenate(blocks or [np.zeros(0)])
     parts = [np.flatnonzero(chosen == number) for number in range(len(lengths))]
     if empty := [number for number, rows in enumerate(parts) if lengths[number] and not len(rows)]:

@@ -251,3 +251,12 @@ def test_a_scalar_in_an_hdf5_file_gets_advice_that_works(tmp_path):
         with pytest.raises(TypeError, match="'metadata.algorithm'.*a dict of only the fields"):
             whole(file)
         assert whole({name: file[name] for name in ["rewards"]})["rewards"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("which", [0, 1])
+def test_a_part_is_split_again_only_with_another_seed(which):
+    part = jdl.random_split({"id": np.arange(10_000)}, [0.8, 0.2], by="id")[which]
+    with pytest.raises(ValueError, match="same values and seed.*another generator"):
+        jdl.random_split(part, [0.75, 0.25], by="id")
+    first, _ = jdl.random_split(part, [0.75, 0.25], generator=1, by="id")
+    assert len(first) / len(part) == pytest.approx(0.75, abs=0.03)
