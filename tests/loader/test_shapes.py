@@ -3,15 +3,18 @@
 import dataclasses
 import threading
 import time
-from collections import namedtuple
+from collections import deque, namedtuple
+from pathlib import PurePath
 from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from scipy import stats
+from jax.experimental.sparse import BCOO
+from scipy import sparse, stats
 
 import jax_dataloader as jdl
 from tests.loader.meshes import over_devices
@@ -117,6 +120,37 @@ def test_fillers_repeat_rows_after_collating(backend):
                 collate_fn=jdl.on_batch(lambda x: {"few": x[:1]}),
             )
         )
+
+
+def as_bcoo(x):
+    return BCOO((x[x != 0], np.argwhere(x)), shape=x.shape)
+
+
+@pytest.mark.parametrize("options", [{"pad_batches": True}, {"microbatches": 2, "drop_last": True}])
+@pytest.mark.parametrize("kind", [sparse.coo_array, as_bcoo, pd.DataFrame, deque])
+def test_rows_that_cannot_be_filled_are_refused(kind, options):
+    def batch(collate):
+        return next(
+            jdl.DataLoader(np.eye(4), "jax", 4, collate_fn=jdl.on_batch(collate), **options)
+        )
+
+    with pytest.raises(ValueError, match="can't fill field 'x'.*dense arrays"):
+        batch(lambda x: {"x": kind(x)})
+    table = kind(np.eye(4))
+    found = batch(lambda x: {"x": x, "table": table})
+    assert getattr(found, "data", found)["table"] is table
+
+
+def test_slots_are_filled():
+    class Slotted:
+        __slots__ = ("file", "unset", "x")
+
+        def __init__(self, x):
+            self.x = x
+            self.file = PurePath("a/b")
+
+    data = whole(np.array([1, 3]), "jax", collate_fn=jdl.on_batch(Slotted), pad_batches=3).data
+    assert data.x.tolist() == [1, 3, 1] and data.file.parts == ("a", "b")
 
 
 @pytest.mark.parametrize("size", [0, 4])

@@ -8,8 +8,11 @@ grows holds the rows.
 from __future__ import annotations
 
 import math
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
+from contextlib import suppress
+from types import MemberDescriptorType
 from typing import Any, cast
 
 import numpy as np
@@ -17,7 +20,15 @@ import numpy as np
 from jax_dataloader._base.checks import Array, is_a
 from jax_dataloader._columns.columns import Column, convert
 from jax_dataloader._columns.joining import take_rows
-from jax_dataloader._columns.tree import Path, children, field_name, is_array, rebuild, tree_map
+from jax_dataloader._columns.tree import (
+    Path,
+    children,
+    field_name,
+    is_array,
+    is_array_like,
+    rebuild,
+    tree_map,
+)
 from jax_dataloader._loader.stages.base import Read, Stage, Work
 from jax_dataloader._loader.stages.collate import Collating
 from jax_dataloader._sources.base import Source
@@ -32,9 +43,32 @@ def _spread(size: int) -> Array:
 
 def _fields(node: Any) -> Any:
     "As `children`, and also the attributes of a plain object."
-    if (fields := children(node)) is not None or is_array(node) or callable(node):
+    if (fields := children(node)) is not None:
         return fields
-    return getattr(node, "__dict__", None) or None
+    if _has_axes(node) or callable(node) or isinstance(node, os.PathLike):
+        return None
+    slots = {
+        name: getattr(node, name)
+        for kind in type(node).__mro__
+        if "__slots__" in vars(kind)
+        for name, member in vars(kind).items()
+        if isinstance(member, MemberDescriptorType) and hasattr(node, name)
+    }
+    return {**getattr(node, "__dict__", {}), **slots} or None
+
+
+def _has_axes(node: Any) -> bool:
+    "An array, a sparse matrix or a data frame. Its attributes are its storage, not its rows."
+    return hasattr(node, "shape") and (hasattr(node, "dtype") or is_array_like(node))
+
+
+def _extent(leaf: Any) -> tuple[Any, ...]:
+    "The shape or length of a value that can't be filled. It is empty for a single value."
+    if isinstance(leaf, str | bytes | list | type):
+        return ()
+    if _has_axes(leaf):
+        return tuple(leaf.shape)
+    return (len(leaf),) if isinstance(leaf, Sized) else ()
 
 
 def _zeros(like: Any, shape: tuple[int, ...]) -> Any:
@@ -150,6 +184,7 @@ class Fill(Stage):
         if may_be_rows and self._holds_rows(node, path, work):
             return self._arrange_rows(node, count, work.size)
         if (fields := _fields(node)) is None:
+            self._check_has_no_rows(node, path, work)
             return node
         return rebuild(
             node, {k: self._arrange(v, (*path, k), count, work) for k, v in fields.items()}
@@ -181,11 +216,28 @@ class Fill(Stage):
         unchanged = work.size == len(node) and not self.microbatches
         if unchanged or all(isinstance(value, str | bytes) for value in node):
             return True
+        two, three = self._probe_at(path, work)
+        return len(two) != len(three)
+
+    def _check_has_no_rows(self, leaf: Any, path: Path, work: Work) -> None:
+        if not _extent(leaf):
+            return
+        with suppress(KeyError):  # then the very field depends on the rows
+            two, three = self._probe_at(path, work)
+            if _extent(two) == _extent(three):
+                return
+        raise ValueError(
+            f"{'microbatches' if self.microbatches else 'pad_batches'} can't fill "
+            f"{field_name(path)}: it grows with the rows, but a {type(leaf).__name__} is no array "
+            "or list. Make collate_fn return dense arrays or lists, and convert them afterwards."
+        )
+
+    def _probe_at(self, path: Path, work: Work) -> tuple[Any, Any]:
         two, three = self._probe(work)
         for key in path:
-            two = _fields(two)[key]
-            three = _fields(three)[key]
-        return len(two) != len(three)
+            two = (_fields(two) or {})[key]
+            three = (_fields(three) or {})[key]
+        return two, three
 
     def _candidates(self, work: Work) -> Iterator[Any]:
         "Single rows to try: first those near the batch, and then some from all over the data."
