@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,29 @@ from jax_dataloader._runners.tensorflow import on_demand
 from jax_dataloader.collate import Collate
 
 
+def _has_seeds(graph: Any) -> bool:
+    "Whether any random op of a graph, or of the functions that it calls, has a seed."
+    definition = graph.as_graph_def()
+    nodes = chain(definition.node, *(each.node_def for each in definition.library.function))
+    return any(node.attr["seed"].i for node in nodes if "seed" in node.attr)
+
+
+def _own_seed(graph: Any, earlier: list[_Graph]) -> None:
+    "Seeded ops start over in each graph, so batches of each shape would get the same draws."
+    if earlier and (graph.seed is not None or earlier[0].has_seeds):
+        entropy = [(graph.seed or 0) % 2**64, len(earlier)]
+        graph.seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+
+
 class _Graph:
     "A function traced for batches of one structure, dtypes and trailing shapes."
 
-    def __init__(self, fn: Callable[[Any], Any], batch: Any, arrays: dict[Path, Any]) -> None:
+    def __init__(
+        self, fn: Callable[[Any], Any], batch: Any, arrays: dict[Path, Any], earlier: list[_Graph]
+    ) -> None:
         import tensorflow as tf
 
+        self.has_seeds = False  # known only of the first graph
         self.inputs = inputs = list[Any]()
         self.outputs = outputs = list[Any]()  # holds the tree of tensors that `fn` returned
         dtypes = [
@@ -28,6 +46,7 @@ class _Graph:
         untraced = tf.autograph.experimental.do_not_convert
 
         def unflatten(tensors: Any) -> Any:
+            _own_seed(tf.compat.v1.get_default_graph(), earlier)
             by_path = dict(zip(arrays, tensors))
             return tree_map(lambda _, path: by_path[path], batch, is_leaf=is_list)
 
@@ -46,7 +65,9 @@ class _Graph:
             for tensor, array in zip(tensors, arrays.values()):
                 tensor.set_shape((None, *array.shape[1:]))
             with Draws(None):  # a draw here would be frozen into the graph
-                return tf.function(converted)(*tensors)
+                traced = tf.function(converted).get_concrete_function(*tensors)
+            self.has_seeds = not earlier and _has_seeds(traced.graph)
+            return traced(*tensors)
 
         self.steps = on_demand(step)
 
@@ -54,8 +75,15 @@ class _Graph:
         self.inputs[:] = arrays.values()
         tensors = iter(next(self.steps))
 
-        def fetch(leaf: Any, _: Path) -> Any:
-            value = None if leaf is None else next(tensors).numpy()
+        def fetch(leaf: Any, path: Path) -> Any:
+            if leaf is None:
+                return None
+            if not hasattr(tensor := next(tensors), "numpy"):
+                raise TypeError(
+                    f"on_tensors gives NumPy arrays, but {field_name(path)} is a "
+                    f"{type(tensor).__name__}. Return dense tensors, as from tf.sparse.to_dense."
+                )
+            value = tensor.numpy()
             if isinstance(value, np.ndarray) and value.dtype == object:
                 return value.tolist()
             return value
@@ -87,5 +115,5 @@ class TracedCollate(Collate):
         signature = tuple((path, array.dtype, array.shape[1:]) for path, array in arrays.items())
         with self.lock:
             if signature not in self.graphs:
-                self.graphs[signature] = _Graph(self.fn, data, arrays)
+                self.graphs[signature] = _Graph(self.fn, data, arrays, [*self.graphs.values()])
             return self.graphs[signature](arrays)
