@@ -168,8 +168,21 @@ class KerasData(keras.utils.PyDataset):  # type: ignore[misc]
             start = self._pass.start
             self._pass = None
             self.loader.load_state_dict(start)
+        was_empty = self._at_epoch_start and not self._asked_length and self._has_ended_early()
         self._epochs_ended += 1
         self._in_epoch = self._at_epoch_start = self._asked_length = False
+        if was_empty:
+            raise RuntimeError(
+                "With steps_per_epoch, Keras runs an empty epoch where a resumed epoch of the "
+                "loader ends. The model and the loader are intact: call fit again, with this epoch "
+                "as initial_epoch. To avoid this, read jdl.as_dataset(data).repeat()."
+            )
+
+    def _has_ended_early(self) -> bool:
+        """Keras starts a new pass after a whole epoch's count of steps, or once it has found no
+        batch. It can't be told that the first pass is shorter, nor does it tell `steps_per_epoch`."""
+        read = self._pass
+        return read is not None and read.left == 0 and read.taken != self._length
 
     def _was_look(self, read: Pass) -> bool:
         """To build a model, Keras may begin an epoch, read a little, ask for the length and end it.

@@ -224,6 +224,11 @@ def a_run_resumes():
     found = trained_on(loader.as_keras(), steps_per_epoch=3)
     assert found == batches_of(numbered(endless=True), 10)[7:]
 
+    loader = numbered()
+    follow = keras.callbacks.LambdaCallback(on_epoch_begin=lambda n, _: loader.set_epoch(n))
+    found = trained_on(loader.as_keras(), initial_epoch=1, epochs=3, callbacks=[follow])
+    assert found == expected[6:]
+
     states = []
     loader = numbered()
     saver = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: states.append(saved(loader)))
@@ -231,6 +236,21 @@ def a_run_resumes():
     loader = numbered()
     loader.load_state_dict(states[0])
     assert trained_on(loader.as_keras(), epochs=2) == expected[6:]
+
+
+def a_resumed_run_has_no_empty_epoch():
+    expected = batches_of(numbered(), 10)
+    loader = numbered()
+    loader.set_step(4)
+    assert trained_on(loader.as_keras(), steps_per_epoch=4, epochs=2) == expected[4:]
+    loader = numbered()
+    loader.set_step(2)
+    model = compiled(Recorder())
+    options = {"steps_per_epoch": 2, "epochs": 5, "verbose": 0}
+    with pytest.raises(RuntimeError, match="empty epoch.*call fit again"):
+        model.fit(data := loader.as_keras(), initial_epoch=1, **options)
+    model.fit(data, initial_epoch=3, **options)
+    assert model.seen() == expected[2:]
 
 
 def fields_are_picked():
@@ -308,6 +328,7 @@ if __name__ == "__main__":
     the_order_is_the_loaders()
     each_row_is_read_once()
     a_run_resumes()
+    a_resumed_run_has_no_empty_epoch()
     fields_are_picked()
     refusals_have_a_way_out()
     damaged_rows_are_skipped()
