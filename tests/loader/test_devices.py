@@ -127,6 +127,40 @@ def test_data_on_the_device_is_gathered_there(backend, options, monkeypatch):
     assert_same_tree(next(jdl.DataLoader(arrays, backend, 2)), (X[:2], Y[:2]))
 
 
+def test_data_in_pinned_memory():
+    device = jax.devices()[0]
+    pinned = jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host")
+    for here, there in [(pinned, device), (device, pinned)]:
+        batch = next(jdl.DataLoader(jax.device_put(X[:4], here), batch_size=4, device=there))
+        assert np.asarray(batch).tolist() == X[:4].tolist()
+        assert batch.sharding == jax.device_put(X, there).sharding
+
+
+@pytest.mark.parametrize("array", [np.zeros, jnp.zeros])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 4},
+        {"batch_size": 4, "with_info": True},
+        {"batch_sampler": jdl.PoissonBatchSampler(64, 0.03, 40), "pad_batches": 4},
+    ],
+)
+def test_few_large_batches_wait_on_the_device(array, options):
+    data = array((64, 1 << 18), "float32")  # so a batch has 4 MB
+    before = jax.live_arrays()
+    next(batches := iter(jdl.DataLoader(data, device=jax.devices()[0], **options)))
+    grown = sum(a.nbytes for a in jax.live_arrays()) - sum(a.nbytes for a in before)
+    batches.close()
+    assert grown <= 33 << 20
+
+
+@pytest.mark.parametrize("rows", [12, 160], ids=["singly", "in a block"])
+def test_a_batch_taken_under_a_trace(rows):
+    batches = iter(jdl.DataLoader(Y[:rows], batch_size=4, device="cpu"))
+    assert jax.eval_shape(lambda: next(batches) * 2).shape == (4,)
+    assert np.concatenate(list(batches)).tolist() == list(range(4, rows))
+
+
 def test_sharded_data_on_the_device():
     rows = over_devices("data")
     batch = next(

@@ -33,6 +33,7 @@ from jax_dataloader._sources.views import Selected
 
 SMALL = 256 << 10  # bytes in a batch up to which blocks pay
 _WINDOW, _WINDOW_BYTES = 32, 4 << 20  # the most that is read ahead for one block
+_GATHERED_BYTES = 16 << 20  # the most that one block gathers from data on the device
 _OFTEN = 32  # batches of one shape, after which compiling for it pays
 _MOST_SHAPES = 8
 
@@ -42,6 +43,7 @@ def _as_a_transfer() -> Iterator[None]:
     "The jitted call stands in for `jax.device_put`, so settings that are meant for the user's code are off."
     jax = sys.modules["jax"]
     with (
+        jax.core.eval_context(),  # under the user's trace, batches that wait would be tracers
         jax.transfer_guard_host_to_device("allow"),
         jax.transfer_guard_device_to_device("allow"),
         jax.disable_jit(False),
@@ -100,13 +102,22 @@ def resident_arrays(source: Source | None, target: Target) -> list[Any]:
         return []
     devices = devices_in_order(target.sharding)
     there = all(
-        is_a(x, "jax", "Array") and devices_in_order(x.sharding) == devices for x in source.leaves
+        is_a(x, "jax", "Array")
+        and devices_in_order(x.sharding) == devices
+        and _in_device_memory(x.sharding)
+        for x in source.leaves
     )
     if not there or any(map(_is_explicit, [target.sharding, *(x.sharding for x in source.leaves)])):
         return []
     found: list[tuple[Any, Path]] = []
     flatten(source.given, (), found)  # in the order in which a batch's arrays are found
     return [leaf for leaf, _ in found]
+
+
+def _in_device_memory(sharding: Any) -> bool:
+    "JAX can't gather from other kinds, such as `pinned_host`."
+    device = next(iter(sharding.addressable_devices))
+    return sharding.memory_kind in (None, device.default_memory().kind)
 
 
 def _is_explicit(sharding: object) -> bool:
@@ -130,6 +141,7 @@ class Place(Stage):
         self.row_axis = row_axis
         self.copy = copy
         self.tables = tables
+        self.gathered_row_bytes = sum(t.size // len(t) * t.dtype.itemsize for t in tables)
         self.seen: Counter[Any] = Counter()
         self.compiled: set[Any] = set()
 
@@ -213,7 +225,18 @@ class Place(Stage):
         if jitted:
             return build(iter(self._send([found], 1)[0]))
         pairs = zip(found, self._shardings(found))
-        return build(iter([self._put(leaf, path, sharding) for (leaf, path), sharding in pairs]))
+        with sys.modules["jax"].core.eval_context():  # as in `_as_a_transfer`
+            placed = [self._put(leaf, path, sharding) for (leaf, path), sharding in pairs]
+        return build(iter(placed))
+
+    def _in_block(self, size: int, rows: int) -> int:
+        "How many batches go in a block, if each sends `size` bytes and gathers so many rows."
+        gathered = rows * self.gathered_row_bytes
+        return min(_window(size, _WINDOW_BYTES), _window(gathered, _GATHERED_BYTES))
+
+    def _in_block_like(self, found: list[tuple[Any, Path]]) -> int:
+        size = sum(array.nbytes for array, _ in found)
+        return self._in_block(size, found[0][0].size if self.tables else 0)
 
     def __call__(self, work: Work) -> Work:
         found: list[tuple[Any, Path]] = []
@@ -239,7 +262,7 @@ class Place(Stage):
         placed = list(batches)
         for shapes, group in groups.items():
             jitted = self._pays(shapes, group[0][1], len(group))
-            most = _window(sum(array.nbytes for array, _ in group[0][1]))
+            most = self._in_block_like(group[0][1])
             while group:
                 count = most if len(group) > most // 4 else min(8, most)
                 some = group[:count]
@@ -260,7 +283,7 @@ class Place(Stage):
 
     def read_blocks(self, read: Reader, rows: Iterator[Array], size: int) -> Iterator[Any]:
         "Placed batches of arrays alone. The last block, and one with an error, is read batch by batch."
-        count = _window(size)
+        count = self._in_block(size, size // RowNumbers.row_bytes)
         while window := list(islice(rows, count)):
             whole = len(window) == count and len(window[-1]) == len(window[0])
             placed = attempt(partial(self._read_block, read), window) if whole else None
@@ -271,13 +294,23 @@ class Place(Stage):
             else:
                 yield from self.many([read(each, None) for each in window])
 
+    def _next_block(self, results: Iterator[tuple[object, ...]], size: int) -> Iterator[Any]:
+        "Its first batch is measured, as a batch sampler may not state a size."
+        for first in islice(results, 1):
+            yield first
+            found: list[tuple[Any, Path]] = []
+            if type(first[2]) is not Failure:
+                flatten(first[2], (), found)
+            count = min(self._in_block(size, 0), self._in_block_like(found)) if found else 1
+            yield from islice(results, count - 1)
+
     def in_blocks(
         self, results: Iterator[tuple[object, ...]], size: int
     ) -> Generator[Any, None, None]:
-        "Place the batch that ends each result. `size` is about the bytes in one."
+        "Place the batch that ends each result. `size` is about the bytes in one, or 0."
         while True:
             window: list[Any] = []
-            failure = attempt(window.extend, islice(results, _window(size)))
+            failure = attempt(window.extend, self._next_block(results, size))
             for result, batch in zip(window, self.many([result[2] for result in window])):
                 yield result[0], result[1], batch
             if unwrap(failure) is None and not window:
@@ -298,6 +331,6 @@ def _shapes(found: list[tuple[Any, Path]]) -> Any:
     return tuple([(array.shape, array.dtype) for array, _ in found])
 
 
-def _window(size: int) -> int:
-    "How many batches of `size` bytes go in a block: a power of two."
-    return min(_WINDOW, 1 << (max(1, _WINDOW_BYTES // max(size, 1)).bit_length() - 1))
+def _window(size: int, most: int) -> int:
+    "How many batches of `size` bytes go in a block of `most`: a power of two."
+    return min(_WINDOW, 1 << (max(1, most // max(size, 1)).bit_length() - 1))
