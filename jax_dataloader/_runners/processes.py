@@ -235,7 +235,7 @@ class ProcessPool(Pool):
         parts = pack(what, start.payload, True, found=self.found)
         self.known = {id(value): number for number, value in enumerate(self.found.shared)}
         checksums = list(map(zlib.crc32, parts))
-        program = settings_of(self.found.code)
+        program = settings_of(self.found)
         setup: Setup | None
         if self.setup is None:
             keep: Any = self.link.board.keep

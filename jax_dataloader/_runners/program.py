@@ -12,6 +12,8 @@ from __future__ import annotations
 
 import dis
 import enum
+import inspect
+import io
 import os
 import site
 import sys
@@ -26,6 +28,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from jax_dataloader._base.failures import add_note
+from jax_dataloader._runners.functions import has_a_name
 from jax_dataloader._runners.generators import Seeding
 from jax_dataloader._runners.transport import Found, dumps, loads
 
@@ -135,8 +138,69 @@ def _is_defined_at(value: Any, place: Place) -> bool:
     "Whether a `def`, a `class` or an `import` will put the same there in a worker."
     if isinstance(value, ModuleType):
         return value.__name__.rpartition(".")[2] == place.name
-    own_name = value.__name__ == place.name or "<" in value.__qualname__
-    return bool(own_name and value.__module__ == place.module)
+    if isinstance(value, FunctionType) and _is_from_script(value):
+        return False
+    if getattr(value, "__module__", None) != place.module:
+        return False
+    if isinstance(value, type):  # a copy of a factory's class would not be its subclasses' base
+        return value.__name__ == place.name or "<" in value.__qualname__
+    return getattr(value, "__qualname__", None) == ".".join(filter(None, place[1:]))
+
+
+def _is_from_script(function: FunctionType) -> bool:
+    "Even if `functools.wraps` has given it another function's module and name."
+    return function.__globals__.get("__name__") == "__main__"
+
+
+def _may_be_set(descriptor: Any, place: Place) -> bool:
+    "Whether the program may have put it there, as it may a jitted function or a static method."
+    if isinstance(descriptor, staticmethod | classmethod):
+        return not _is_defined_at(descriptor.__func__, place)
+    if isinstance(descriptor, property):
+        return not _is_defined_at(descriptor.fget, place)
+    is_field = place.owner and not callable(descriptor)  # such as a slot
+    return not is_field and not _is_defined_at(descriptor, place)
+
+
+def _stays_in_module(function: FunctionType) -> bool:
+    "Whether it is a lambda or closure of one of the program's own modules."
+    home = function.__globals__.get("__name__", "")
+    in_module = _is_own(home) and vars(sys.modules[home]) is function.__globals__
+    return in_module and not has_a_name(function)
+
+
+class _Named(Place):
+    "Is unpickled as its owner."
+
+    def __reduce__(self) -> Any:
+        return Place.find_owner, (Place(*self),)
+
+
+class _Reading(NamedTuple):
+    "Stands for a file that is open for reading, of which a worker must open its own."
+
+    name: str
+
+
+def _to_send(value: Any) -> Any:
+    "What travels in place of a setting."
+    if isinstance(value, FunctionType):
+        if _is_from_script(value) and has_a_name(value):  # by that name, a worker has the original
+            parts = value.__code__, value.__globals__, None, value.__defaults__, value.__closure__
+            copy = FunctionType(*parts)
+            copy.__kwdefaults__ = value.__kwdefaults__
+            vars(copy).update(vars(value))
+            return copy
+    elif hasattr(type(value), "__get__") and has_a_name(value):
+        return _Named(value.__module__, value.__qualname__, "")
+    elif isinstance(value, io.IOBase) and getattr(value, "mode", None) in ("r", "rt", "rb"):
+        name = getattr(value, "name", None)
+        return _Reading(name) if isinstance(name, str) and not value.closed else value
+    return value
+
+
+def _dumps(value: object, found: Found) -> list[Any]:
+    return dumps(_to_send(value), outward=True, found=found, in_module=_stays_in_module)
 
 
 class _Search:
@@ -147,13 +211,14 @@ class _Search:
         self.waiting: list[Any] = []
         self.pickled: set[int] = set()  # the code that is sent, by its name or else whole
 
-    def _add_pickled(self, code: Iterable[Any]) -> None:
-        for each in code:
+    def _add_pickled(self, found: Found) -> None:
+        self.waiting += found.in_modules
+        for each in found.code:
             self.waiting.append(each)
             self.pickled.add(id(each))
 
-    def run(self, code: Iterable[Any]) -> list[Setting]:
-        self._add_pickled(code)
+    def run(self, found: Found) -> list[Setting]:
+        self._add_pickled(found)
         while self.waiting:
             value = self.waiting.pop()
             if id(value) not in self.followed:
@@ -179,7 +244,8 @@ class _Search:
                 return
         elif hasattr(type(value), "__get__"):
             self.waiting += [getattr(value, name, None) for name in _WRAPPED]
-            return
+            if not _may_be_set(value, place):
+                return
         elif place.name.startswith("__") and place.name not in _DEFAULTS:
             return
         if id(value) not in self.settings:
@@ -190,11 +256,11 @@ class _Search:
     def _pickled(self, value: object) -> Setting | None:
         found = Found()
         try:
-            parts = dumps(value, outward=True, found=found)
-        except Exception:  # such as a lock or an open file, of which a worker makes its own
+            parts = _dumps(value, found)
+        except Exception:  # such as a lock or a connection, of which a worker makes its own
             return None
         finally:
-            self._add_pickled(found.code)
+            self._add_pickled(found)
         return Setting((), _checksum(parts), parts)
 
     def _module(self, module: ModuleType) -> None:
@@ -266,9 +332,9 @@ def _imported(imports: Iterable[str], scope: dict[str, Any]) -> Iterator[dict[st
                 yield vars(sys.modules[name])
 
 
-def settings_of(code: Iterable[Any]) -> list[Setting]:
-    "In the loader's process: those that some functions, classes and modules may depend on."
-    return _Search().run(code)
+def settings_of(found: Found) -> list[Setting]:
+    "In the loader's process: those that the code in a pickle may depend on."
+    return _Search().run(found)
 
 
 def checksums_of(settings: list[Setting]) -> dict[Place, int]:
@@ -284,11 +350,22 @@ def changed_since(settings: list[Setting], sent: dict[Place, int]) -> list[Setti
     return changed
 
 
+def _held(owner: object, name: str) -> Any:
+    return getattr(owner, name) if name in _DEFAULTS else inspect.getattr_static(owner, name)
+
+
+def _check_file(own: object, wanted: _Reading) -> None:
+    "Where importing opens no file, the code opens it on first use, or fails."
+    if isinstance(own, _Reading) and own != wanted:
+        raise TypeError(
+            f"Cannot pickle the open file {wanted.name!r}; importing opens {own.name!r}."
+        )
+
+
 def _has_already(owner: object, place: Place, setting: Setting, seeding: Seeding) -> bool:
     found = Found()
     try:
-        own = getattr(owner, place.name) if callable(owner) else vars(owner)[place.name]
-        same = _checksum(dumps(own, outward=True, found=found)) == setting.checksum
+        same = _checksum(_dumps(_held(owner, place.name), found)) == setting.checksum
     except Exception:
         return False
     if same:
@@ -310,7 +387,10 @@ def adopt(setting: Setting, seeding: Seeding) -> None:
     try:
         value = loads(setting.parts, found)
         for owner, place in lacking:
-            setattr(owner, place.name, value)
+            if isinstance(value, _Reading):
+                _check_file(_to_send(vars(owner).get(place.name)), value)
+            else:
+                setattr(owner, place.name, value)
     except Exception as error:
         name = ".".join(filter(None, lacking[0][1]))
         add_note(error, f"Worker processes must be given {name}. Or pass worker_type='thread'.")

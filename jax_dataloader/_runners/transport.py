@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import io
 import operator
-import os
 import pickle
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache, lru_cache, reduce
+from functools import cache, cached_property, lru_cache, reduce
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -22,6 +21,14 @@ import numpy as np
 from jax_dataloader._base.checks import Array, is_a
 from jax_dataloader._base.tasks import Shared
 from jax_dataloader._columns.gather import mapped_file
+from jax_dataloader._runners.files import file_of, reduce_hdf5, reduce_text_file
+from jax_dataloader._runners.functions import (
+    CachedFunction,
+    has_a_name,
+    reduce_cached_function,
+    reduce_cached_property,
+    reduce_in_module,
+)
 from jax_dataloader._runners.generators import global_generator, global_generators, is_generator
 
 # Classes of a notebook or script travel by value. They return by number: unpickling the worker's
@@ -47,7 +54,9 @@ def _shared(number: int) -> Shared:
 
 
 def _view(memory: Any, offset: int, shape: Any, dtype: Any, strides: Any) -> Array:
-    memory = np.memmap(memory[0], np.uint8, memory[1]) if isinstance(memory, tuple) else memory
+    if isinstance(memory, tuple):
+        file, mode = memory
+        memory = np.memmap(file.checked_path(), np.uint8, mode)
     return np.ndarray(shape, dtype, memory, offset, strides)
 
 
@@ -56,8 +65,8 @@ def _reduce_array(array: Array) -> Any:
     buffer, which the workers can share, and overlapping windows are not expanded."""
     layout = (array.shape, array.dtype, array.strides)
     root = mapped_file(array)
-    if root is not None and root.filename and root.mode != "c" and os.path.exists(root.filename):
-        file = str(root.filename), "r" if root.mode == "r" else "r+"
+    if root is not None and root.mode != "c" and (source := file_of(root)):
+        file = source, "r" if root.mode == "r" else "r+"
         return _view, (file, root.offset + array.ctypes.data - root.ctypes.data, *layout)
     if array.flags.forc or array.dtype.hasobject or array.dtype.kind == "T":
         return None
@@ -74,7 +83,7 @@ def _tensor(memory: Array, dtype: Any, *layout: object) -> Any:
     return torch.empty(0, dtype=dtype).set_(torch.from_numpy(memory).untyped_storage(), *layout)
 
 
-def _reduce_tensor(tensor: Any, storages: dict[int, Array]) -> Any:
+def _reduce_tensor(tensor: Any, storages: dict[tuple[int, int], Array]) -> Any:
     "torch would put the values inside the pickle, of which each worker makes its own copy."
     import torch
 
@@ -85,26 +94,8 @@ def _reduce_tensor(tensor: Any, storages: dict[int, Array]) -> Any:
         return None
     storage = tensor.untyped_storage()
     raw = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
-    memory = storages.setdefault(storage.data_ptr(), raw)
+    memory = storages.setdefault((storage.data_ptr(), storage.nbytes()), raw)
     return _tensor, (memory, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
-def _hdf5(path: str, name: str | None) -> Any:
-    import h5py
-
-    file = h5py.File(path, "r", locking=False)  # the parent may have it open for writing
-    return file if name is None else file[name]
-
-
-def _reduce_hdf5(node: Any) -> Any:
-    if type(node).__module__.partition(".")[0] != "h5py" or node.file.driver != "sec2":
-        return None
-    if node.file.mode != "r":
-        node.file.flush()
-    return _hdf5, (
-        os.path.abspath(node.file.filename),
-        None if is_a(node, "h5py", "File") else node.name,
-    )
 
 
 @dataclass
@@ -114,12 +105,14 @@ class Found:
     shared: list[Shared] = field(default_factory=list)
     generators: list[Any] = field(default_factory=list)  # of random numbers
     code: list[Any] = field(default_factory=list)  # functions, classes and modules
+    in_modules: list[Any] = field(default_factory=list)  # functions that go without their globals
 
 
 @lru_cache(1024)
 def _is_ordinary(kind: Any) -> bool:
     "Whether its values are left to `pickle`."
-    if issubclass(kind, (type, FunctionType, ModuleType, Shared, np.ndarray)) or is_generator(kind):
+    special = type, FunctionType, CachedFunction, ModuleType, Shared, np.ndarray
+    if issubclass(kind, special) or is_generator(kind):
         return False
     return {"torch", "h5py"}.isdisjoint(base.__module__.partition(".")[0] for base in kind.__mro__)
 
@@ -131,13 +124,17 @@ def _pickler_class() -> Any:
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         outward: bool
         classes: dict[type, int]
-        storages: dict[int, Array]
+        storages: dict[tuple[int, int], Array]  # by address and size
         known: Mapping[int, int]  # the numbers of the shared objects that the worker has, by id
         found: Found | None
+        in_module: Callable[[FunctionType], bool] | None
 
         def __init__(self, *arguments: Any) -> None:
             tables = reversed(cloudpickle.Pickler.dispatch_table.maps)  # a ChainMap is slow
             self.dispatch_table: dict[type, Any] = reduce(operator.or_, tables, {})
+            self.dispatch_table[io.TextIOWrapper] = reduce_text_file
+            self.dispatch_table[CachedFunction] = reduce_cached_function
+            self.dispatch_table[cached_property] = reduce_cached_property
             super().__init__(*arguments)
 
         def reducer_override(self, value: Any) -> Any:
@@ -165,6 +162,11 @@ def _pickler_class() -> Any:
             "A global generator travels by its name, as a function of it does."
             if isinstance(value, Shared):
                 found.shared.append(value)
+            elif type(value) is CachedFunction and has_a_name(value):
+                found.in_modules.append(value.__wrapped__)
+            elif isinstance(value, FunctionType) and self.in_module and self.in_module(value):
+                found.in_modules.append(value)
+                return reduce_in_module(value)
             elif isinstance(value, FunctionType | type | ModuleType):
                 found.code.append(value)
             elif is_generator(type(value)):  # type: ignore[arg-type]
@@ -180,7 +182,7 @@ def _pickler_class() -> Any:
             if is_a(value, "torch", "Tensor"):
                 return _reduce_tensor(value, self.storages)
             stored = is_a(value, "h5py", "Dataset") or is_a(value, "h5py", "Group")
-            return _reduce_hdf5(value) if stored else None
+            return reduce_hdf5(value) if stored else None
 
     return Pickler
 
@@ -190,6 +192,7 @@ def dumps(
     outward: bool,  # From the parent to a worker
     known: Mapping[int, int] | None = None,  # The numbers of the shared objects that it has, by id
     found: Found | None = None,  # Gets what `value` holds
+    in_module: Callable[[FunctionType], bool] | None = None,  # Which functions leave their globals
 ) -> list[Any]:
     "A pickle, then the buffers of its arrays."
     file = io.BytesIO()
@@ -200,6 +203,7 @@ def dumps(
     pickler.storages = {}
     pickler.known = known or {}
     pickler.found = found
+    pickler.in_module = in_module
     pickler.dump(value)
     pickler.found = None
     held = (found.shared, found.generators) if found else None
