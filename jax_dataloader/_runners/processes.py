@@ -17,6 +17,7 @@ import weakref
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -83,6 +84,25 @@ def _environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in ONE_CORE}
 
 
+def _hash_seed() -> str:
+    "All workers get the same, or `hash` of a string would depend on who reads the row."
+    given = os.environ.get("PYTHONHASHSEED", "")
+    return given if given.isdigit() else "0"
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = before
+
+
 def _to_resend(pickles: list[Any]) -> list[Any] | None:
     "Copies of the pickles that aren't on the board, or `None` if they are too large."
     unkept = (each for each in pickles if not isinstance(each, Parcel))
@@ -112,6 +132,7 @@ class _Crew:
         self.link = link
         self.context = context
         self.pid = os.getpid()
+        self.hash_seed = _hash_seed()
         self.processes: list[Any] = []
         self.queues: list[_Queue] = []
         self.work, self.out = Stock.pair(link.memory)
@@ -124,10 +145,15 @@ class _Crew:
         if own_queue or not self.queues:
             self.queues.append(_Queue(self.context))
         arguments = self.link, len(self.processes), self.queues[-1].theirs
-        # NumPy starts its threads when it is imported, which is before any code of ours runs.
-        options = {"env": ONE_CORE} if self.context.get_start_method() == "loky" else {}
-        process = self.context.Process(target=serve, args=arguments, daemon=True, **options)
-        process.start()
+        make = partial(self.context.Process, target=serve, args=arguments, daemon=True)
+        if self.context.get_start_method() == "loky":
+            # NumPy starts its threads when it is imported, which is before any code of ours runs.
+            process = make(env=ONE_CORE | {"PYTHONHASHSEED": self.hash_seed})
+            process.start()
+        else:
+            process = make()
+            with _variable("PYTHONHASHSEED", self.hash_seed):
+                process.start()
         self.processes.append(process)
 
     def send(self, parts: list[Any], shares: int, to: int, **facts: int) -> list[Any]:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_dataloader as jdl
-from tests.support import ROOT, assert_same_tree, rows_of
+from tests.support import ROOT, assert_same_tree, python, rows_of
 
 PROCESSES = {"num_workers": 2, "worker_type": "process"}
 
@@ -24,6 +24,52 @@ MODULES = {
         class Options:
             scale: int = 1
         OPTIONS = Options()
+    """,
+    "recipe/steps.py": """
+        import functools, os
+        SHIFT, STARTED = 0, 0
+        WORDS = open(os.path.join(os.path.dirname(__file__), "late.py"))
+
+        def scaler(k):
+            return lambda i: i * k + STARTED
+
+        def start(_):
+            global STARTED
+            STARTED = 100
+
+        def same(i):
+            return i
+
+        def wrapped(i):
+            return i
+
+        @functools.cache
+        def shifted(i):
+            return i + SHIFT
+
+        scale, untouched, jitted, imported = scaler(1), scaler(1), same, same
+
+        class Steps:
+            static = staticmethod(same)
+            size = property(lambda self: 0)
+
+            def __init__(self):
+                self.held = shifted
+
+            def first(self):
+                return 1
+
+            def __len__(self):
+                return 4
+
+            def __getitem__(self, i):
+                WORDS.seek(0)
+                steps = scale, untouched, jitted, imported, wrapped, self.static, self.held
+                return [int(step(i)) for step in steps] + [self.size, self.first(), WORDS.read(1)]
+
+        class Other:
+            def first(self):
+                return 2
     """,
     "recipe/data.py": """
         import os, threading
@@ -121,6 +167,51 @@ def test_processes_see_the_programs_settings_and_draw_anew(backend, data, monkey
             assert second_row(list(loader))["offset"] == 4
     draws = np.concatenate([batch["draws"] for batch in first + second])
     assert len(np.unique(draws)) == draws.size == 64
+
+
+def test_processes_get_a_scripts_functions_and_what_it_has_replaced(data, tmp_path):
+    script = f"""
+import functools, sys, jax, jax_dataloader as jdl
+sys.path.insert(0, {str(tmp_path)!r})
+from recipe import steps
+
+@functools.lru_cache
+def factorial(n):
+    return n * factorial(n - 1) if n else 1
+
+class Script(steps.Steps):
+    @functools.cached_property
+    def six(self):
+        return factorial(3)
+
+    def __getitem__(self, i):
+        return *super().__getitem__(i), self.six
+
+original = steps.wrapped
+steps.wrapped = functools.wraps(original)(lambda i: original(i) + 20)
+steps.scale, steps.jitted, steps.imported = steps.scaler(10), jax.jit(lambda i: i + 5), jax.numpy.square
+steps.Steps.static, steps.Steps.size = staticmethod(lambda i: -i), property(lambda self: 9)
+steps.Steps.first, steps.SHIFT = steps.Other.first, 40
+loader = jdl.DataLoader(Script(), sampler=[3], num_workers=1, worker_init_fn=steps.start)
+print(*(column[0] for column in list(loader)[0]))
+steps.WORDS = open(steps.__file__)
+try:
+    list(loader)
+except TypeError as error:
+    print(*error.__notes__[:1])
+"""
+    row, refusal = python("-c", script).splitlines()
+    assert row == "130 103 8 9 23 -3 43 9 2 S 6"
+    assert "recipe.steps.WORDS" in refusal
+
+
+@pytest.mark.start_method("loky")
+def test_processes_agree_on_the_hash_of_a_string(monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    dataset = jdl.as_dataset(range(2)).map(lambda _: hash("cat"))
+    with jdl.DataLoader(dataset, worker_init_fn=abs, **PROCESSES) as loader:
+        first, second = rows_of(loader)
+    assert first == second
 
 
 class Drawing:
