@@ -169,6 +169,22 @@ def test_an_index_of_the_first_release_spares_the_count(tmp_path):
     assert os.stat(index).st_ino == written
 
 
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow", "a.csv"])
+@pytest.mark.parametrize(("release", "is_renewed"), [("0_4", True), ("0_5", False)])
+def test_a_released_index_of_tables_opens(tmp_path, name, release, is_renewed):
+    fixtures = ROOT / "tests/fixtures/indexed"
+    memory = fsspec.filesystem("memory")
+    memory.pipe(f"/tables/{name}", (fixtures / name).read_bytes())
+    file = memory.store[f"/tables/{name}"]
+    file.created = file.modified = datetime.datetime.fromtimestamp(1e9, datetime.UTC)
+    index = shutil.copy(fixtures / f"index_{release}.json", tmp_path)
+    for renews in is_renewed, False:
+        written = os.stat(index).st_ino
+        dataset = jdl.FileDataset(f"memory://tables/{name}", index=index)
+        assert whole(dataset)["i"].tolist() == [0, 1, 2]
+        assert (os.stat(index).st_ino != written) == renews
+
+
 def test_an_old_index_loses_its_passwords(tmp_path):
     index = tmp_path / "index.json"
     with web_server(write(tmp_path / "web", "a.jsonl")) as server:
