@@ -18,6 +18,17 @@ from jax_dataloader._columns.columns import Texts, unstack
 Numbering: TypeAlias = Callable[[Any], Array]
 _MOST_BUCKETS = 2**31
 _NUMBERS = frozenset({int, float, bool})
+_NAN_IN_PANDAS = (*MISSING, "<NA>", "#NA", "#N/A N/A", "-NaN", "-nan")
+_STRIPPED = (
+    "which its categories have only with a space before it. FileDataset drops the space after a "
+    "CSV's delimiters, and pandas keeps it. Strip the categories, or if these are two values, list "
+    "both."
+)
+_READ_AS_NAN = (
+    "and its categories have NaN but not that word. pandas reads the word as NaN, and FileDataset "
+    "keeps it as text. Take the categories from pd.read_csv(..., keep_default_na=False), or if these "
+    "are two values, list both."
+)
 
 
 class NotText(ValueError):
@@ -49,6 +60,10 @@ def _for_floats(name: str) -> str:
 
 def _is_pandas_gap(value: object) -> bool:
     return "pandas" in sys.modules and value is sys.modules["pandas"].NA
+
+
+def _is_nan(value: object) -> bool:
+    return _is_pandas_gap(value) or (isinstance(value, float | np.floating) and np.isnan(value))
 
 
 def _as_bytes(value: Any, numbers: Set[type]) -> bytes:
@@ -119,29 +134,33 @@ def _unless_nan(name: str, number: Numbering, column: Any) -> Array:
     return number(column)
 
 
-def _unless_stripped(name: str, stripped: list[bytes], number: Numbering, column: Any) -> Array:
-    "`number` gives -1 for the first of `stripped`, -2 for the second, and so on."
+def _unless_unclear(name: str, unclear: dict[bytes, str], number: Numbering, column: Any) -> Array:
+    "`number` gives -1 for the first of `unclear`, -2 for the second, and so on."
     places = number(column)
     if (lowest := places.min(initial=0)) < 0:
-        value = stripped[-1 - lowest].decode(errors="replace")
-        raise Misuse(
-            f"The field {name!r} has {value!r}, which its categories have only with a space before it. "
-            "FileDataset drops the space after a CSV's delimiters, and pandas keeps it. Strip the "
-            "categories, or if these are two values, list both."
-        )
+        cell, why = list(unclear.items())[-1 - lowest]
+        raise Misuse(f"The field {name!r} has {cell.decode(errors='replace')!r}, {why}")
     return places
+
+
+def _unclear(values: list[Any], places: dict[bytes, int]) -> dict[bytes, str]:
+    "The cells that aren't listed, but that pandas would have read as a listed value, and why."
+    unclear = dict.fromkeys(sorted({cell.lstrip(b" ") for cell in places} - {b""}), _STRIPPED)
+    if any(map(_is_nan, values)):
+        unclear |= {word.encode(): _READ_AS_NAN for word in _NAN_IN_PANDAS if word}
+    return {cell: why for cell, why in unclear.items() if cell not in places}
 
 
 def _listed(name: str, values: list[Any]) -> Numbering:
     places = _places(name, values)
     has_text = any(isinstance(value, str | bytes) and value for value in values)
-    stripped = sorted({cell.lstrip(b" ") for cell in places} - {b"", *places})
-    marked = places | {cell: -1 - place for place, cell in enumerate(stripped)}
+    unclear = _unclear(values, places)
+    marked = places | {cell: -1 - place for place, cell in enumerate(unclear)}
     number: Numbering = partial(
         _looked_up, marked, len(places), frozenset() if has_text else _NUMBERS
     )
-    if stripped:
-        number = partial(_unless_stripped, name, stripped, number)
+    if unclear:
+        number = partial(_unless_unclear, name, unclear, number)
     if any(word and word.encode() in places for word in MISSING):
         number = partial(_unless_nan, name, number)
     return number

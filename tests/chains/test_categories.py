@@ -220,3 +220,17 @@ def test_dialling_codes_keep_their_sign(tmp_path, count):
     assert_same_tree(
         batch, {"code": hashed(["+44", "+1", ""], 1000), "label": np.array([1, -1, 1])}
     )
+
+
+@pytest.mark.parametrize(("word", "dtype"), [("NA", None), ("None", "string"), ("<NA>", object)])
+def test_categories_from_pandas_with_nan_for_a_word(tmp_path, word, dtype):
+    (path := tmp_path / "a.csv").write_text(f"n,x\n1,{word}\n2,Grvl\n3,Pave\n")
+    frame = pd.read_csv(path, dtype=dtype)
+    listed = frame["x"].unique().tolist()
+    assert whole(jdl.as_dataset(frame).map(Categories({"x": listed})))["x"].tolist() == [0, 1, 2]
+    dataset = jdl.FileDataset(path)
+    with pytest.raises(ValueError, match=f"has '{word}'.*keep_default_na=False"):
+        whole(dataset.map(Categories({"x": listed})), on_error="skip")
+    words = pd.read_csv(path, keep_default_na=False)["x"].unique()
+    assert whole(dataset.map(Categories({"x": words})))["x"].tolist() == [0, 1, 2]
+    assert whole(dataset.map(Categories({"x": [*listed, word]})))["x"].tolist() == [3, 1, 2]
