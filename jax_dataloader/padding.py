@@ -21,6 +21,7 @@ from jax_dataloader._base.checks import (
 from jax_dataloader._columns.beside_tokens import (
     check_all_aligned,
     check_masks_follow,
+    check_masks_shaped,
     innermost,
     may_be_token,
     values_beside_tokens,
@@ -240,6 +241,7 @@ class PadCollate(Collate):
         decided = self._decided(fields)
         least = self._longest(fields) if self.same_length else 0
         masks = {}
+        widths = {}
 
         def pad_leaf(leaf: object, path: Path) -> Any:
             if path not in fields:
@@ -255,6 +257,7 @@ class PadCollate(Collate):
             limit = self.max_length if self._applies(path) else None
             ragged = truncate(whole, limit, self.keep_end)
             shape = self._shape(ragged, least, path)
+            widths[path] = shape[0]
             if known is not None:
                 real = as_ragged(known.get(path), path) or _ones(whole)
                 masks[path] = pad_to(truncate(real, limit, self.keep_end), False, shape, self.left)
@@ -262,7 +265,11 @@ class PadCollate(Collate):
                 return leaf
             return pad_to(ragged, value, shape, self.left)
 
-        return tree_map(pad_leaf, columns), masks
+        batch = tree_map(pad_leaf, columns)
+        if self.shapes:
+            shaped = [path for path in fields if _lookup(self.shapes, path)]
+            check_masks_shaped(fields, widths, shaped)
+        return batch, masks
 
     def apply(self, data: Any, known: dict[Path, Array] | None = None) -> Any:
         columns = as_full_sequences(data, self._named)

@@ -14,6 +14,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from jax_dataloader._base.checks import Array
+from jax_dataloader._base.failures import Misuse
 from jax_dataloader._columns.columns import Ragged
 from jax_dataloader._columns.dtypes import holding
 from jax_dataloader._columns.tree import Path, dotted
@@ -110,6 +111,26 @@ def check_masks_follow(fields: Mapping[Path, Ragged], ruled: Collection[Path]) -
             raise ValueError(
                 f"fields has {dotted(tokens)!r} but not {left}, which would get another width. Add "
                 "all that have an entry for each token."
+            )
+
+
+def check_masks_shaped(
+    fields: Mapping[Path, Ragged], widths: Mapping[Path, int], shaped: Collection[Path]
+) -> None:
+    "Refuse tokens and a mask that were padded to two widths, because `shapes` names only one."
+    all_tokens = list(filter(_is_tokens, fields))
+    for mask, value in values_beside_tokens(fields).items():
+        owners = [t for t in all_tokens if dotted(mask).startswith(dotted(t).removesuffix(_TOKENS))]
+        if value == NO_LABEL or not owners:
+            continue
+        tokens = max(owners, key=lambda path: len(dotted(path)))
+        if (tokens in shaped) == (mask in shaped) or widths[tokens] == widths[mask]:
+            continue
+        if _aligned(fields[mask], fields[tokens]):
+            named, left = (tokens, mask) if tokens in shaped else (mask, tokens)
+            raise Misuse(
+                f"shapes has {dotted(named)!r} but not {dotted(left)!r}, which would get another "
+                "width. Give the same width to all that have an entry for each token."
             )
 
 

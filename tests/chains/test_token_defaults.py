@@ -134,3 +134,21 @@ def test_a_small_packed_source_on_many_lanes(backend):
         next(make(small.pack(64, 0)))
     inputs = np.stack([batch["inputs"] for batch in first(make(small.repeat().pack(64, 0)), 10)])
     assert (inputs == 2).mean() == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize("named", ["input_ids", "attention_mask"])
+def test_shapes_must_name_both_tokens_and_their_mask(named):
+    rows = [{"input_ids": [5, 6], "attention_mask": [1, 1], "labels": [7]}]
+    with pytest.raises(ValueError, match=f"shapes has '{named}' but not.*another width"):
+        whole(rows, collate_fn=jdl.PadCollate(shapes={named: (3,)}), on_error="skip")
+    both = jdl.PadCollate(shapes={"input_ids": (3,), "attention_mask": (3,)})
+    by_buckets = jdl.PadCollate(shapes={named: (3,), "labels": (1,)}, buckets=[3])
+    for collate in (both, by_buckets):
+        batch = {name: field.tolist() for name, field in collate(rows).items()}
+        assert batch == {"input_ids": [[5, 6, 0]], "attention_mask": [[1, 1, 0]], "labels": [[7]]}
+
+
+def test_shapes_may_leave_out_a_decoders_tokens_and_mask():
+    row = {"input_ids": [5], "decoder_input_ids": [6], "decoder_attention_mask": [1]}
+    batch = jdl.PadCollate(shapes={"input_ids": (3,)})([row])
+    assert batch["input_ids"].shape == (1, 3) and batch["decoder_attention_mask"].shape == (1, 1)
