@@ -57,6 +57,21 @@ class _Opened:
         return self
 
 
+def _row_number(index: Any) -> int:
+    try:
+        return operator.index(index)
+    except TypeError:
+        advice = "For several rows, pass their numbers to jdl.Subset(dataset, numbers)."
+        if isinstance(index, str):
+            advice = (
+                f"For a whole column, write next(jdl.DataLoader(dataset.select_columns({index!r}), "
+                f"batch_size=len(dataset)))[{index!r}]."
+            )
+        raise TypeError(
+            f"A dataset takes a row number or a slice, but got {index!r:.60}. {advice}"
+        ) from None
+
+
 class View(Indexable, OwnDataset):
     "An indexed dataset of this package's, which reads through the datasets inside it."
 
@@ -80,7 +95,7 @@ class View(Indexable, OwnDataset):
         if isinstance(index, slice):
             return self._slice(index)
         opened = vars(self)["_opened"]
-        index = operator.index(index)
+        index = _row_number(index)
         source = opened.of(self, not 0 <= index < opened.of(self, False).source.size).source
         if not -source.size <= index < source.size:
             raise IndexError(

@@ -144,3 +144,15 @@ def test_a_masked_array_names_its_row(tmp_path):
         rows.save(tmp_path / "save")
     with pytest.raises(TypeError, match=r"entry \[2\]"):
         jdl.DataLoader({"x": np.ma.masked_equal([0, 1, 2], 2)})
+
+
+def test_indexing_by_a_column_or_by_several_rows(tmp_path):
+    (tmp_path / "a.csv").write_text("x,y\n1,4\n2,5\n3,6\n")
+    dataset = jdl.FileDataset(tmp_path)
+    with pytest.raises(TypeError, match="whole column") as error:
+        dataset["y"]
+    advice = str(error.value).partition("write ")[2].removesuffix(".")
+    assert eval(advice, {"jdl": jdl, "dataset": dataset}).tolist() == [4, 5, 6]
+    with pytest.raises(TypeError, match=r"jdl\.Subset"):
+        dataset[[0, 2]]
+    assert whole(jdl.Subset(dataset, [0, 2]))["y"].tolist() == [4, 6]
