@@ -175,8 +175,8 @@ def _unknown(file: File) -> ValueError:
     known = ", ".join(suffix for kind in FORMATS for suffix in kind.suffixes)
     return ValueError(
         f"{file.url} is not of a known format: {known}. Pass a glob of such files, their format=, "
-        "or a function as read=. For text, pass format='lines' or format='text'; for .bin files of "
-        "tokens, use jdl.TokenDataset."
+        "or a function as read=. For text, pass format='lines' or format='text'; for a table of "
+        "text, format='csv'; for .bin files of tokens, use jdl.TokenDataset."
     )
 
 
@@ -207,8 +207,9 @@ def _of_main_kind(listed: list[File]) -> list[File]:
         raise _mixed(by_kind, unknown)
     if kind == "lines":
         raise ValueError(
-            f"{by_kind[kind][0].url} is text, which can be read in two ways. Pass format='lines' for "
-            "a row for each line, or format='text' for a row for each file."
+            f"{by_kind[kind][0].url} is text, which can be read in several ways. Pass format='lines' "
+            "for a row for each line, format='text' for a row for each file, or format='csv' for a "
+            "table."
         )
     return by_kind[kind]
 
@@ -273,6 +274,8 @@ def choose_format(files: list[File], given: type[Format] | None, options: dict[s
         name = min(unused)
         takers = ", ".join(each.suffixes[0] for each in FORMATS if name in each.options)
         hint = " Choose the fields of other rows with map." if name == "columns" else ""
+        if kind in (Lines, Documents) and name in Csv.options:
+            hint += " If the files are tables, keep it and pass format='csv'."
         raise ValueError(f"{name} is for files of these formats: {takers}. Omit it.{hint}")
     return kind(**options)
 

@@ -61,7 +61,9 @@ class Npy(RandomFormat):
         if len(kinds) > 1:
             found = ", and ".join(f"{kind} in {url}" for kind, url in list(kinds.items())[:2])
             raise ValueError(
-                f"The rows are {found}. Pass a glob of the files that belong together."
+                f"The rows are {found}. If each file is one sample, such as a volume, pass "
+                "read=lambda path: [np.load(path)]. If the rows are along the first axis, pass a "
+                "glob of the files that belong together."
             )
 
     def _array(self, file: File, entry: Entry) -> Array:

@@ -182,7 +182,9 @@ class Opener:
         if source.traits.files.sequential:
             warnings.warn(
                 "The files will be read at random, which decodes much of a chunk for each row. "
-                "Use shuffle=True in place of a sampler, and pack in place of PackedDataset.",
+                "Call dataset.save(folder) once and use FileDataset(folder), which is quick to read "
+                "at random. Or use shuffle=True in place of a sampler that only shuffles, and pack "
+                "in place of PackedDataset.",
                 stacklevel=2,
             )
 

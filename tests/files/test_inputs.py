@@ -222,3 +222,34 @@ rows = jdl.as_dataset(np.arange(600)).map(lambda i: bytes(8 if i < 8 else 2**19)
 rows.save("{tmp_path}")
 """
     assert growth(script) < 300
+
+
+def test_volumes_of_different_sizes(tmp_path):
+    for size in (2, 3):
+        np.save(tmp_path / f"{size}.npy", np.ones((4, size, 5)))
+    with pytest.raises(ValueError, match=r"read=lambda path: \[np.load\(path\)\]"):
+        jdl.FileDataset(tmp_path)
+    volumes = jdl.FileDataset(tmp_path, read=lambda path: [np.load(path)])
+    assert [volume.shape for volume in volumes] == [(4, 2, 5), (4, 3, 5)]
+
+
+@pytest.mark.parametrize(("name", "format"), [("a.txt", None), ("a.txt", "lines"), ("a.lst", None)])
+def test_a_table_with_another_suffix(tmp_path, name, format):
+    (tmp_path / name).write_text("1 a.wav\n0 b.wav\n")
+    csv = {"delimiter": " ", "names": ["same", "file"]}
+    for path in (tmp_path, tmp_path / name):
+        with pytest.raises(ValueError, match="format='csv'"):
+            jdl.FileDataset(path, csv=csv, format=format)
+        assert jdl.FileDataset(path, csv=csv, format="csv")[1] == {"same": 0, "file": "b.wav"}
+
+
+@pytest.mark.filterwarnings("error:The files will be read at random")
+def test_a_sampler_over_a_save_of_the_files(tmp_path):
+    (tmp_path / "a.csv").write_text("x,y\n1,4\n2,5\n3,6\n")
+    dataset = jdl.FileDataset(tmp_path / "a.csv")
+    options = {"batch_size": 3, "sampler": jdl.WeightedSampler([0, 1, 0])}
+    with pytest.warns(UserWarning, match=r"dataset.save\(folder\)"):
+        jdl.DataLoader(dataset, **options)
+    dataset.save(tmp_path / "save")
+    batch = next(jdl.DataLoader(jdl.FileDataset(tmp_path / "save"), **options))
+    assert batch["y"].tolist() == [5, 5, 5]

@@ -96,7 +96,7 @@ def test_text_is_read_by_lines_or_by_files(tmp_path, count, backend):
     (tmp_path / "b.txt.gz").write_bytes(gzip.compress(b"c"))
     (tmp_path / "README.txt").write_text("No data")
     for paths in (tmp_path, tmp_path / "a.txt"):
-        assert offered(lambda: jdl.FileDataset(paths), "format") == ["lines", "text"]  # noqa: B023
+        assert offered(lambda: jdl.FileDataset(paths), "format") == ["lines", "text", "csv"]  # noqa: B023
     for name, texts in [("lines", ["é", "b", "c"]), ("text", ["é\r\nb\n", "c"])]:
         dataset = jdl.FileDataset(tmp_path, format=name, count=count)
         assert whole(dataset, backend) == {"text": texts}
