@@ -156,16 +156,13 @@ class RobotFolder:
         )
 
     def stats(self) -> dict[str, dict[str, Array]]:
-        "Of the whole folder. A camera's have a value for each channel, in the unit of its rows."
+        "Of the whole folder, with depth in millimetres."
         found = {}
         for name, stats in self._stored_stats().items():
             found[name] = {key: np.array(value) for key, value in stats.items()}
-            feature = self.features.get(name, {})
-            if feature.get("dtype") in ("video", "image"):
-                # LeRobot stores them as (channels, 1, 1), and colours from 0 to 1.
-                scale = millimetres_in_unit(name, feature) if is_depth(feature) else 255
+            if is_depth(feature := self.features.get(name, {})):
                 for key in stats.keys() - {"count"}:
-                    found[name][key] = found[name][key].ravel() * scale
+                    found[name][key] = found[name][key] * millimetres_in_unit(name, feature)
         return found
 
 

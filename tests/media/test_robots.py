@@ -316,21 +316,6 @@ def test_stats_are_of_the_whole_folder(robot):
     np.testing.assert_allclose([stats["mean"], stats["std"]], [ACTION.mean(0), ACTION.std(0)], 1e-6)
 
 
-def test_a_cameras_stats_normalise_its_rows(tmp_path):
-    as_lerobot = layout_3(tmp_path).transpose(0, 3, 1, 2) / 255
-    stored = {
-        key: getattr(as_lerobot, key)((0, 2, 3), keepdims=True)[0].tolist()
-        for key in ("mean", "std")
-    }
-    (tmp_path / "meta/stats.json").write_text(json.dumps({TOP: stored | {"count": [20]}}))
-    steps = jdl.LeRobotDataset(tmp_path)
-    stats = steps.stats[TOP]
-    normal = (whole(steps)[TOP] - stats["mean"]) / stats["std"]
-    np.testing.assert_allclose(normal.mean((0, 1, 2)), [0, 0, 0], atol=1e-6)
-    np.testing.assert_allclose(normal.std((0, 1, 2)), [1, 1, 1], atol=1e-6)
-    assert stats["count"].tolist() == [20]
-
-
 def open_videos(root):
     paths = [file.path for file in psutil.Process().open_files()]
     return [path for path in paths if path.startswith(str(root))]

@@ -127,10 +127,7 @@ def test_rows_and_stats_are_lerobots(lerobot):
                 check_value(batch[name][i], value, spec["features"].get(name, {}))
         assert steps.stats.keys() == stats.keys()
         for name, each in stats.items():
-            kind = spec["features"].get(name, {}).get("kind")
             for key, value in each.items():
-                if kind in ("colour", "depth") and key != "count":
-                    value = np.ravel(value) * (255 if kind == "colour" else 1)
                 np.testing.assert_allclose(steps.stats[name][key], value)
         counts.append(len(rows))
 
