@@ -35,11 +35,12 @@ from jax_dataloader._columns.tree import (
 
 # How a list inside a value is stacked. As "structure", it is like a tuple unless it holds numbers.
 # As "values", it is never taken apart. As "ragged", the rows also stay apart if their lengths agree.
-# As "apart", so do rows that are arrays. "words" is "structure", but a field's list of strings is
-# a value.
-ListRule: TypeAlias = Literal["structure", "words", "values", "ragged", "apart"]
+# As "apart", so do rows that are arrays. "fields" is "structure", but a field's list that holds no
+# arrays is a value. With "all fields", so is one that holds arrays.
+ListRule: TypeAlias = Literal["structure", "fields", "all fields", "values", "ragged", "apart"]
 Form: TypeAlias = Literal["samples", "columns", "batch"]
 PAD_ADVICE = "Pass collate_fn=jdl.PadCollate() to pad it."
+STRUCTURE_ADVICE = "Give all samples one structure, or collate them with jdl.on_samples(fn)."
 _MOST_CHANNELS = 8
 
 
@@ -133,9 +134,15 @@ def split(node: Any, path: Path = ()) -> tuple[Any, Mapping[Any, Any] | None]:
 
 
 def _keeps_lists_whole(column: Column, path: Path) -> bool:
-    if column.lists not in ("structure", "words") or any(map(_is_chat, column.values)):
+    if column.lists == "all fields":
+        return bool(path) or any(map(_is_chat, column.values))
+    if column.lists not in ("structure", "fields") or any(map(_is_chat, column.values)):
         return True
-    return column.lists == "words" and bool(path) and any(map(_is_words, column.values))
+    return column.lists == "fields" and bool(path) and not any(map(_has_arrays, column.values))
+
+
+def _has_arrays(value: object) -> bool:
+    return any(is_array_like(leaf) and not is_number_type(type(leaf)) for leaf, _ in leaves(value))
 
 
 def _split_values(node: Column, path: Path) -> tuple[Any, Mapping[Any, Any] | None]:
@@ -160,8 +167,7 @@ def _other_structure(
 
     message = (
         f"Cannot stack {field_name(path)}: {column.row(row)} has {described(fields)} but "
-        f"{column.row(0)} has {described(first)}. Give all samples one structure, or collate them "
-        "with jdl.on_samples(fn)."
+        f"{column.row(0)} has {described(first)}. {STRUCTURE_ADVICE}"
     )
     if is_list(column.values[row]):
         message += " A list is one array only if it holds numbers."

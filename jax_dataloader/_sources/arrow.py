@@ -140,7 +140,13 @@ class ArrowSource(ColumnSource):
         self.indices = indices
         self.decoders = decoders or {}
         self.size = table.num_rows if indices is None else len(indices)
-        self.traits = Traits(pure=not self.decoders, rereadable=True)
+        decoded = self.decoders.keys() & self.names
+        lists_media = any("list<" in str(table.schema.field(name).type) for name in decoded)
+        self.traits = Traits(
+            pure=not self.decoders,
+            rereadable=True,
+            lists="all fields" if lists_media else "structure",
+        )
 
     @cached_property
     def row_bytes(self) -> int:

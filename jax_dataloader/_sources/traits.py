@@ -47,9 +47,16 @@ class Traits:
     filler: Any = None  # if its rows are packed, the source of a row that is all padding
 
     @property
-    def keeps_words(self) -> bool:
-        "Whether a row's list of strings is one value in its batches, as in a table."
+    def keeps_lists(self) -> bool:
+        "Whether a field's list is one value in its batches, as in a table."
         return self.lists != "structure" or self.stacked or (self.columnar and self.code is None)
+
+    @property
+    def lists_after_a_function(self) -> ListRule:
+        "So that a list that the function passes on is stacked as before."
+        if self.lists == "all fields":
+            return self.lists
+        return "fields" if self.keeps_lists else "structure"
 
 
 PURE = Traits(pure=True)
@@ -57,6 +64,13 @@ PURE = Traits(pure=True)
 
 def first_given(values: Iterable[T | None]) -> T | None:
     return next((value for value in values if value is not None), None)
+
+
+def joint_lists(parts: Sequence[Traits]) -> ListRule:
+    rules = {part.lists_after_a_function for part in parts}
+    if "structure" in rules:
+        return "structure"
+    return "all fields" if "all fields" in rules else "fields"
 
 
 def joint_traits(parts: Sequence[Traits]) -> Traits:
@@ -70,7 +84,7 @@ def joint_traits(parts: Sequence[Traits]) -> Traits:
         columnar=all(part.columnar for part in parts),
         pure=all(part.pure for part in parts),
         code=code,
-        lists="words" if all(part.keeps_words for part in parts) else "structure",
+        lists=joint_lists(parts),
         files=sum((part.files for part in parts if part.files), Files()),
         filler=first_given(part.filler for part in parts),
     )

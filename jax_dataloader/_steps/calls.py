@@ -98,7 +98,7 @@ def _keep_lists(columns: Any, given: object) -> Any:
             return as_ragged(leaf, path) or leaf
         if isinstance(leaf, Column) and isinstance(was, Column):
             same = was.as_list and set(map(type, leaf.values)) == set(map(type, was.values))
-            lists = "values" if was.lists in ("structure", "words") else was.lists
+            lists = "values" if was.lists in ("structure", "fields", "all fields") else was.lists
             return Column(leaf.values, leaf.rows, same, lists)
         return leaf
 

@@ -27,6 +27,7 @@ from jax_dataloader._base.tasks import Task
 from jax_dataloader._columns.tree import snapshot
 from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.held import Items
+from jax_dataloader._sources.traits import joint_lists
 from jax_dataloader._steps.filter import BlockWork, Kept, Processed, report_skipped
 from jax_dataloader._steps.map import Step
 from jax_dataloader._streams.base import Blocks, Run, StreamStep
@@ -113,7 +114,8 @@ class Expand(BlockWork):
                 skipped[place] = expansion.error
             if expansion.first or not expansion.finished:
                 kept[place] = expansion
-        return Kept(np.array(list(kept), np.int64), Items(list(kept.values())))
+        lists = source.traits.lists_after_a_function
+        return Kept(np.array(list(kept), np.int64), Items(list(kept.values()), lists=lists))
 
 
 class FlatCheckpoint(TypedDict):
@@ -148,8 +150,10 @@ class _Reader:
         "Each row has its input's identity."
         rows: list[Any] = []
         tables = []
+        traits = []
         while len(rows) < size and self.cursor.has_rows():
             inputs = self.cursor.rest()
+            traits += [part.traits for part in inputs.parts]
             counts = np.zeros(inputs.size, np.int64)
             finished = 0
             while finished < inputs.size and len(rows) < size:
@@ -170,7 +174,7 @@ class _Reader:
         table[:, PART] = 0
         table[:, ROW] = np.arange(len(rows))
         table[:, CHECK] = table[:, POSITION]
-        return Block([Items(rows)], table)
+        return Block([Items(rows, lists=joint_lists(traits))], table)
 
 
 def _first_row(step: Step, row: object) -> Any:

@@ -18,7 +18,7 @@ from jax_dataloader._base.draws import Visit, current_draws
 from jax_dataloader._base.naming import FileRows, Rows, name_keys
 from jax_dataloader._base.tasks import Shared
 from jax_dataloader._base.transform import Transform
-from jax_dataloader._columns.columns import Column, ListRule, convert, focus, unstack, with_root
+from jax_dataloader._columns.columns import Column, convert, focus, unstack, with_root
 from jax_dataloader._columns.joining import take_rows
 from jax_dataloader._columns.tree import is_array, is_list
 from jax_dataloader._sources.base import Chunks, Piece, Reader, Source, Want
@@ -73,7 +73,7 @@ class Step(Shared):
             return after
         code: Code = "row" if self.by_sample and before.code in (None, "row") else "steps"
         if self.replaces_rows:
-            lists: ListRule = "words" if before.keeps_words else "structure"
+            lists = before.lists_after_a_function
             return replace(after, code=code, columnar=self.batched, lists=lists)
         return replace(after, code=code)
 

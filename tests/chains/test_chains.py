@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 import jax_dataloader as jdl
 from tests.support import (
@@ -452,3 +453,33 @@ def test_a_batched_map_of_unequal_rows_does_not_advise_a_collate():
         next(
             jdl.DataLoader(data.map(list, batched=True), batch_size=2, collate_fn=jdl.PadCollate())
         )
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([[{"c": 1}, {"c": 2}], [{"c": 3}, {"c": 4}]]),
+        pa.array([[{"c": 1}], []]),
+        pa.array([[("a", 1), ("b", 2)], [("c", 3), ("d", 4)]], pa.map_(pa.string(), pa.int32())),
+        pa.array([[["a"], ["b"]], [["c"], ["d"]]]),
+        pa.array([["a", None], ["c", "d"]]),
+    ],
+)
+def test_functions_keep_any_list_of_a_table_whole(backend, column):
+    data = jdl.as_dataset(pa.table({"o": column}))
+    for chain in data.map(dict), data.flat_map(lambda row: [row]):
+        for each in chain, chain.filter(len).map(dict):
+            assert next(jdl.DataLoader(each, backend, 2)) == {"o": column.to_pylist()}
+
+
+def test_a_list_of_arrays_that_a_map_makes_is_structure():
+    data = jdl.as_dataset(np.arange(3)).map(lambda i: {"views": [np.full(1, i), np.full(2, i)]})
+    assert [views.shape for views in whole(data)["views"]] == [(3, 1), (3, 2)]
+
+
+def test_functions_keep_a_table_s_lists_of_images_whole():
+    images = [[Image.new("RGB", (2, 2), 2 * i + j) for j in range(2)] for i in range(2)]
+    features = datasets.Features({"o": [datasets.Image()]})
+    data = jdl.as_dataset(datasets.Dataset.from_dict({"o": images}, features))
+    for chain in data, data.map(dict).filter(len).map(dict), data.flat_map(lambda row: [row]):
+        assert np.array(whole(chain)["o"])[..., 0, 0, 0].tolist() == [[0, 1], [2, 3]]
