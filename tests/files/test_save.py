@@ -430,3 +430,43 @@ print(sorted(len(row["input_ids"]) for row in dataset), len(dataset.files))
 ray.shutdown()
 """
     assert python("-c", script).endswith("[0, 2, 4, 6, 8, 10] 4\n")
+
+
+@pytest.mark.parametrize("rows_per_file", [None, 1])
+@pytest.mark.parametrize("last", [[], None])
+def test_vectors_in_a_list_keep_their_dtype(tmp_path, rows_per_file, last):
+    rows = [{"o": [np.uint16([1]), np.uint16([2, 3])]}] + [{"o": last}] * 64
+    dataset = reread(iter(rows), tmp_path, rows_per_file=rows_per_file and 40)
+    assert_same_tree([np.array(vector) for vector in dataset[0]["o"]], rows[0]["o"])
+    assert dataset[64]["o"] is None if last is None else len(dataset[64]["o"]) == 0
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        [{"box": np.float32([0.1, 2])}],
+        [{"class": np.uint8(3)}],
+        [np.ones((1, 2), np.uint8), np.ones((2, 2), np.uint8)],
+        [np.uint8([1]), np.float32([1])],
+    ],
+)
+def test_arrays_that_would_lose_their_dtype_are_refused(tmp_path, value):
+    with pytest.raises(TypeError, match=r"Cannot save field 'o'.*dtypes.*np\.stack.*tolist"):
+        reread([{"o": value}], tmp_path)
+
+
+def test_an_empty_dict_comes_back(tmp_path):
+    dataset = reread([{"t": "a", "meta": {}}, {"t": "b", "meta": {}}], tmp_path)
+    assert dataset[1] == {"t": "b", "meta": {}}
+    assert whole(dataset) == whole(dataset.filter(len)) == {"t": ["a", "b"], "meta": {}}
+
+
+@pytest.mark.parametrize("alike", [1, 64])
+def test_dicts_whose_keys_vary_are_saved_as_advised(tmp_path, alike):
+    rows = [{"t": "a", "meta": meta} for meta in [{"x": 1}] * alike + [{"y": 2}, {}]]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    data = jdl.FileDataset(tmp_path / "a.jsonl")
+    with pytest.raises(ValueError, match=r"Cannot save.*map\(json.dumps, field=name\)"):
+        data.save(tmp_path / "refused")
+    dataset = reread(data.map(json.dumps, field="meta"), tmp_path / "saved")
+    assert list(dataset.map(json.loads, field="meta")) == rows

@@ -4,32 +4,40 @@ from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
 from jax_dataloader._base.checks import Array
-from jax_dataloader._columns.columns import Column, Ragged, holds_numbers, split
+from jax_dataloader._columns.columns import STRUCTURE_ADVICE, Column, Ragged, holds_numbers, split
 from jax_dataloader._columns.dtypes import common_dtype, exact_array
-from jax_dataloader._columns.ragged import as_ragged
+from jax_dataloader._columns.ragged import as_ragged, lists_of_arrays
 from jax_dataloader._columns.tree import (
     Path,
     dotted,
     field_name,
+    is_array,
     is_array_like,
     is_list,
     is_number_type,
     rebuild,
     to_numpy,
 )
-from jax_dataloader._formats.saves.layout import Field, Layout, stored_dtype
+from jax_dataloader._formats.saves.layout import ONE_STRUCTURE, Field, Layout, stored_dtype
 from jax_dataloader._formats.saves.values import python_column
 from jax_dataloader.collate import Collate
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+
+_PYTHONS = (np.int64, np.float64, np.bool_)  # the dtypes in which Python's numbers stack
+
+
+class _LosesArrays(Exception):
+    "A field has NumPy's values where only Python's can be stored."
 
 
 class Encoded(NamedTuple):
@@ -91,6 +99,28 @@ def _nested(ragged: Ragged, typed: bool) -> tuple[list[pa.Array], Field]:
     )
 
 
+def _numpy_within(value: object) -> Iterator[Any]:
+    "The NumPy values in a list or dict that wouldn't come back as they are from Python's."
+    if not isinstance(value, list | dict):
+        return
+    for item in value.values() if isinstance(value, dict) else value:
+        if not isinstance(item, np.ndarray | np.generic):
+            yield from _numpy_within(item)
+        elif item.dtype.kind not in "OSUT" and (item.ndim or item.dtype not in _PYTHONS):
+            yield item
+
+
+def _python(values: list[Any], path: Path) -> tuple[list[pa.Array], Field]:
+    "Values that aren't numbers. Lists of vectors of one dtype are lists of lists of that."
+    kinds = {(item.dtype, item.ndim) for value in values for item in _numpy_within(value)}
+    if not kinds:
+        return [python_column(values)], Field(python=True)
+    are_vectors = [ndim for _, ndim in kinds] == [1]
+    if are_vectors and (ragged := lists_of_arrays(Column(values), path)) is not None:
+        return _nested(ragged, True)
+    raise _LosesArrays
+
+
 def _with_nulls(leaf: Column, path: Path) -> tuple[list[pa.Array], Field]:
     import pyarrow as pa
 
@@ -98,7 +128,9 @@ def _with_nulls(leaf: Column, path: Path) -> tuple[list[pa.Array], Field]:
     arrays, field = _leaf(Column(values), path) if values else ([pa.nulls(0)], Field())
     absent = np.array([value is None for value in leaf.values])
     picks = pa.array((~absent).cumsum() - 1, mask=absent)
-    field = replace(field, nulls=True, arrays=any(map(is_array_like, values)))
+    firsts = [value[0] if is_list(value) and value else value for value in values]
+    typed = any(map(is_array_like, values)) or any(map(is_array, firsts))
+    field = replace(field, nulls=True, arrays=typed)
     return [array.take(picks) for array in arrays], field
 
 
@@ -129,7 +161,7 @@ def _leaf(leaf: object, path: Path) -> tuple[list[pa.Array], Field]:
     if all(map(is_list, values)) and (ragged := as_ragged(Column(values), path)) is not None:
         return _nested(ragged, False)
     if not holds_numbers(leaf, ()):
-        return [python_column(values)], Field(python=True)
+        return _python(values, path)
     arrays, field = _numeric(values, path)
     return arrays, replace(field, arrays=any(map(is_array_like, values)))
 
@@ -140,10 +172,21 @@ def _check_structure(template: object, parts: Mapping[Any, Any], path: Path) -> 
             f"Cannot save {field_name(path)}: a {type(template).__name__} couldn't be "
             "rebuilt from a file. Map it to a dict or a tuple first."
         )
-    if not parts or not all(isinstance(key, str | int) for key in parts):
+    if not all(isinstance(key, str | int) for key in parts):
         raise TypeError(
-            f"Cannot save {field_name(path)}: it must have keys, all strings or integers."
+            f"Cannot save {field_name(path)}: its keys must be strings or integers. Convert them "
+            "in a map."
         )
+
+
+def _split(node: object, path: Path) -> tuple[Any, Mapping[Any, Any] | None]:
+    "`split`, with advice that suits a save."
+    try:
+        return split(node, path)
+    except ValueError as error:
+        message = str(error).replace("Cannot stack", "Cannot save", 1)
+        error.args = (message.replace(STRUCTURE_ADVICE, ONE_STRUCTURE),)
+        raise
 
 
 def _encode(
@@ -151,7 +194,7 @@ def _encode(
 ) -> Any:
     "Add each leaf to `columns` and `fields`, and give the structure."
     listed = path and isinstance(node, Column) and any(map(is_list, node.values))
-    template, parts = (node, None) if listed else split(node, path)
+    template, parts = (node, None) if listed else _split(node, path)
     if type(template) is list and all(isinstance(item, str | bytes) for item in template):
         parts = None
     if parts is not None:
@@ -161,6 +204,12 @@ def _encode(
     name = dotted(path) or "value"
     try:
         arrays, fields[name] = _leaf(node, path)
+    except _LosesArrays:
+        raise TypeError(
+            f"Cannot save {field_name(path)}: NumPy values in a list, or in a dict that may be "
+            "None, would come back as Python's, without their dtypes. In a map, make arrays that "
+            "are fields, as {'box': np.stack(boxes)} or with np.concatenate, or call .tolist() on each."
+        ) from None
     except (ValueError, TypeError, OverflowError, NotImplementedError) as error:
         raise TypeError(
             f"Cannot save {field_name(path)}: {str(error).rstrip('.')}. Map it to numbers, "
@@ -180,4 +229,6 @@ class Encode(Collate):
         fields: dict[str, Field] = {}
 
         structure = _encode(data, (), columns, fields)
+        if not columns:
+            raise TypeError("Cannot save rows that hold no values. Give them a field.")
         return Encoded(pa.record_batch(columns), Layout(structure, fields))

@@ -20,6 +20,10 @@ SAVE_FORMAT = 2
 SAVE_KEY = b"jax_dataloader"
 SAVE_SUFFIX = ".jdl.arrow"
 UNFINISHED = "UNFINISHED.save"  # the file that marks a folder while it is being written
+ONE_STRUCTURE = (
+    "Give all rows one structure in a map, or save a dict whose keys vary as text, with "
+    "dataset.map(json.dumps, field=name)."
+)
 
 
 def part_name(number: int) -> str:
@@ -118,8 +122,8 @@ class Layout:
     def __or__(self, other: Layout) -> Layout:
         if self.structure != other.structure:
             raise ValueError(
-                f"some rows have the fields {self.structure} and others {other.structure}. Give "
-                "all rows one structure."
+                f"some rows have the fields {self.structure} and others {other.structure}. "
+                + ONE_STRUCTURE
             )
         fields = {}
         for name, field in self.fields.items():
