@@ -133,12 +133,18 @@ class Threads:
             self.threads.append(thread)
         return outcome
 
-    def wait(self, outcome: Outcome) -> Any:
-        "The value or its `Failure`."
+    def wait(self, outcome: Outcome, timeout: float = 0) -> Any:
+        "The value or its `Failure`. `timeout` is the loader's, for a wait that holds up a batch."
+        since = time.monotonic()
         while not self.closed:
             with suppress(queue.Empty):
                 return outcome.get(timeout=POLL)
             pause(0)
+            if timeout and time.monotonic() - since > timeout:
+                raise TimeoutError(
+                    f"No rows came from the files within timeout={timeout} seconds. Check their "
+                    "server or disk, or raise the timeout."
+                )
         raise closed_error()
 
     def cancel(self) -> None:

@@ -324,6 +324,7 @@ class Uncounted(Stream[FilesCheckpoint | None]):
     def open(self, run: Run, size: int, state: FilesCheckpoint | None) -> Blocks[FilesCheckpoint]:
         tracks = self._tracks(run, state)
         threads = run.context.resources.threads(threads_for(self.files.listed[:1]))
+        wait = partial(threads.wait, timeout=run.context.resources.timeout)
 
         def fetch(count: int) -> tuple[FilesCheckpoint, list[Outcome]]:
             checkpoint = FilesCheckpoint(tracks=[[t.start, t.taken] for t in tracks], count=count)
@@ -336,7 +337,7 @@ class Uncounted(Stream[FilesCheckpoint | None]):
 
         def blocks(checkpoint: FilesCheckpoint, outcomes: list[Outcome]) -> Blocks[FilesCheckpoint]:
             while outcomes:
-                taken = [piece for each in outcomes for piece in unwrap(threads.wait(each))]
+                taken = [piece for each in outcomes for piece in unwrap(wait(each))]
                 current = checkpoint
                 checkpoint, outcomes = fetch(current["count"] + sum(len(p[1]) for _, p in taken))
                 if taken:

@@ -184,6 +184,11 @@ class EpochResources(Start):
     def has_workers(self) -> bool:
         return bool(self.pools or (self.runner and self.loader_resources.workers))
 
+    @property
+    def timeout(self) -> float:
+        workers = self.loader_resources.workers
+        return workers.timeout if workers else 0
+
     def can_take(self, payload: Payload) -> bool:
         "Workers that have started keep the payload that they got."
         return payload is self.payload or not (self.runner and self.loader_resources.workers)

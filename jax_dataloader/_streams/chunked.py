@@ -230,7 +230,8 @@ class LaneReader:
     def _fetch_in_threads(
         self, takes: Sequence[Callable[[], list[Piece]]], assemble: Callable[[list[Piece]], T]
     ) -> Fetch[T]:
-        threads = self.run.context.resources.threads(self.thread_count)
+        resources = self.run.context.resources
+        threads = resources.threads(self.thread_count)
         outcomes = [threads.submit(operator.call, take) for take in takes]
         decoded: queue.SimpleQueue[Failure | None] = queue.SimpleQueue()
 
@@ -241,7 +242,8 @@ class LaneReader:
             return None if failure else assemble(list(chain.from_iterable(taken)))
 
         mixed = threads.submit(mix, None)
-        return Fetch(lambda: unwrap(threads.wait(decoded)), lambda: unwrap(threads.wait(mixed)))
+        wait = partial(threads.wait, timeout=resources.timeout)
+        return Fetch(lambda: unwrap(wait(decoded)), lambda: unwrap(wait(mixed)))
 
     def _row_numbers(self, turns: Array) -> Array:
         chunk = self.first_turns.searchsorted(turns, "right") - 1

@@ -304,3 +304,12 @@ def test_a_corrupt_chunk_under_offsets(folder):
     around = jdl.WindowDataset(jdl.FileDataset(folder), offsets={"n": [0, 1]}, by=False)
     found = [n for batch in loader(around, on_error="skip") for n in batch["n"][:, 0]]
     assert sorted(found) == [*range(99), *range(200, 4800)]
+
+
+@pytest.mark.parametrize("count", [True, False])
+def test_the_timeout_holds_for_a_stalled_server(server, count):
+    dataset = jdl.FileDataset(f"{server.url}/00.parquet", count=count, retry_for=0)
+    batches = jdl.DataLoader(dataset, num_workers=1, worker_type="thread", timeout=0.1)
+    server.delay = 0.8
+    with pytest.raises(TimeoutError, match="files within timeout=0.1"):
+        list(batches)
