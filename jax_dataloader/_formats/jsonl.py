@@ -7,7 +7,6 @@ work, and a bad line fails only its own row.
 from __future__ import annotations
 
 import codecs
-import itertools
 import json
 import re
 from collections.abc import Hashable, Iterator
@@ -146,7 +145,7 @@ class Json(Format):
     def _lines(
         self, file: File, offset: int = 0, number: int = 1, stop: int | None = None
     ) -> Iterator[tuple[bytes, int, int]]:
-        "Each line that isn't blank, with its offset and number."
+        "Each line that isn't blank and starts before `stop`, with its offset and number."
         last = number + _BLANK_LINES + 100 * number
         with file.open(offset, stop) as stream:
             for line in iter(partial(stream.readline, self.limit + 2), b""):
@@ -163,6 +162,8 @@ class Json(Format):
                     raise ValueError(f"it has over {_BLANK_LINES:,} blank lines. Remove them.")
                 offset = offset + len(line)
                 number = number + 1
+                if stop is not None and offset >= stop:
+                    return
 
     def holds_lines(self, file: File) -> bool:
         "Whether a line that is a whole JSON value is followed by another line."
@@ -240,10 +241,10 @@ class Json(Format):
         if file.suffix == "json" and (entry := self._layout(file)[0]):
             return self.scan(file, entry, 0, skip, size)
         start, stop = lines_of(file, part, self.limit)
+        if start == stop:
+            return iter(())
         url = f"{file.url} after its byte {start:,}" if start else file.url
-        lines = self._lines(file, start, 1, stop)
-        own = itertools.takewhile(lambda line: stop is None or line[1] < stop, lines)
-        texts = ((text, url, number) for text, _, number in own)
+        texts = ((text, url, number) for text, _, number in self._lines(file, start, 1, stop))
         return self._sources(file, islice(texts, skip, None), size)
 
     def _sources(self, file: File, texts: Iterator[Any], size: int) -> Iterator[Source]:

@@ -40,11 +40,14 @@ def _line_start(file: File, offset: int, most: int) -> int:
     most = min(most, file.size)
     if not 0 < offset < most:
         return min(offset, most)
-    with file.open(offset - 1, offset + 4096) as stream:
-        while piece := stream.readline(min(most - stream.tell(), 1 << 20)):
-            if piece.endswith(b"\n"):
-                break
-        return stream.tell()
+    start, size = offset - 1, 4096
+    while start < most:
+        stop = min(start + size, most)
+        if end := file.read(start, stop).find(b"\n") + 1:
+            return start + end
+        start = stop
+        size = min(2 * size, 2 << 20)  # so that a long line costs few requests
+    return most
 
 
 def chunk_bytes(file: File) -> int:

@@ -164,3 +164,12 @@ def test_a_long_remote_count_names_the_way_around_it(tmp_path, monkeypatch):
         pytest.warns(UserWarning, match="count=False"),
     ):
         jdl.FileDataset(server.url)
+
+
+def test_a_long_line_is_fetched_few_times(tmp_path):
+    rows = [{"t": "a"}, {"t": "x" * 200_000}, {"t": "b"}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with web_server(tmp_path) as server:
+        dataset = jdl.FileDataset(f"{server.url}/a.jsonl", count=False)
+        assert whole(dataset) == {"t": [row["t"] for row in rows]}
+        assert server.sent < 5 * 200_000
