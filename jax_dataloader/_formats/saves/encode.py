@@ -189,6 +189,22 @@ def _split(node: object, path: Path) -> tuple[Any, Mapping[Any, Any] | None]:
         raise
 
 
+def _leaf_or_advice(node: object, path: Path) -> tuple[list[pa.Array], Field]:
+    try:
+        return _leaf(node, path)
+    except _LosesArrays:
+        raise TypeError(
+            f"Cannot save {field_name(path)}: NumPy values in a list, or in a dict that may be "
+            "None, would come back as Python's, without their dtypes. In a map, make arrays that "
+            "are fields, as {'box': np.stack(boxes)} or with np.concatenate, or call .tolist() on each."
+        ) from None
+    except (ValueError, TypeError, OverflowError, NotImplementedError) as error:
+        raise TypeError(
+            f"Cannot save {field_name(path)}: {str(error).rstrip('.')}. Map it to numbers, "
+            "arrays, text or bytes first."
+        ) from error
+
+
 def _encode(
     node: object, path: Path, columns: dict[str, pa.Array], fields: dict[str, Field]
 ) -> Any:
@@ -202,19 +218,7 @@ def _encode(
         names = {key: _encode(part, (*path, key), columns, fields) for key, part in parts.items()}
         return names if isinstance(template, Mapping) else rebuild(template, names)
     name = dotted(path) or "value"
-    try:
-        arrays, fields[name] = _leaf(node, path)
-    except _LosesArrays:
-        raise TypeError(
-            f"Cannot save {field_name(path)}: NumPy values in a list, or in a dict that may be "
-            "None, would come back as Python's, without their dtypes. In a map, make arrays that "
-            "are fields, as {'box': np.stack(boxes)} or with np.concatenate, or call .tolist() on each."
-        ) from None
-    except (ValueError, TypeError, OverflowError, NotImplementedError) as error:
-        raise TypeError(
-            f"Cannot save {field_name(path)}: {str(error).rstrip('.')}. Map it to numbers, "
-            "arrays, text or bytes first."
-        ) from error
+    arrays, fields[name] = _leaf_or_advice(node, path)
     for column, array in zip((name, f"{name}.shape"), arrays):
         if columns.setdefault(column, array) is not array:
             raise ValueError(f"Cannot save two fields as the column {column!r}. Rename one.")
