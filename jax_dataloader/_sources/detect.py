@@ -9,8 +9,10 @@ their values afresh each time, so it goes stale only if one of them is replaced.
 
 from __future__ import annotations
 
+import operator
 from collections import UserDict
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 from jax_dataloader._base.checks import is_a
@@ -86,4 +88,5 @@ def parts_of(dataset: object, source: Source) -> list[object]:
 def same_parts(old: list[object], new: list[object]) -> bool:
     if len(old) != len(new):
         return False
-    return all(a is b or (type(a) is type(b) is _Content and a == b) for a, b in zip(old, new))
+    others = compress(zip(old, new), map(operator.is_not, old, new))  # there may be a million files
+    return all(type(a) is type(b) is _Content and a == b for a, b in others)
