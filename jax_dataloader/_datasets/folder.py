@@ -17,7 +17,7 @@ from jax_dataloader._datasets.classes import (
     refuse_splits_as_classes,
     without_split,
 )
-from jax_dataloader._datasets.metadata import find_column, read_metadata
+from jax_dataloader._datasets.metadata import csv_arguments, find_column, read_metadata
 from jax_dataloader._formats.media import Media, MediaFiles, find_files, list_classes
 from jax_dataloader._loader.opener import Opener
 from jax_dataloader._sources.base import Source
@@ -84,11 +84,12 @@ class MediaFolder(DatasetView):
             self._source.rows_are_listed_files = True
         else:
             columns = read_metadata(store, metadata, csv)
-            self._source = self._by_metadata(store, columns, path_column, other_paths)
+            arguments = csv_arguments(store, metadata, csv)
+            self._source = self._by_metadata(store, columns, path_column, other_paths, arguments)
         self.files = self._source.urls()
 
     def _by_metadata(
-        self, store: Store, columns: dict[str, Any], path_column: str, paths: list[str]
+        self, store: Store, columns: dict[str, Any], path_column: str, paths: list[str], csv: str
     ) -> MediaFiles:
         own = find_column(columns, path_column, "path_column")
         others = [find_column(columns, name, "paths") for name in paths]
@@ -99,7 +100,7 @@ class MediaFolder(DatasetView):
                 f"metadata has a column {self._field!r}, as the files' field is named. Rename it."
             )
         named = {name: unstack(columns[name]) for name in (own, *others)}
-        files = find_files(store, named)
+        files = find_files(store, named, csv)
         beside = {name: column for name, column in columns.items() if name not in named}
         return self._source_type(store, self._field, [files.pop(own)], beside, files)
 

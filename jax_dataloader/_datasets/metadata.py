@@ -34,7 +34,10 @@ def _open(store: Store, metadata: object, csv: Mapping[str, Any] | None) -> Sour
         files = data_files(Listing([file], "file"), None)
         return open_files(files, choose_format(files, None, options))
     if csv is not None:
-        raise ValueError("csv has no effect, as metadata is a table and not a file. Omit it.")
+        raise ValueError(
+            "csv has no effect, as metadata is a table and not a file. Omit it here, and pass it to "
+            "the FileDataset that reads the table, if one does."
+        )
     return Opener().source(metadata, "metadata")
 
 
@@ -46,6 +49,14 @@ def read_metadata(store: Store, metadata: object, csv: Mapping[str, Any] | None)
     rows = np.arange(source.size)
     columns = source.reader(Want("columns"))(rows, first_visit(rows))
     return dict(split(columns)[1] or {})
+
+
+def csv_arguments(store: Store, metadata: Any, csv: Mapping[str, Any] | None) -> str:
+    "What `FileDataset` needs after the path, to read the table as the folder did."
+    if csv is None:
+        return ""
+    file = store.file(posixpath.join(store.root, os.fspath(metadata)))
+    return ", format='csv', csv=..." if format_of(file) is None else ", csv=..."
 
 
 def find_column(columns: Mapping[Any, Any], name: str, argument: str) -> Any:

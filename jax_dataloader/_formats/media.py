@@ -26,6 +26,7 @@ from jax_dataloader._storage.storage import File, Store
 
 _HIDDEN = (".", "__MACOSX")
 _SEARCHED_DEPTH = 3  # folders, for a file that metadata names in part
+_MOST_PATTERNS = 8  # in an error
 Media: TypeAlias = list[str] | list[File]  # a million local files take less memory as bare paths
 
 
@@ -82,30 +83,47 @@ def _relative(store: Store, name: object) -> str | None:
     return None if os.path.isabs(path) or path.startswith("../") else path
 
 
-def _advise_pattern(store: Store, column: str, name: object) -> str | None:
-    "Tables often give just an id, without the folder or the suffix of its file."
-    if not isinstance(name, str | int | np.integer):
-        return None
-    for path, _ in walk(store, store.root, _HIDDEN, _SEARCHED_DEPTH + str(name).count("/")):
+def _patterns(store: Store, name: str) -> list[str]:
+    "Each way to complete a name to the path of a file, such as `train/{}.png`."
+    patterns = []
+    for path, _ in walk(store, store.root, _HIDDEN, _SEARCHED_DEPTH + name.count("/")):
         relative = path.removeprefix(store.root.rstrip("/"))
         before, found, after = relative.rpartition(f"/{name}")
         if found and re.fullmatch(r"(\.\w+)?", after):
-            pattern = f"{before}/{{}}{after}".removeprefix("/")
-            return (
-                f"But there is {relative[1:]}. If all rows are so, complete their paths: pass "
-                f"metadata=jdl.FileDataset(table).map({pattern!r}.format, field={column!r})."
-            )
-    return None
+            patterns.append(f"{before}/{{}}{after}".removeprefix("/"))
+    return sorted(patterns)
+
+
+def _advise_pattern(store: Store, column: str, name: object, csv: str) -> str | None:
+    "Tables often give just an id, without the folder or the suffix of its file."
+    if not isinstance(name, str | int | np.integer):
+        return None
+    if not (patterns := _patterns(store, str(name))):
+        return None
+    if len(patterns) == 1:
+        pattern = repr(patterns[0])
+        found = f"But there is {patterns[0].replace('{}', str(name))}."
+    else:
+        pattern = "pattern"
+        found = (
+            f"But {len(patterns):,} files have that name, with patterns such as "
+            f"{patterns[:_MOST_PATTERNS]}. Choose that of the files which the table describes."
+        )
+    moved = " Move csv= there from the folder's arguments." if csv else ""
+    return (
+        f"{found} If all rows are so, complete their paths: pass "
+        f"metadata=jdl.FileDataset(table{csv}).map({pattern}.format, field={column!r}).{moved}"
+    )
 
 
 def _find_column(
-    store: Store, column: str, names: Sequence[object], listed: Mapping[str, Info]
+    store: Store, column: str, names: Sequence[object], listed: Mapping[str, Info], csv: str
 ) -> Media:
     root = store.root.rstrip("/")
     paths = []
     for row, name in enumerate(names):
         if (relative := _relative(store, name)) is None:
-            advice = None if row else _advise_pattern(store, column, name)
+            advice = None if row else _advise_pattern(store, column, name, csv)
             advice = advice or "Correct it, or pass a root that holds all the files."
             raise ValueError(
                 f"Row {row} of metadata must give a path under the folder in {column!r}, but has "
@@ -113,7 +131,7 @@ def _find_column(
             )
         paths.append(f"{root}/{relative}")
         if not (os.path.isfile(paths[-1]) if store.local else paths[-1] in listed):
-            advice = None if row else _advise_pattern(store, column, name)
+            advice = None if row else _advise_pattern(store, column, name, csv)
             advice = advice or "Copy it there, or remove the row."
             raise FileNotFoundError(
                 f"Row {row} of metadata names {without_secrets(store.address(paths[-1]))}, which is "
@@ -122,10 +140,11 @@ def _find_column(
     return paths if store.local else describe_all(store, [(path, listed[path]) for path in paths])
 
 
-def find_files(store: Store, columns: Mapping[str, Sequence[object]]) -> dict[str, Media]:
-    "The files that each of a table's columns names under a store's root."
+def find_files(store: Store, columns: Mapping[str, Sequence[object]], csv: str) -> dict[str, Media]:
+    """The files that each of a table's columns names under a store's root. For advice, `csv` has the
+    arguments with which `FileDataset` would read the table."""
     listed = {} if store.local else dict(walk(store, store.root, ()))
-    return {name: _find_column(store, name, paths, listed) for name, paths in columns.items()}
+    return {name: _find_column(store, name, paths, listed, csv) for name, paths in columns.items()}
 
 
 def _read_local(path: str) -> bytes:

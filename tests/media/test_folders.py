@@ -233,12 +233,34 @@ def test_metadata_in_a_text_file(tmp_path):
 def test_metadata_that_gives_a_part_of_each_path(tmp_path, name, pattern):
     (tmp_path / "clips").mkdir()
     (tmp_path / pattern.format(name)).write_bytes(b"first")
-    (tmp_path / "a.csv").write_text(f"file_name\n{name}\n")
+    (tmp_path / "table.csv").write_text(f"file_name\n{name}\n")
     with pytest.raises((ValueError, FileNotFoundError)) as raised:
-        ImageFolder(tmp_path, metadata="a.csv")
+        ImageFolder(tmp_path, metadata="table.csv")
     assert f".map({pattern!r}.format, field='file_name')" in str(raised.value)
-    table = jdl.FileDataset(tmp_path / "a.csv").map(pattern.format, field="file_name")
+    table = jdl.FileDataset(tmp_path / "table.csv").map(pattern.format, field="file_name")
     assert ImageFolder(tmp_path, metadata=table)[0] == {"image": b"first"}
+
+
+def test_a_name_that_several_folders_have(tmp_path):
+    write(tmp_path, "train", "test")
+    (tmp_path / "a.csv").write_text("file_name\na.png\n")
+    with pytest.raises(FileNotFoundError) as raised:
+        ImageFolder(tmp_path, metadata="a.csv")
+    assert "['test/{}', 'train/{}']" in str(raised.value)
+    assert ".map(pattern.format" in str(raised.value)
+
+
+@pytest.mark.parametrize("name, format", [("a.csv", None), ("a.txt", "csv")])
+def test_advice_on_paths_keeps_csv(tmp_path, name, format):
+    write(tmp_path, "wavs")
+    (tmp_path / name).write_text("a|7\n")
+    csv = {"names": ["file_name", "label"], "delimiter": "|"}
+    with pytest.raises(FileNotFoundError, match=r"csv=\.\.\.\)\.map") as raised:
+        ImageFolder(tmp_path, metadata=name, csv=csv)
+    assert ("format='csv'" in str(raised.value)) == bool(format)
+    table = jdl.FileDataset(tmp_path / name, format=format, csv=csv)
+    table = table.map("wavs/{}.png".format, field="file_name")
+    assert ImageFolder(tmp_path, metadata=table)[0] == {"image": b"wavs", "label": 7}
 
 
 def test_a_video_is_no_image(tmp_path):
