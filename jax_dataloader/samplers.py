@@ -155,6 +155,15 @@ def _boundaries(values: Any, fractions: bool) -> list[Any]:
     return list(check_widths("boundaries", values))
 
 
+def _max_tokens(value: Any, widest: float, fractions: bool) -> float | None:
+    "Where the lengths may be seconds, so may the budget."
+    if not (fractions and isinstance(value, float | np.floating)):
+        return check_optional_int("max_tokens", value, math.ceil(widest))
+    if not widest <= float(value) < math.inf:
+        raise ValueError(f"max_tokens must be finite and at least {widest}, but got {value}.")
+    return float(value)
+
+
 def _lengths(values: Any) -> Array:
     "Whole numbers, or floats such as seconds."
     array = np.asarray(values if hasattr(values, "__array__") else list(values))
@@ -200,7 +209,8 @@ class BucketBatchSampler(BatchSampler):
         lengths: Any,  # Each row's length or seconds; or a field's name or a function of the row, with `boundaries`
         batch_size: int | None = None,  # The most rows in a batch
         *,
-        max_tokens: int | None = None,  # The most rows times width in a batch
+        max_tokens: float
+        | None = None,  # The most rows times width in a batch, in tokens or seconds
         num_buckets: int = 8,  # At most this many buckets, placed to minimise padding
         boundaries: Any = None,  # Your own bucket widths instead
         shuffle: bool = True,  # Shuffle the rows, and the order of batches
@@ -219,7 +229,8 @@ class BucketBatchSampler(BatchSampler):
             boundaries = _best_boundaries(lengths, check_int("num_buckets", num_buckets))
         elif num_buckets != 8:
             raise ValueError("Pass num_buckets or boundaries, not both.")
-        self.boundaries = _boundaries(boundaries, self.by is not None or lengths.dtype.kind == "f")
+        fractions = self.by is not None or lengths.dtype.kind == "f"
+        self.boundaries = _boundaries(boundaries, fractions)
         widest = self.boundaries[-1]
         if lengths.max(initial=0) > widest:
             raise ValueError(
@@ -229,7 +240,7 @@ class BucketBatchSampler(BatchSampler):
                 "collating."
             )
         self.batch_size = check_optional_int("batch_size", batch_size)
-        self.max_tokens = check_optional_int("max_tokens", max_tokens, math.ceil(widest))
+        self.max_tokens = _max_tokens(max_tokens, widest, fractions)
         self.shuffle = check_flag("shuffle", shuffle)
         self.drop_last = check_flag("drop_last", drop_last)
         self.size = len(lengths)

@@ -101,6 +101,19 @@ def test_audio_that_is_longer_than_listed_has_one_shape_on_all_shards_or_is_refu
     assert shape(rows, 0, shards=1) == (2, 64000)
 
 
+def test_a_budget_of_seconds_may_be_a_float():
+    seconds = [1.25, 0.5, 1.0, 2.25, 0.75]
+    sampler = jdl.BucketBatchSampler(
+        seconds, max_tokens=2.5, boundaries=[1.25, 2.25], shuffle=False
+    )
+    assert rows_of(jdl.DataLoader(np.arange(5), batch_sampler=sampler)) == [[0, 1], [2, 4], [3]]
+    for budget in (2.0, np.inf, np.nan):
+        with pytest.raises(ValueError, match="at least 2.25"):
+            jdl.BucketBatchSampler(seconds, max_tokens=budget)
+    with pytest.raises(TypeError, match="must be an integer"):
+        jdl.BucketBatchSampler([1, 2], max_tokens=2.5)
+
+
 def test_buckets_take_seconds():
     seconds = [0.25, 7.5, 0.5, 7.25, 0.0, 2.5]
     sampler = jdl.BucketBatchSampler(seconds, max_tokens=15, num_buckets=3, shuffle=False)
