@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from jax_dataloader._base.describing import Described
@@ -44,6 +45,20 @@ def count_rows(column: Any) -> int:
     return int(shape[0]) if len(shape) else len(column)
 
 
+def _advice_on_groups(names: Iterable[object]) -> str:
+    "Groups can be episodes only if they have members in common."
+    paths = [str(name).split(".", 1) for name in names if "." in str(name)]
+    if not paths:
+        return ""
+    if len({member for _, member in paths}) < len(paths):
+        return (
+            " If each group is an episode, pass jdl.ConcatDataset([groups[name] for name in groups]); "
+            "by='__part__' then keeps windows and splits within episodes."
+        )
+    groups = list(dict.fromkeys(group for group, _ in paths))[:_MOST_SHOWN]
+    return f" If one of the groups {groups} holds the rows, pass it alone, as groups[name]."
+
+
 def common_length(lengths: dict[Any, int]) -> int:
     "The one length that all columns have."
     if len(set(lengths.values())) == 1:
@@ -54,9 +69,4 @@ def common_length(lengths: dict[Any, int]) -> int:
         shown = {name: length for length, name in sorted(names.items())[:_MOST_SHOWN]}
     message = f"A dataset needs one or more arrays of the same length, but the lengths are {shown}"
     message += "." if shown is lengths else f", among {len(lengths):,} arrays."
-    if any("." in str(name) for name in lengths):
-        message += (
-            " If each group is an episode, pass jdl.ConcatDataset([groups[name] for name in groups]); "
-            "by='__part__' then keeps windows and splits within episodes."
-        )
-    raise ValueError(message)
+    raise ValueError(message + _advice_on_groups(lengths))
