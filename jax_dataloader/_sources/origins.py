@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -90,6 +91,15 @@ class Origins:
         "The first place of each part and of each file."
         files = (first + source.file_starts() for first, source in self._stored())
         return np.unique(np.concatenate([self.part_starts, *files]))
+
+    def listed_files(self) -> dict[int, Any]:
+        "Each file of rows, by its first place."
+        found: dict[int, Any] = {}
+        for first, source in self._stored():
+            starts = source.file_starts()
+            if len(source.listed) == len(starts):  # an empty file gives way to the next
+                found.update(zip((first + starts).tolist(), source.listed))
+        return found
 
     def numeric_shifts(self) -> tuple[Array, Array]:
         """The first place of each file or table, and how far it would move if files were sorted by

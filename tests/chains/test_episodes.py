@@ -5,6 +5,7 @@ import shutil
 
 import h5py
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -260,3 +261,44 @@ def test_a_part_is_split_again_only_with_another_seed(which):
         jdl.random_split(part, [0.75, 0.25], by="id")
     first, _ = jdl.random_split(part, [0.75, 0.25], generator=1, by="id")
     assert len(first) / len(part) == pytest.approx(0.75, abs=0.03)
+
+
+@pytest.mark.parametrize("order", ["text", "numeric"])
+@pytest.mark.parametrize(
+    "options", [{"by": "store"}, {"by": "store", "gather": True}, {"by": False}]
+)
+def test_appended_files_have_no_order(tmp_path, order, options):
+    files = []
+    for days in ([0, 1], [2, 3], [4, 5]):
+        pd.DataFrame({"store": 1, "day": days}).to_parquet(tmp_path, partition_cols=["store"])
+        files += set(tmp_path.glob("*/*")) - set(files)
+    data = jdl.FileDataset(tmp_path, order=order)
+    with pytest.raises(ValueError, match="random names"):
+        jdl.WindowDataset(data, 2, **options)
+    assert len(jdl.WindowDataset(data, 2, by="__file__")) == 3
+    table = pd.read_parquet(tmp_path).sort_values(["store", "day"])
+    for windows in (
+        jdl.WindowDataset(table, 6, **options),
+        jdl.WindowDataset(jdl.FileDataset(files), 6, by=[1] * 6),
+    ):
+        assert whole(windows)["day"].tolist() == [[0, 1, 2, 3, 4, 5]]
+
+
+@pytest.mark.parametrize("name", ["part-0{n}-{id}", "month={n}/{id}-0", "{same}-{n}", "{timed}"])
+def test_names_with_an_order_beside_their_ids(tmp_path, name):
+    ids = ["f47ac10b-58cc-4372-a567-0e02b2c3d479", "16fd2706-8baf-433b-82eb-8c7fada847da"]
+    for n, id in enumerate(ids):
+        timed = f"0190163d-869{n}-739b-aea5-966c26f8ad91"
+        path = tmp_path / f"{name.format(n=n, id=id, same=ids[0], timed=timed)}.parquet"
+        path.parent.mkdir(exist_ok=True)
+        pq.write_table(pa.table({"day": [n]}), path)
+    windows = jdl.WindowDataset(jdl.FileDataset(tmp_path), 2, by=False)
+    assert whole(windows)["day"].tolist() == [[0, 1]]
+
+
+def test_groups_that_are_no_episodes():
+    buffer = {"data": {"action": np.arange(5)}, "meta": {"episode_ends": np.array([2, 5])}}
+    with pytest.raises(ValueError, match=r"\['data', 'meta'\] holds the rows, pass it alone"):
+        jdl.DataLoader(buffer)
+    with pytest.raises(ValueError, match="If each group is an episode"):
+        jdl.DataLoader({"demo_0": {"action": np.arange(5)}, "demo_1": {"action": np.arange(2)}})
