@@ -62,6 +62,20 @@ def _as_json(values: list[Any]) -> pa.Array | None:
     return None
 
 
+def _has_tuple(value: object) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(_has_tuple, value.values() if isinstance(value, dict) else value))
+    return type(value) is tuple
+
+
+def _refuse_tuples(values: list[Any]) -> None:
+    if any(_has_tuple(value) for value in values if isinstance(value, list)):
+        raise ValueError(
+            "the tuples in its lists would come back as lists. Make them lists, as "
+            "[list(pair) for pair in pairs] does"
+        )
+
+
 def _stored(values: list[Any], arrow_type: Callable[[], pa.DataType | None]) -> pa.Array:
     import pyarrow as pa
 
@@ -69,6 +83,7 @@ def _stored(values: list[Any], arrow_type: Callable[[], pa.DataType | None]) -> 
         array = pa.array(values, arrow_type())
     except _UNFIT:
         if (texts := _as_json(values)) is None:
+            _refuse_tuples(values)
             raise
         return texts
     kept = array.to_pylist()
@@ -78,6 +93,7 @@ def _stored(values: list[Any], arrow_type: Callable[[], pa.DataType | None]) -> 
         return texts
     if _same(values, kept, exactly=False):
         return array
+    _refuse_tuples(values)
     raise ValueError("its values would come back changed, as they differ in their types or keys")
 
 
