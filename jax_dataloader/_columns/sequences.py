@@ -57,6 +57,33 @@ def refuse_missing(column: Column, path: Path) -> None:
             )
 
 
+def _are_vectors(entries: list[Any]) -> bool:
+    "Whether all are plain tuples or lists of numbers, of one length."
+    if not set(map(type, entries)) <= {tuple, list} or len(set(map(len, entries))) != 1:
+        return False
+    return all(map(is_number_type, set(map(type, chain.from_iterable(entries)))))
+
+
+def _refuse_missing_tuples(column: Column, path: Path) -> None:
+    """Such as a tokenizer's offsets, with `None` outside the context. Any other list that has `None`
+    at the same places in all rows may be a structure."""
+    if not path or column.as_list or not all(map(is_list, column.values)):
+        return
+    gaps = [[item is None for item in items] for items in column.values]
+    if not any(map(any, gaps)):
+        return
+    entries = [item for item in chain.from_iterable(column.values) if item is not None]
+    if not _are_vectors(entries):
+        return
+    if str(path[-1]).endswith("offset_mapping") or any(each != gaps[0] for each in gaps):
+        row = list(map(any, gaps)).index(True)
+        raise ValueError(
+            f"Cannot pad {field_name(path)}: {column.row(row)} has None among entries such as "
+            f"{entries[0]!r:.60}. Replace it in a map, with one such as "
+            f"{type(entries[0])([-1] * len(entries[0]))!r:.60}, or drop the field."
+        )
+
+
 def as_full_sequences(data: object, is_padded: Callable[[Path], bool]) -> Any:
     """`as_sequences`, but refuses a list of numbers with a missing one. Such a list passes for a
     structure, so only a batch with one needs a closer look."""
@@ -64,6 +91,7 @@ def as_full_sequences(data: object, is_padded: Callable[[Path], bool]) -> Any:
     def checked(column: Column, path: Path) -> Ragged | None:
         if is_padded(path):
             refuse_missing(column, path)
+            _refuse_missing_tuples(column, path)
         return _sequence(column, path)
 
     try:

@@ -152,3 +152,37 @@ def test_shapes_may_leave_out_a_decoders_tokens_and_mask():
     row = {"input_ids": [5], "decoder_input_ids": [6], "decoder_attention_mask": [1]}
     batch = jdl.PadCollate(shapes={"input_ids": (3,)})([row])
     assert batch["input_ids"].shape == (1, 3) and batch["decoder_attention_mask"].shape == (1, 1)
+
+
+@pytest.mark.parametrize(
+    "name, second",
+    [
+        ("offset_mapping", [None, (1, 3), (3, 8)]),
+        ("offset_mapping", [None, [1, 3], [3, 8]]),
+        ("spans", [None, None, (7, 9)]),
+        ("spans", [None, (4, 6)]),
+    ],
+)
+def test_offsets_with_none_are_not_regrouped(name, second):
+    rows = [{name: [None, (0, 2), (2, 5)]}, {name: second}]
+    with pytest.raises(ValueError, match=r"row 0 has None .* \(-1, -1\)"):
+        whole(rows, collate_fn=jdl.PadCollate())
+    rows = [{name: [tuple(span or (-1, -1)) for span in row[name]]} for row in rows]
+    batch = whole(rows, collate_fn=jdl.PadCollate())
+    assert batch[name][0].tolist() == [[-1, -1], [0, 2], [2, 5]]
+
+
+def test_saving_offsets(tmp_path):
+    data = jdl.as_dataset([{"offset_mapping": [(0, 1), (1, 3)]}, {"offset_mapping": [(0, 2)]}])
+    with pytest.raises(TypeError, match="'offset_mapping': the tuples in its lists"):
+        data.save(tmp_path / "tuples")
+    lists = data.map(lambda pairs: [list(pair) for pair in pairs], field="offset_mapping")
+    lists.save(tmp_path / "lists")
+    batch = whole(jdl.FileDataset(tmp_path / "lists"), collate_fn=jdl.PadCollate())
+    assert batch["offset_mapping"].tolist() == [[[0, 1], [1, 3]], [[0, 2], [0, 0]]]
+
+
+def test_a_structure_with_none_is_kept():
+    rows = [{"sizes": [None, (2, 3)]}, {"sizes": [None, (4, 5)]}]
+    _, (heights, widths) = whole(rows, collate_fn=jdl.PadCollate())["sizes"]
+    assert (heights.tolist(), widths.tolist()) == ([2, 4], [3, 5])
