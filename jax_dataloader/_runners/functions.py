@@ -35,9 +35,37 @@ def _fill(function: FunctionType, state: tuple[dict[str, Any], tuple[CellType, .
             own.cell_contents = sent.cell_contents
 
 
+def _global(module: str, name: str) -> Any:
+    return vars(import_module(module)).get(name, object())
+
+
+class _Sentinel:
+    "Is unpickled as a module's global."
+
+    def __init__(self, module: str, name: str) -> None:
+        self.place = module, name
+
+    def __reduce__(self) -> Any:
+        return _global, self.place
+
+
+def _by_name(default: object, scope: dict[str, Any]) -> object:
+    "A copy of `MISSING = object()` would not be `MISSING`."
+    if type(default) is not object:
+        return default
+    names = [name for name, value in scope.items() if value is default]
+    return _Sentinel(scope["__name__"], names[0]) if names else default
+
+
 def reduce_in_module(function: FunctionType) -> Any:
     "A lambda or closure that will use its module's globals. cloudpickle would give it copies."
-    state = {name: getattr(function, name) for name in _ATTRIBUTES}, function.__closure__ or ()
+    attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
+    scope = function.__globals__
+    if defaults := function.__defaults__:
+        attributes["__defaults__"] = tuple(_by_name(each, scope) for each in defaults)
+    if named := function.__kwdefaults__:
+        attributes["__kwdefaults__"] = {key: _by_name(each, scope) for key, each in named.items()}
+    state = attributes, function.__closure__ or ()
     return (
         _function,
         (function.__globals__["__name__"], function.__code__),

@@ -6,6 +6,7 @@ A global that the code names is sent whatever it holds. Other globals of the sam
 if they are small and plain, so that a model which happens to lie there stays behind.
 
 A worker keeps its own value where that equals the one sent, since code may rely on its identity.
+It also keeps the closures that importing makes.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from jax_dataloader._base.failures import add_note
+from jax_dataloader._runners.closures import decorates, making_of
 from jax_dataloader._runners.functions import has_a_name
 from jax_dataloader._runners.generators import Seeding
 from jax_dataloader._runners.transport import Found, dumps, loads
@@ -62,6 +64,10 @@ class Setting(NamedTuple):
     places: tuple[Place, ...]
     checksum: int
     parts: Any  # of its pickle, or where they lie
+    making: int | None = None  # of a closure
+
+
+_adopted: set[Place] = set()  # in a worker, those that no longer hold what importing made
 
 
 @cache
@@ -144,7 +150,8 @@ def _is_defined_at(value: Any, place: Place) -> bool:
         return False
     if isinstance(value, type):  # a copy of a factory's class would not be its subclasses' base
         return value.__name__ == place.name or "<" in value.__qualname__
-    return getattr(value, "__qualname__", None) == ".".join(filter(None, place[1:]))
+    qualname = ".".join(filter(None, place[1:]))
+    return getattr(value, "__qualname__", None) == qualname or decorates(value, qualname)
 
 
 def _is_from_script(function: FunctionType) -> bool:
@@ -261,7 +268,7 @@ class _Search:
             return None
         finally:
             self._add_pickled(found)
-        return Setting((), _checksum(parts), parts)
+        return Setting((), _checksum(parts), parts, making_of(value))
 
     def _module(self, module: ModuleType) -> None:
         if _is_own(module.__name__):
@@ -364,10 +371,12 @@ def _check_file(own: object, wanted: _Reading) -> None:
 
 def _has_already(owner: object, place: Place, setting: Setting, seeding: Seeding) -> bool:
     found = Found()
-    try:
-        same = _checksum(_dumps(_held(owner, place.name), found)) == setting.checksum
-    except Exception:
-        return False
+    same = False
+    with suppress(Exception):
+        own = _held(owner, place.name)
+        if setting.making is not None and place not in _adopted:
+            same = making_of(own) == setting.making
+        same |= _checksum(_dumps(own, found)) == setting.checksum
     if same:
         seeding.add(found.generators, ".".join(min(setting.places)))
     return same
@@ -391,6 +400,7 @@ def adopt(setting: Setting, seeding: Seeding) -> None:
                 _check_file(_to_send(vars(owner).get(place.name)), value)
             else:
                 setattr(owner, place.name, value)
+                _adopted.add(place)
     except Exception as error:
         name = ".".join(filter(None, lacking[0][1]))
         add_note(error, f"Worker processes must be given {name}. Or pass worker_type='thread'.")

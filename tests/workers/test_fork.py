@@ -71,6 +71,35 @@ MODULES = {
             def first(self):
                 return 2
     """,
+    "recipe/closures.py": """
+        import os
+        MISSING = object()
+
+        def memo(function):
+            known = {}
+            def wrapper(key):
+                if key not in known:
+                    known[key] = function(key)
+                return known[key]
+            return wrapper
+
+        def counter(step):
+            count = 0
+            def counted(given=MISSING):
+                nonlocal count
+                count += step
+                return count if given is MISSING else -1
+            return counted
+
+        @memo
+        def decorated(_):
+            return os.getpid()
+
+        assigned, kept, replaced = memo(lambda _: os.getpid()), counter(1), counter(1)
+
+        def row(_):
+            return decorated(0) == os.getpid(), assigned(0) == os.getpid(), kept(), replaced()
+    """,
     "recipe/data.py": """
         import os, threading
         import numpy as np
@@ -167,6 +196,21 @@ def test_processes_see_the_programs_settings_and_draw_anew(backend, data, monkey
             assert second_row(list(loader))["offset"] == 4
     draws = np.concatenate([batch["draws"] for batch in first + second])
     assert len(np.unique(draws)) == draws.size == 64
+
+
+def test_processes_keep_the_closures_that_importing_makes(data, tmp_path):
+    script = f"""
+import sys, jax_dataloader as jdl
+sys.path.insert(0, {str(tmp_path)!r})
+from recipe import closures
+
+closures.row(0)
+closures.replaced = closures.counter(5)
+rows = jdl.as_dataset(range(1)).map(closures.row)
+loader = jdl.DataLoader(rows, num_workers=1, worker_type="process")
+print(*(column[0] for column in list(loader)[0]))
+"""
+    assert python("-c", script).strip() == "True True 1 5"
 
 
 def test_processes_get_a_scripts_functions_and_what_it_has_replaced(data, tmp_path):
