@@ -23,6 +23,7 @@ from jax_dataloader._columns.beside_tokens import (
     check_masks_follow,
     check_masks_shaped,
     innermost,
+    may_be_classes,
     may_be_token,
     values_beside_tokens,
     values_for_token,
@@ -175,12 +176,21 @@ class PadCollate(Collate):
         longest = max((int(field.lengths.max(initial=0)) for field in ruled), default=0)
         return min(longest, self.max_length or longest)
 
+    def _leaves_alone(self, field: Ragged, path: Path) -> bool:
+        "Whether it is neither padded nor cut, whatever the other fields hold."
+        if _lookup(self.shapes, path) is not None or not _is_even(field):
+            return False
+        if not self._applies(path):
+            return True
+        fits = self.max_length is None or field.lengths.max(initial=0) <= self.max_length
+        return bool(fits) and self.rule == Widths() and not self.same_length
+
     def _check_ruled(self, fields: dict[Path, Ragged]) -> None:
         "Beside tokens, the length options must reach their masks, and nothing unrelated."
         if self.max_length is None:  # only that acts on a field with a shape of its own
             fields = {p: field for p, field in fields.items() if _lookup(self.shapes, p) is None}
         if self.fields is None:
-            check_all_aligned(fields)
+            check_all_aligned(fields, [p for p in fields if self._leaves_alone(fields[p], p)])
         else:
             check_masks_follow(fields, list(filter(self._applies, fields)))
 
@@ -188,6 +198,13 @@ class PadCollate(Collate):
         "The padding of labels and masks beside tokens, and of fields that share a token."
         usual = values_beside_tokens(fields)
         values = {path: value for path, value in usual.items() if dotted(path) not in self.values}
+        for path, value in values.items():
+            if (
+                value < 0
+                and may_be_classes(path, fields)
+                and self._leaves_alone(fields[path], path)
+            ):
+                values[path] = 0  # it gets no padding, so its dtype need not hold -100
         sharing: dict[str | None, dict[Path, Ragged]] = {}
         for path, field in fields.items():
             if path not in values and may_be_token(self._value(path)) and self._named(path):

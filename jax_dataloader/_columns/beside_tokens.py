@@ -1,6 +1,6 @@
 """Which fields a padding token is for, and what the others are padded with.
 
-Names and dtypes decide, never lengths. With the token 9:
+Names and dtypes decide the values, never lengths. With the token 9:
 
     input_ids, attention_mask, labels, advantages    9, 0, -100 and 0.0
     prompt                                           9, as it is the only field
@@ -88,11 +88,19 @@ def _aligned(field: Ragged, tokens: Ragged) -> bool:
     return np.array_equal(field.lengths, tokens.lengths)
 
 
-def check_all_aligned(fields: Mapping[Path, Ragged]) -> None:
+def may_be_classes(path: Path, fields: Mapping[Path, Ragged]) -> bool:
+    "Whether it has a boolean or a byte for each class, rather than for each token."
+    field = fields[path]
+    tokens = [fields[each] for each in fields if _is_tokens(each)]
+    return innermost(field).dtype.itemsize == 1 and not any(_aligned(field, t) for t in tokens)
+
+
+def check_all_aligned(fields: Mapping[Path, Ragged], untouched: Collection[Path]) -> None:
     "Refuse to cut or widen all fields where some, such as classes or frames, don't follow the tokens."
     tokens = [field for path, field in fields.items() if _is_tokens(path)]
     aligned = [path for path in fields if any(_aligned(fields[path], each) for each in tokens)]
-    if tokens and (others := [path for path in fields if path not in aligned]):
+    others = [path for path in fields if path not in aligned and path not in untouched]
+    if tokens and others:
         raise ValueError(
             f"The length options would also cut or pad {list(map(dotted, others))}, whose lengths "
             f"aren't those of {_TOKENS}. Pass fields={list(map(dotted, aligned))}, and add any "

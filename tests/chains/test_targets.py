@@ -280,3 +280,14 @@ def test_filler_takes_the_place_of_a_skipped_row_of_a_mixture():
     dataset = jdl.MixedDataset(sources, [1, 1]).map(refuses_twos)
     batch = next(jdl.DataLoader(dataset, batch_size=4, on_error="skip"))
     assert batch["labels"].tolist() == 2 * [[1, 1, 1, 0]] + 2 * [[-100] * 4]
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8])
+def test_labels_for_each_class_are_left_as_they_are(dtype):
+    rows = [{"input_ids": [1] * n, "labels": np.array([0, 1, 1], dtype)} for n in (1, 3)]
+    for collate in jdl.PadCollate(), jdl.PadCollate(7, max_length=3):
+        assert_same_tree(collate(rows)["labels"], np.array([[0, 1, 1]] * 2, dtype))
+    with pytest.raises(ValueError, match="'labels'.*fields="):
+        jdl.PadCollate(buckets=[4])(rows)
+    both = jdl.PadCollate(fields=list(rows[0]), buckets=[4])
+    assert both(rows)["labels"].tolist() == [[0, 1, 1, -100]] * 2
