@@ -143,7 +143,7 @@ def test_another_value_names_its_row_and_field(value):
         whole(dataset)
 
 
-@pytest.mark.parametrize("cells", [["1.0", "2.0"], ["+44", "-1"], ["7", "None"], ["True", "False"]])
+@pytest.mark.parametrize("cells", [["1.0", "2.0"], ["+44", "+1"], ["7", "None"], ["True", "False"]])
 def test_text_that_was_read_as_numbers_is_refused_with_its_fix(tmp_path, cells):
     (tmp_path / "a.csv").write_text("\n".join(["x", *cells]))
     listed = Categories({"x": cells})
@@ -214,12 +214,11 @@ def test_a_column_of_only_gaps(tmp_path):
 
 
 @pytest.mark.parametrize("count", [True, False])
-def test_dialling_codes_keep_their_sign(tmp_path, count):
-    (tmp_path / "a.csv").write_text("code,label\n+44,+1\n+1,-1\n,+1\n")
-    batch = whole(jdl.FileDataset(tmp_path, count=count).map(Categories({"code": 1000})))
-    assert_same_tree(
-        batch, {"code": hashed(["+44", "+1", ""], 1000), "label": np.array([1, -1, 1])}
-    )
+def test_a_plus_sign_makes_no_text(tmp_path, count):
+    (tmp_path / "a.csv").write_text("label\n+1\n+1\n")
+    (tmp_path / "b.csv").write_text("label\n-1\n")
+    batch = whole(jdl.FileDataset(tmp_path, count=count))
+    assert_same_tree(batch, {"label": np.array([1, 1, -1])})
 
 
 @pytest.mark.parametrize(("word", "dtype"), [("NA", None), ("None", "string"), ("<NA>", object)])

@@ -299,3 +299,8 @@ def test_a_released_index_brings_back_no_wrong_type(tmp_path):
     shutil.copy(ROOT / "tests/fixtures/csv_index.json", tmp_path / "index.json")
     dataset = jdl.FileDataset(tmp_path / "quoted.csv", index=tmp_path / "index.json")
     assert len(dataset) == 6000 and dataset[1]["id"] == IDS[1]
+
+
+@counted_or_not
+def test_one_column_with_doubled_carriage_returns(tmp_path, count):
+    assert list(read(tmp_path, "x\r\r\nu\r\r\nv\r\r\n", "a.csv", count)["x"]) == ["u", "v"]

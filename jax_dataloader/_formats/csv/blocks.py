@@ -141,6 +141,8 @@ class Text:
     def _check_gaps(self, rows: list[bytes], line: int, earlier: int | None) -> int | None:
         "Refuse a line of gaps that a row follows; gives the number of one that none has yet."
         of_gaps = self.row_of_gaps
+        if not of_gaps and b"\r\n" in rows and any(row.endswith(b"\r") for row in rows):
+            return None  # csv.writer on Windows may end each line with \r\r\n
         for row in rows:
             if earlier and row.strip(self.blank):
                 raise ValueError(

@@ -6,7 +6,6 @@ blocks and files, gives the column's type:
     "1", "2"       {int}             int64
     "3", ""        {int, gap}        float64
     "02134"        {zeros}           text
-    "+44", "+1"    {plus}            text
 """
 
 from __future__ import annotations
@@ -29,8 +28,7 @@ if TYPE_CHECKING:
 TRUE, FALSE = ("true", "True", "TRUE"), ("false", "False", "FALSE")
 # "big" is a whole number that float64 may round, and "zeros" a number with leading zeros.
 # "marks" is a number with a comma or a point that the options don't explain.
-# "plus" is whole numbers that all have that sign, as dialling codes do.
-Content: TypeAlias = Literal["int", "float", "bool", "text", "gap", "big", "zeros", "marks", "plus"]
+Content: TypeAlias = Literal["int", "float", "bool", "text", "gap", "big", "zeros", "marks"]
 _EXACT = 2**53
 _TRIED_FIRST = 16  # cells; a cast that fails is slow, and goes through all that it is given
 _AFTER_LEADING_ZERO = np.isin(np.arange(256), list(b"0123456789xX"))
@@ -183,20 +181,11 @@ def examine(column: pa.Array, options: CsvOptions) -> tuple[set[Content], pa.Arr
     gaps: set[Content] = {"gap"} if trimmed.null_count else set()
     if trimmed.null_count == len(trimmed):
         return gaps, None
-    if (found := _as_numbers(_as_arrow_writes(trimmed, options))) is None:
-        return gaps | {_of_others(trimmed)}, None
-    contents, values = found
-    if "int" in contents and not _compute().starts_with(trimmed, "+").false_count:
-        return contents - {"int"} | {"plus"}, values
-    return found
+    return _as_numbers(_as_arrow_writes(trimmed, options)) or (gaps | {_of_others(trimmed)}, None)
 
 
 def kind_of(contents: Set[str]) -> str:
     "A column's type; or `marks`, if its numbers can be read in two ways."
-    if "plus" in contents:
-        if contents <= {"plus", "big", "gap"}:
-            return "text"
-        contents = {*contents, "int"} - {"plus"}
     if contents & {"text", "zeros"}:
         return "text"
     if "bool" in contents:
