@@ -28,8 +28,11 @@ def _class_labels(feature: Any, field: str) -> Iterator[tuple[str, Sequence[str]
 
 def _classes(dataset: Any) -> Iterator[tuple[str, Sequence[str]]]:
     "Each field of labels, with its classes in the order of their numbers."
-    of_table = is_a(dataset, "datasets", "Dataset") and dataset.format["type"] != "custom"
-    if of_table or is_a(dataset, "datasets", "IterableDataset"):
+    if is_a(dataset, "datasets", "Dataset") and dataset.format["type"] != "custom":
+        features, form = dataset.features, dataset.format
+        shown = features if form["output_all_columns"] else form["columns"]
+        yield from _class_labels({name: features[name] for name in features if name in shown}, "")
+    elif is_a(dataset, "datasets", "IterableDataset"):
         yield from _class_labels(dataset.features, "")
     elif (
         is_a(dataset, "jax_dataloader._datasets.folder", "MediaFolder") and dataset._opens_itself()
@@ -80,5 +83,6 @@ class ClassNumbers:
                 raise ValueError(
                     f"In field {field!r}, the class {name!r} is {first} in {other} but {number} in "
                     f"{part}. Renumber one with jdl.as_dataset(part).map(fn, field={field!r}), or "
-                    "give folders the same classes=."
+                    "give folders the same classes=. If you don't need the field, drop it before "
+                    "joining, with jdl.as_dataset(part).select_columns(...)."
                 )

@@ -358,3 +358,12 @@ def test_folders_that_number_a_class_differently_are_refused(tmp_path):
         jdl.ConcatDataset([both, jdl.vision.ImageFolder(tmp_path / "b")])
     joined = jdl.ConcatDataset([both, jdl.vision.ImageFolder(tmp_path / "b", classes=both.classes)])
     assert [row["label"] for row in joined] == [0, 1, 1]
+
+
+def test_classes_that_are_hidden_or_dropped_are_not_compared():
+    parts = [pets(names).add_column("x", [3, 4]) for names in (["cat", "dog"], ["dog", "cat"])]
+    with pytest.raises(ValueError, match="drop it before joining"):
+        jdl.ConcatDataset([p.with_format("numpy", ["x"], output_all_columns=True) for p in parts])
+    hidden = [part.with_format("numpy", ["x"]) for part in parts]
+    for each in hidden, [jdl.as_dataset(part).select_columns("x") for part in parts]:
+        assert [row["x"] for row in jdl.ConcatDataset(each)] == [3, 4, 3, 4]
