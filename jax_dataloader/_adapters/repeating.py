@@ -23,9 +23,15 @@ def _start(passes: Passes, run: Run) -> int | None:
     return None if source is None else passes.adapter.digest(Block.of(*whole(source)), 0)
 
 
+def _reads_on(iterable: object) -> bool:
+    "Whether it is an iterator or holds one, such as an open file, that a trial pass may use up."
+    held = getattr(iterable, "__dict__", {}).values()
+    return any(isinstance(each, Iterator) for each in (iterable, *held))
+
+
 def _starts_vary(passes: Passes, run: Run) -> bool:
     "Trial passes leave a stream that repeats itself as it was, unless it keeps its position."
-    keeps_position = passes.stateful or isinstance(passes.iterable, Iterator)
+    keeps_position = passes.stateful or _reads_on(passes.iterable)
     if keeps_position or passes.adapter.workers or not passes.has_memory:
         return False
     first = _start(passes, run)
@@ -37,5 +43,6 @@ def check_repeats(passes: Passes, run: Run) -> None:
         raise ValueError(
             "skip needs a stream that gives the same rows each time that it is iterated, or it would "
             "share rows with take. This one doesn't. Turn off its shuffles and pass the loader "
-            "shuffle=True, and move random changes of its rows into a map after the skip."
+            "shuffle=True, and move random changes of its rows into a map after the skip. If it "
+            "can be read only once, pass iter(stream)."
         )

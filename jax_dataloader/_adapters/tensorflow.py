@@ -51,9 +51,9 @@ def _makes_unseeded_shuffle(function: Any) -> bool:
 def _reshuffles(dataset: Any) -> bool:
     if type(dataset).__name__ == "CacheDataset":  # once full, it repeats one order
         return False
-    anew = any(
-        getattr(dataset, name, False) for name in ("_reshuffle_each_iteration", "_rerandomize")
-    )
+    # list_files shuffles even one file.
+    anew = getattr(dataset, "_reshuffle_each_iteration", False) and int(dataset.cardinality()) != 1
+    anew = anew or getattr(dataset, "_rerandomize", False)
     return anew or any(map(_reshuffles, dataset._inputs()))
 
 

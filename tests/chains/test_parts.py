@@ -273,3 +273,28 @@ def test_skip_refuses_a_stream_that_reshuffles_itself():
     data = jdl.as_dataset(once)
     parts = [flat(jdl.DataLoader(part, shuffle=True)) for part in (data.take(12), data.skip(12))]
     assert sorted(parts[0] + parts[1]) == list(range(48))
+
+
+class Lines:
+    def __init__(self, file):
+        self.file = file
+
+    def __iter__(self):
+        return map(int, self.file)
+
+
+def test_skip_does_not_use_up_an_open_file(tmp_path):
+    (tmp_path / "lines").write_text("\n".join(map(str, range(100))))
+    for given in Lines, lambda file: iter(Lines(file)):
+        with open(tmp_path / "lines") as file:
+            assert flat(jdl.DataLoader(jdl.as_dataset(given(file)).skip(97))) == [97, 98, 99]
+
+
+def test_a_list_of_one_file_is_not_reshuffled(tmp_path):
+    import tensorflow as tf
+
+    (tmp_path / "lines").write_text("0\n1\n2\n3")
+    lines = tf.data.Dataset.list_files(f"{tmp_path}/*").flat_map(tf.data.TextLineDataset)
+    numbers = lines.map(tf.strings.to_number)
+    assert flat(jdl.DataLoader(jdl.as_dataset(numbers).skip(2))) == [2, 3]
+    assert jdl.DataLoader(numbers, batch_size=2).batch_at(1).tolist() == [2, 3]
