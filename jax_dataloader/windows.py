@@ -16,7 +16,7 @@ from ._base.describing import describe_call
 from ._loader.opener import Opener
 from ._sources.base import Source, Want
 from ._sources.decoded import in_this_order
-from ._sources.episodes import Division, check_unchanged, divide
+from ._sources.episodes import Division, check_unchanged, checksum_of_ends, divide
 from ._sources.offsets import check_offsets, with_offsets
 from ._sources.spans import Episodes
 from ._sources.visits import first_visit
@@ -41,7 +41,7 @@ def _warn_of_short_episodes(episodes: Episodes) -> None:
         warnings.warn(
             f"{short:,} of the {len(episodes.counts):,} episodes are too short for a window of "
             f"{episodes.length}, and give no rows. To keep them, pass pad=.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -73,19 +73,24 @@ class WindowDataset(DatasetView):
         self.stride = check_int("stride", stride)
         self._pad = None if pad is None else _check_pad(pad, self.length)
         source = Opener().source(data, "WindowDataset")
+        self._divide(source, by, gather)
+        if self._offsets and source.size:
+            first = np.arange(1)
+            self._first_row = source.reader(Want("samples"))(first, first_visit(first))[0]
+        if (pad is not None or self._offsets) and len(self):
+            self[0]  # refuses now rows that are no dicts
+
+    def _divide(self, source: Source, by: Any, gather: bool | None) -> None:
         needed = self.length - sum(self._pad or ())
         self._bounds, self._order = divide(source, by, gather, needed)
         # A column in memory may be replaced between epochs.
         in_memory = not (source.traits.files or source.traits.code)
         is_column = isinstance(by, str | int) and not isinstance(by, bool)
         self._divided_by = (by, gather, needed) if in_memory and is_column else None
+        if self._divided_by:
+            self._checksum = checksum_of_ends(source, by, Division(self._bounds, self._order))
         if self._bounds is not None:
             _warn_of_short_episodes(self._episodes(source))
-        if self._offsets and source.size:
-            first = np.arange(1)
-            self._first_row = source.reader(Want("samples"))(first, first_visit(first))[0]
-        if (pad is not None or self._offsets) and len(self):
-            self[0]  # refuses now rows that are no dicts
 
     def _episodes(self, source: Source) -> Episodes:
         bounds = np.array([0, source.size]) if self._bounds is None else self._bounds
@@ -105,7 +110,11 @@ class WindowDataset(DatasetView):
         source = opener.source(self.data, "WindowDataset")
         episodes = self._episodes(source)
         if self._divided_by:
-            check_unchanged(Division(self._bounds, self._order), divide(source, *self._divided_by))
+            division = Division(self._bounds, self._order)
+            checksum = checksum_of_ends(source, self._divided_by[0], division)
+            if checksum != self._checksum:
+                check_unchanged(division, divide(source, *self._divided_by))
+                self._checksum = checksum
         if self._order is not None:
             source = in_this_order(source, self._order)
         if self._offsets and source.size:

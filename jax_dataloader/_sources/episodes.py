@@ -17,8 +17,10 @@ from jax_dataloader._base.checks import Array, check_flag
 from jax_dataloader._base.runs import ranges
 from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.file_order import check_file_order
-from jax_dataloader._sources.keys import runs_of_keys
+from jax_dataloader._sources.keys import checksum_of_keys, runs_of_keys
 from jax_dataloader._sources.origins import Origins
+
+_SAMPLE = 1024  # rows
 
 
 class Division(NamedTuple):
@@ -134,8 +136,17 @@ def _by_values(origins: Origins, by: object, gather: bool | None, length: int) -
     return Division(bounds)
 
 
+def checksum_of_ends(source: Source, by: str | int, division: Division) -> int:
+    "Of the values of `by` at both ends of each episode, and in an even sample of the rows."
+    if division.bounds is None:
+        return 0
+    sample = np.arange(0, source.size, source.size // _SAMPLE + 1)
+    rows = np.concatenate([division.bounds[:-1], division.bounds[1:] - 1, sample])
+    return checksum_of_keys(source, by, rows if division.order is None else division.order[rows])
+
+
 def check_unchanged(before: Division, now: Division) -> None:
-    if not all(map(np.array_equal, before, now)):
+    if not all(np.array_equal(np.asarray(old), np.asarray(new)) for old, new in zip(before, now)):
         raise ValueError(
             "The column of by has changed since the episodes were found, and now gives others. "
             "Build the WindowDataset again."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -25,12 +26,14 @@ _ONE_COLUMN = (
 )
 
 
-def _column(source: Source, name: str) -> Iterator[Any]:
+def _column(source: Source, name: str, chosen: Array | None = None) -> Iterator[Any]:
     only = frozenset({name, name.partition(".")[0]})
     read = source.reader(Want("columns", only=only))
     size = 256 if source.traits.code else _BLOCK
-    for start in range(0, source.size, size):
-        rows = np.arange(start, min(start + size, source.size))
+    count = source.size if chosen is None else len(chosen)
+    for start in range(0, count, size):
+        rows = np.arange(start, min(start + size, count))
+        rows = rows if chosen is None else chosen[rows]
         columns = keep_fields(read(rows, first_visit(rows)), only)
         found = set(map(str, split(columns)[1] or ()))
         if not only & found:  # the error should list all the fields
@@ -137,6 +140,13 @@ def runs_of_keys(source: Source, by: object) -> tuple[Array, Array]:
         last = keys[-1]
     kind = None if len({each.dtype for each in values}) == 1 else object
     return np.concatenate([*bounds, [source.size]]), np.concatenate(values, dtype=kind)
+
+
+def checksum_of_keys(source: Source, by: str | int, rows: Array) -> int:
+    "Of the values that a column, or `__part__`, gives some rows."
+    blocks = [Origins(source).parts(rows)] if by == "__part__" else _column(source, str(by), rows)
+    values = [to_numpy(each).tolist() if is_array_like(each) else list(each) for each in blocks]
+    return zlib.crc32(ascii(values).encode())
 
 
 def _word(value: object) -> int:

@@ -259,3 +259,14 @@ def test_done_flags_get_advice_that_works():
         jdl.WindowDataset(data, 2, by="done")
     found = windows(data, None, offsets={"x": [0, 1]}, by=np.cumsum(done) - done)
     assert found == [[0, 1], [1, 2], [2, 2], [3, 4], [4, 4], [5, 5], [6, 6]]
+
+
+def test_an_unchanged_column_is_not_divided_again(monkeypatch):
+    table = pd.DataFrame({"id": np.repeat(["a", "b"], 5000), "x": np.arange(10_000)})
+    loader = jdl.DataLoader(jdl.WindowDataset(table, 2, by="id"))
+    with monkeypatch.context() as patch:
+        patch.delattr("jax_dataloader.windows.divide")
+        assert next(iter(loader))["x"].tolist() == [[0, 1]]
+    table["id"] = np.repeat(["a", "b"], [5001, 4999])
+    with pytest.raises(ValueError, match="Build the WindowDataset again"):
+        list(loader)
