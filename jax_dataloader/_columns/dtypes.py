@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -22,10 +23,38 @@ def _has_integers(values: list[Any]) -> bool:
     )
 
 
+def _times_in(values: list[Any]) -> Iterator[Any]:
+    "NumPy's dates and durations, and arrays of them, in nested lists."
+    for value in values:
+        if is_list(value):
+            yield from _times_in(value)
+        elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "Mm":
+            yield value
+
+
+def _check_times(times: Iterable[Any], dtype: np.dtype[Any], path: Path) -> None:
+    "A finer unit has a shorter range, past which NumPy wraps around."
+    for time in times:
+        if time.dtype == dtype or time.dtype.kind != dtype.kind:
+            continue
+        with suppress(OverflowError):
+            back = time.astype(dtype).astype(time.dtype)
+            if (back.astype(np.int64) == time.astype(np.int64)).all():  # NaT too
+                continue
+        raise ValueError(
+            f"Cannot stack {field_name(path)}: it has both {time.dtype} and {dtype} values, and "
+            f"some don't fit in the latter. Give them one unit, as with astype('{time.dtype}')."
+        )
+
+
 def exact_array(values: list[Any], path: Path) -> Array:
-    "`np.array(values)`, except that no integer is rounded on the way to a common dtype."
+    "`np.array(values)`, except that no integer or time is changed on the way to a common dtype."
     out = np.array(values)
-    if out.dtype.kind not in "fcO" or out.dtype.itemsize < 8:
+    if out.dtype.kind not in "fcOMm" or out.dtype.itemsize < 8:
+        return out
+    if out.dtype.kind in "Mm":
+        if {getattr(value, "dtype", None) for value in values} != {out.dtype}:
+            _check_times(_times_in(values), out.dtype, path)
         return out
     if out.dtype.kind != "O":
         large = np.abs(out) >= 2.0**53
@@ -50,12 +79,14 @@ def _with_exact_integers(values: list[Any], out: Array, path: Path) -> Array:
 
 
 def common_dtype(arrays: list[Array], path: Path) -> Any:
-    "The dtype that NumPy would join the arrays in, provided that it rounds none of their integers."
+    "The dtype that NumPy would join the arrays in, provided that it changes no integer or time."
     dtypes = {array.dtype for array in arrays}
     if len(dtypes) == 1:
         return dtypes.pop()
     with suppress(TypeError):
         dtype = np.result_type(*dtypes)
+        if dtype.kind in "Mm":
+            _check_times(arrays, dtype, path)
         rounded = [a for a in arrays if dtype.kind in "fc" and a.dtype.kind in "iu"]
         with np.errstate(invalid="ignore"):
             if all((a.astype(dtype).real.astype(a.dtype) == a).all() for a in rounded):

@@ -241,3 +241,16 @@ def test_unequal_channels_are_named_before_padding_is():
         whole([np.ones((50, 2)), np.ones((40, 2)), np.ones((50, 1))])
     with pytest.raises(ValueError, match=r"has \(50, 2\). Pass collate_fn"):
         whole([np.ones((50, 2)), np.ones((40, 2))])
+
+
+@pytest.mark.parametrize("kind", ["M8", "m8"])
+@pytest.mark.parametrize("join", [jdl.ConcatDataset, lambda parts: [*parts[0], *parts[1]]])
+def test_times_of_two_units_never_wrap(backend, kind, join):
+    near = np.array([5, "NaT"], f"{kind}[s]")
+    far = np.array([10**10], f"{kind}[s]")
+    fine = np.array([7], f"{kind}[ns]")
+    expected = np.array([5 * 10**9, "NaT", 7], fine.dtype)
+    np.testing.assert_array_equal(whole(join([near, fine]), backend), expected, strict=True)
+    with pytest.raises(ValueError, match=r"one unit, as with astype\('\w+64\[s\]'\)"):
+        whole(join([far, fine]), backend)
+    assert whole(join([far, fine.astype(far.dtype)]), backend)[0] == far[0]
