@@ -30,6 +30,7 @@ from jax_dataloader._storage.storage import File
 
 _MEGATRON = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # dtypes by their code
 _LLM_C = {20240520: "<u2", 20240801: "<u4"}  # dtypes by the magic number
+_LLM_C_EVALUATION = 20240522  # the magic number of its HellaSwag and MMLU files
 _FLAT = ("bin", "npy", "ds")  # suffixes; the last is datatrove's
 _LARGEST_VOCABULARY = 2**24
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
@@ -82,7 +83,13 @@ def _declared(file: File) -> tuple[str, Runs] | None:
         return entry["dtype"], [[entry["offset"], entry["shape"][0]]]
     if file.path.endswith(".bin") and (info := file.store.info(index)):
         return _megatron(file, file.store.file(index, info))
-    if dtype := _LLM_C.get(int.from_bytes(head[:4], "little")):
+    magic = int.from_bytes(head[:4], "little")
+    if magic == _LLM_C_EVALUATION and head[4:8] == b"\1\0\0\0":  # version 1
+        raise ValueError(
+            "it is an evaluation file of llm.c, which holds multiple-choice examples and no run of "
+            "tokens. Leave it out, with a glob of the token files."
+        )
+    if dtype := _LLM_C.get(magic):
         count = int.from_bytes(head[8:], "little")
         if (expected := 1024 + count * np.dtype(dtype).itemsize) != file.size:
             raise ValueError(f"its header promises {expected:,} bytes, but it has {file.size:,}.")

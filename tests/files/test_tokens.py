@@ -120,6 +120,8 @@ def test_it_mixes_with_pack_in_one_dtype(tmp_path):
         (lambda at: (at / "a.bin").write_bytes(llm_c(TOKENS)[:-2]), None, "promises"),
         (lambda at: (at / "a.bin").write_bytes(llm_c(TOKENS)[:500]), "u2", "promises"),
         (lambda at: (at / "a.bin").write_bytes(llm_c(TOKENS)), "u4", "Omit dtype"),
+        (lambda at: (at / "a.bin").write_bytes(llm_c(TOKENS, 20240522)), None, "evaluation file"),
+        (lambda at: (at / "a.bin").write_bytes(llm_c(TOKENS, 20240522)), "u2", "evaluation file"),
         (lambda at: megatron(at, TOKENS[:-1], 8), None, "promises"),
         (lambda at: megatron(at, TOKENS, 7), None, "integer tokens"),
         (lambda at: np.uint32([1, 2**31, 3, 4, 5]).tofile(at / "a.bin"), "u4", "no vocabulary has"),
