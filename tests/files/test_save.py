@@ -12,6 +12,7 @@ import warnings
 
 import ml_dtypes
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
@@ -470,3 +471,18 @@ def test_dicts_whose_keys_vary_are_saved_as_advised(tmp_path, alike):
         data.save(tmp_path / "refused")
     dataset = reread(data.map(json.dumps, field="meta"), tmp_path / "saved")
     assert list(dataset.map(json.loads, field="meta")) == rows
+
+
+def test_the_advice_for_gaps_and_units_of_time(tmp_path):
+    dates = pd.DataFrame({"x": pd.to_datetime(["2020-01-01", None])})
+    texts = pd.DataFrame({"x": pd.Series(["a", np.nan], dtype=object)})
+    for name, frame in {"dates": dates, "texts": texts}.items():
+        with pytest.raises(TypeError, match="from_pandas"):
+            jdl.as_dataset(frame).save(tmp_path / f"refused {name}")
+        jdl.as_dataset(pa.Table.from_pandas(frame, preserve_index=False)).save(tmp_path / name)
+        assert whole(jdl.FileDataset(tmp_path / name))["x"] == [frame["x"][0], None]
+    hours = jdl.as_dataset(np.array([1, 2], "m8[h]"))
+    with pytest.raises(TypeError, match=r"astype\('m8\[s\]'\)"):
+        hours.save(tmp_path / "refused")
+    hours.map(lambda time: time.astype("m8[s]")).save(tmp_path / "hours")
+    assert whole(jdl.FileDataset(tmp_path / "hours")).astype(int).tolist() == [3600, 7200]

@@ -34,6 +34,10 @@ if TYPE_CHECKING:
 
 
 _PYTHONS = (np.int64, np.float64, np.bool_)  # the dtypes in which Python's numbers stack
+_GAPS_AS_NULLS = (
+    "For a DataFrame, save pyarrow.Table.from_pandas(frame, preserve_index=False), whose gaps come "
+    "back as None."
+)
 
 
 class _LosesArrays(Exception):
@@ -189,6 +193,20 @@ def _split(node: object, path: Path) -> tuple[Any, Mapping[Any, Any] | None]:
         raise
 
 
+def _advice(leaf: object) -> str:
+    "How to make a leaf fit that Arrow has refused."
+    values = leaf.values if isinstance(leaf, Column) else [leaf]
+    times = [v for v in values if isinstance(v, np.ndarray | np.generic) and v.dtype.kind in "Mm"]
+    if any(np.isnat(time).any() for time in times):
+        return f"{_GAPS_AS_NULLS} Or map the field to its numbers, with astype('int64')."
+    if times:
+        return f"Map it to a unit that Arrow has, as with astype('{times[0].dtype.kind}8[s]')."
+    has_nan = any(isinstance(value, float) and np.isnan(value) for value in values)
+    if has_nan and any(isinstance(value, str) for value in values):
+        return f"{_GAPS_AS_NULLS} Or map each NaN to None."
+    return "Map it to numbers, arrays, text or bytes first."
+
+
 def _leaf_or_advice(node: object, path: Path) -> tuple[list[pa.Array], Field]:
     try:
         return _leaf(node, path)
@@ -199,10 +217,8 @@ def _leaf_or_advice(node: object, path: Path) -> tuple[list[pa.Array], Field]:
             "are fields, as {'box': np.stack(boxes)} or with np.concatenate, or call .tolist() on each."
         ) from None
     except (ValueError, TypeError, OverflowError, NotImplementedError) as error:
-        raise TypeError(
-            f"Cannot save {field_name(path)}: {str(error).rstrip('.')}. Map it to numbers, "
-            "arrays, text or bytes first."
-        ) from error
+        cause = str(error).rstrip(".")
+        raise TypeError(f"Cannot save {field_name(path)}: {cause}. {_advice(node)}") from error
 
 
 def _encode(
