@@ -1,0 +1,58 @@
+"""xarray data is joined by position. Its labels can show that the parts are laid out differently."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from jax_dataloader._base.checks import is_a
+from jax_dataloader._columns.tree import Path, field_name, leaves
+from jax_dataloader._sources.arrays import ArraySource
+from jax_dataloader._sources.base import Source
+from jax_dataloader._sources.foreign import Stored
+from jax_dataloader._sources.views import Selected
+
+
+def _labelled(source: Source) -> dict[Path, Any]:
+    "A source's `DataArray`s, by field."
+    while isinstance(source, Selected):
+        source = source.inner
+    if not isinstance(source, ArraySource):
+        return {}
+    stored = {path: leaf.values for leaf, path in leaves(source.given) if isinstance(leaf, Stored)}
+    return {path: array for path, array in stored.items() if is_a(array, "xarray", "DataArray")}
+
+
+def _reordering(first: Any, other: Any) -> str | None:
+    "How two arrays order the same labels differently. Other labels, as of another region, pass."
+    if first.dims != other.dims:
+        if set(first.dims) != set(other.dims):
+            return None
+        return (
+            f"has the dimensions {first.dims} in one dataset and {other.dims} in another. "
+            f"To align them, call transpose{first.dims} on each"
+        )
+    for dim in first.dims[1:]:
+        if dim in first.coords and dim in other.coords:
+            ours = first[dim].values.ravel().tolist()
+            theirs = other[dim].values.ravel().tolist()
+            if ours != theirs and set(ours) == set(theirs):
+                return (
+                    f"has its {dim!r} coordinates in another order in one of the datasets. "
+                    f"To align them, call sortby({dim!r}) on each"
+                )
+    return None
+
+
+def warn_of_reordered_axes(parts: list[Source]) -> None:
+    "It is no error, since a mirrored or transposed copy may be meant as augmentation."
+    firsts: dict[Path, Any] = {}
+    for part in parts:
+        for path, array in _labelled(part).items():
+            first = firsts.setdefault(path, array)
+            if first is not array and (found := _reordering(first, array)):
+                warnings.warn(
+                    f"xarray data is joined by position, but {field_name(path)} {found}.",
+                    stacklevel=2,
+                )
+                return
