@@ -352,10 +352,25 @@ def holds_objects(series: Any) -> bool:
     return bool(series.dtype == sys.modules["polars"].Object)
 
 
+def polars_to_arrow(data: Any) -> Any:
+    "A polars frame as a table, or a series as an array."
+    try:
+        return data.to_arrow()
+    except ValueError as error:
+        columns = [data] if is_a(data, "polars", "Series") else data.get_columns()
+        wide = [column.name for column in columns if "Int128" in str(column.dtype)]
+        if not wide:
+            raise
+        raise ValueError(
+            f"The polars columns {wide} hold 128-bit integers, which NumPy and Arrow lack. In polars, "
+            f"drop them or cast them, as with frame.cast({{{wide[0]!r}: pl.Int64}})."
+        ) from error
+
+
 def open_arrow(dataset: Any, opener: object) -> Source | None:
     "Arrow tables and polars frames."
     if is_a(dataset, "polars", "DataFrame") and not any(map(holds_objects, dataset)):
-        return ArrowSource(dataset.to_arrow())
+        return ArrowSource(polars_to_arrow(dataset))
     if is_a(dataset, "pyarrow", "Table") or is_a(dataset, "pyarrow", "RecordBatch"):
         return ArrowSource(sys.modules["pyarrow"].table(dataset))
     return None
