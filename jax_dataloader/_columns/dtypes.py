@@ -13,6 +13,11 @@ from jax_dataloader._base.checks import Array
 from jax_dataloader._columns.tree import Path, field_name, is_list
 
 
+def native_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    "For numbers, in the machine's byte order. A compiled JAX function misreads any other."
+    return dtype if dtype.isnative or dtype.kind not in "iufcMm" else dtype.newbyteorder("=")
+
+
 def _has_integers(values: list[Any]) -> bool:
     kinds = set(map(type, values))
     if any(issubclass(kind, int | np.integer) for kind in kinds):
@@ -50,6 +55,8 @@ def _check_times(times: Iterable[Any], dtype: np.dtype[Any], path: Path) -> None
 def exact_array(values: list[Any], path: Path) -> Array:
     "`np.array(values)`, except that no integer or time is changed on the way to a common dtype."
     out = np.array(values)
+    if not out.dtype.isnative:  # NumPy keeps the byte order of a single row
+        out = out.astype(native_dtype(out.dtype))
     if out.dtype.kind not in "fcOMm" or out.dtype.itemsize < 8:
         return out
     if out.dtype.kind in "Mm":
@@ -82,7 +89,7 @@ def common_dtype(arrays: list[Array], path: Path) -> Any:
     "The dtype that NumPy would join the arrays in, provided that it changes no integer or time."
     dtypes = {array.dtype for array in arrays}
     if len(dtypes) == 1:
-        return dtypes.pop()
+        return native_dtype(dtypes.pop())
     with suppress(TypeError):
         dtype = np.result_type(*dtypes)
         if dtype.kind in "Mm":

@@ -24,6 +24,7 @@ from jax_dataloader._base.checks import Array
 from jax_dataloader._base.failures import unwrap
 from jax_dataloader._base.runs import ranges
 from jax_dataloader._base.threads import Threads, count_cores
+from jax_dataloader._columns.dtypes import native_dtype
 
 LARGE = 2 << 20  # bytes in a batch from which threads pay
 _ALIGNMENT = 64  # lets jax.device_put on the CPU use a buffer without copying it
@@ -88,11 +89,20 @@ def mapped_file(array: Array) -> np.memmap[Any, Any] | None:
     return root
 
 
+def in_native_order(read: Callable[..., Array], dtype: np.dtype[Any]) -> Callable[..., Array]:
+    "`read`, with numbers in the machine's byte order."
+    if (native := native_dtype(dtype)) == dtype:
+        return read
+    return lambda *args: read(*args).astype(native, copy=False)
+
+
 def gatherer(array: Array, batch_size: int) -> Callable[[Array, int], Array]:
     "The fastest function like `array.take` for batches of about `batch_size` rows."
     if not (array.flags.c_contiguous and array.flags.aligned):
-        return lambda rows, _: np.ascontiguousarray(array[rows])  # take would copy the whole array
-    return LargeGather(array) if array[:1].nbytes * batch_size >= LARGE else array.take
+        # `take` would copy the whole array.
+        return in_native_order(lambda rows, _: np.ascontiguousarray(array[rows]), array.dtype)
+    take = LargeGather(array) if array[:1].nbytes * batch_size >= LARGE else array.take
+    return take if array.dtype.isnative else in_native_order(take, array.dtype)
 
 
 def _unowned(address: int, typestr: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:

@@ -18,8 +18,9 @@ import numpy as np
 from jax_dataloader._base.checks import Array, is_a, reads_like
 from jax_dataloader._base.dataset import Indexable
 from jax_dataloader._columns.columns import Column
+from jax_dataloader._columns.dtypes import native_dtype
 from jax_dataloader._columns.tree import snapshot
-from jax_dataloader._sources.arrow import ArrowSource, holds_objects, null_paths
+from jax_dataloader._sources.arrow import ArrowSource, holds_objects, null_paths, polars_to_arrow
 from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.huggingface import open_column
 
@@ -111,7 +112,17 @@ class _OneColumn(ForeignColumn):
 class Stored(ForeignColumn):
     "An array that is read on demand, best in increasing order."
 
+    def __init__(self, values: Any) -> None:
+        self.values = values
+        dtype = values.dtype
+        self.swapped = isinstance(dtype, np.dtype) and native_dtype(dtype) != dtype
+
     def read(self, rows: Array | slice) -> Array:
+        "The rows, with numbers in the machine's byte order."
+        values = self._read(rows)
+        return values.astype(native_dtype(values.dtype)) if self.swapped else values
+
+    def _read(self, rows: Array | slice) -> Array:
         return np.asarray(self.values[rows])
 
     def take(self, rows: Array, private: bool = False) -> Any:
@@ -142,7 +153,7 @@ class _Hdf5(Stored):
         with sys.modules["h5py"]._objects.phil:
             return bool(plain and data.id.get_num_chunks() == -(-len(data) // data.chunks[0]))
 
-    def read(self, rows: Array | slice) -> Array:
+    def _read(self, rows: Array | slice) -> Array:
         data = self.values
         if isinstance(rows, slice) and data.file.mode == "r" and self._plain_gzip:
             first = rows.start - rows.start % data.chunks[0]
@@ -155,16 +166,16 @@ class _Hdf5(Stored):
                     raw = raw.reshape(data.dtype.itemsize, -1).T.ravel() if data.shuffle else raw
                     chunk: Array = raw.view(data.dtype).reshape(data.chunks)
                     return chunk[rows.start - first : rows.stop - first]
-        return super().read(rows)
+        return super()._read(rows)
 
 
 class _Zarr(Stored):
-    def read(self, rows: Array | slice) -> Array:
+    def _read(self, rows: Array | slice) -> Array:
         return np.asarray(self.values.oindex[rows])
 
 
 class _Xarray(Stored):
-    def read(self, rows: Array | slice) -> Array:
+    def _read(self, rows: Array | slice) -> Array:
         return np.array(self.values.variable[rows].values)
 
     def exact(self, rows: Array, private: bool) -> Any:
@@ -243,7 +254,7 @@ def known_column(value: Any) -> Any:
     for (module, name), kind in _STORED.items():
         if reads_like(value, module, name) and value.shape:
             return kind(value)
-    arrow = value.to_arrow() if is_a(value, "polars", "Series") else value
+    arrow = polars_to_arrow(value) if is_a(value, "polars", "Series") else value
     if is_arrow_column(arrow):
         return _arrow_column(value, arrow)
     source = open_column(value)

@@ -13,7 +13,7 @@ from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.runs import group_by
 from jax_dataloader._columns.columns import Column, convert, focus
-from jax_dataloader._columns.gather import Scattered
+from jax_dataloader._columns.gather import Scattered, in_native_order
 from jax_dataloader._columns.joining import distinct_layouts, join_columns, keep_fields, take_rows
 from jax_dataloader._columns.tree import leaves, tree_map
 from jax_dataloader._sources.arrays import tree_reader
@@ -154,7 +154,8 @@ class Joined(Source):
 
     def reader(self, want: Want) -> Reader:
         if want.form != "samples" and (stacked := self._shortcuts[0]) is not None:
-            return tree_reader(keep_fields(stacked, want.only), lambda gather: gather)
+            fields = keep_fields(stacked, want.only)
+            return tree_reader(fields, lambda gather: in_native_order(gather, gather.memory.dtype))
         read = PartsReader(self.parts, want, [] if want.form == "samples" else self.layouts())
         return lambda rows, visit: read(*self.locate(rows), visit)
 

@@ -360,3 +360,50 @@ def test_tf_data_at_its_edges(backend):
         jdl.DataLoader(numbers.shuffle(9).map(abs), backend, **shards)
     with warnings.catch_warnings(action="error"):
         jdl.DataLoader(numbers.shuffle(9, seed=0), backend, **shards)
+
+
+def test_big_endian_numbers_come_in_the_machines_order(backend, tmp_path):
+    rows = np.arange(12, dtype="f4").reshape(6, 2)
+    big = rows.astype(">f4")
+    np.save(tmp_path / "x.npy", big)
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("x", data=big, chunks=(2, 2), compression="gzip")
+    with h5py.File(tmp_path / "x.h5") as file:
+        joined = jdl.ConcatDataset([big[:2], big[2:]])
+        for data in (
+            big,
+            np.asfortranarray(big),
+            joined,
+            jdl.FileDataset(tmp_path / "x.npy"),
+            file["x"],
+        ):
+            assert_same_tree(whole(data, backend), rows)
+        assert whole(file["x"], backend, shuffle=True, shuffle_buffer=4).dtype == rows.dtype
+    assert_same_tree(whole({"x": big, "text": list("abcdef")}, backend)["x"], rows)
+    assert_same_tree(whole([big[0]], backend), rows[:1])
+    padded = whole([big[1], big[2, :1]], backend, collate_fn=jdl.PadCollate())
+    assert_same_tree(padded, np.float32([[2, 3], [4, 0]]))
+
+
+def test_polars_128_bit_integers_are_named():
+    frame = pl.DataFrame({"a": [1], "b": pl.Series([2], dtype=pl.Int128)})
+    for data in frame, {"b": frame["b"]}:
+        with pytest.raises(ValueError, match=r"\['b'\] hold 128-bit"):
+            whole(data)
+    assert whole(frame.cast({"b": pl.Int64}))["b"].tolist() == [2]
+
+
+@pytest.mark.filterwarnings("error:xarray data")
+@pytest.mark.parametrize("join", [jdl.ConcatDataset, lambda parts: jdl.MixedDataset(parts, [1, 1])])
+def test_xarray_axes_in_another_order(join):
+    import xarray as xr
+
+    grid = np.arange(4).reshape(1, 2, 2)
+    data = xr.Dataset({"v": (("time", "lat", "lon"), grid)}, {"lat": [10, 20]})
+    flipped = data.isel(lat=[1, 0])
+    for other, advice in (flipped, "sortby"), (data.transpose("time", "lon", "lat"), "transpose"):
+        with pytest.warns(UserWarning, match=advice):
+            jdl.DataLoader(join([data, other]))
+    for other in flipped.sortby("lat"), data.assign_coords(lat=[40, 30]), data.rename(lat="y"):
+        (batch,) = first(jdl.DataLoader(join([data, other]), batch_size=2), 1)
+        assert_same_tree(batch["v"], np.concatenate([grid, grid]))

@@ -123,3 +123,7 @@ def pools(_):
     blas = max(pool["num_threads"] for pool in threadpool_info())
     tokenizers = os.environ.get("TOKENIZERS_PARALLELISM") != "false"
     return [cv2.getNumThreads(), pyarrow.cpu_count(), blas, int(tokenizers)]
+
+
+def big_endian(i):
+    return np.full((64, 64), i, ">f4")

@@ -224,3 +224,11 @@ def test_all_threads_make_the_first_batch_and_few_batches_are_held():
         eventually(lambda: len(read) >= 5 * 1024)
         time.sleep(0.1)
         assert len(read) == 5 * 1024
+
+
+def test_big_endian_rows_from_processes(shared_processes):
+    expected = np.arange(32, dtype="f4").repeat(64 * 64).reshape(32, 64, 64)
+    dataset = Rows(32, rows.big_endian)
+    loader = jdl.DataLoader(dataset, batch_size=16, num_workers=2, worker_type="process")
+    with shared_processes(loader, 2):
+        assert_same_tree(list(loader), [expected[:16], expected[16:]])

@@ -13,6 +13,7 @@ import numpy as np
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.tasks import Task
 from jax_dataloader._columns.columns import Column, convert, split
+from jax_dataloader._columns.dtypes import native_dtype
 from jax_dataloader._columns.joining import join_columns, take_rows
 from jax_dataloader._columns.tree import Path, rebuild
 from jax_dataloader._loader.stages.base import NONE_SKIPPED, Read, Work
@@ -72,7 +73,7 @@ class _Placing:
     def _rows(self, like: Array, count: int) -> Array | None:
         if like.dtype.kind not in "biufc":
             return None
-        array = self.room(next(self.numbers), (self.size, *like.shape), like.dtype)
+        array = self.room(next(self.numbers), (self.size, *like.shape), native_dtype(like.dtype))
         return None if array is None else array[self.start : self.start + count]
 
     def _column(self, column: Column) -> Any:
