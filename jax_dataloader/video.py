@@ -126,7 +126,8 @@ class RandomClip(_Clip):
         return np.array(int(draws[0] * (room + 1)))
 
     def _first_times(self, shown: Shown, seconds: float, draws: Array) -> Array:
-        return np.array(shown.times[0] + draws[0] * (shown.end - seconds - shown.times[0]))
+        start = shown.times[0] + draws[0] * (shown.end - seconds - shown.times[0])
+        return np.array(min(start, shown.last_start(seconds)))
 
     def _spread(self, count: int, draws: Array) -> Array:
         return one_of_each_part(count, draws)

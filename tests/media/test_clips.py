@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jax_dataloader as jdl
@@ -26,10 +26,13 @@ def sample(codec="h264", times=None):
     st.sampled_from([1, 2, 3, 5, 10]),
     st.integers(0, 999),
 )
+@example("h264", 1, 1, 610)
+@example("h264", 4, 1, 1074)  # in the last millisecond
 def test_a_rate_that_divides_the_videos_is_a_stride(codec, count, stride, seed):
     data, frames = sample(codec)
     room = max(59 - (count - 1) * stride, 0)
-    random_start = int(np.random.default_rng(seed).random() * (room + 1))
+    early = 30 * 0.00101  # a time within a millisecond of a frame's is taken for it
+    random_start = min(int(np.random.default_rng(seed).random() * (room + 1) + early), room)
     for kind, start in [(RandomClip, random_start), (CenterClip, room // 2)]:
         numbers = np.minimum(start + stride * np.arange(count), 59)
         clip = kind(count, fps=30 / stride, times=True)(data, np.random.default_rng(seed))

@@ -28,6 +28,10 @@ class Shown(NamedTuple):
         "The frame that is shown at each time."
         return np.maximum(self.times.searchsorted(times + self._rounding(), "right") - 1, 0)
 
+    def last_start(self, seconds: float) -> float:
+        "Of a clip of so many seconds, such that rounding doesn't take it past the end."
+        return self.end - seconds - 1.5 * self._rounding()
+
     def within(self, segment: Segment) -> tuple[int, Shown]:
         "The frames that begin in a segment, and the number of the first."
         first, stop = self.times.searchsorted(np.subtract(segment, self._rounding())).tolist()
