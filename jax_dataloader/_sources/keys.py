@@ -83,6 +83,20 @@ def _parts(source: Source) -> Iterator[Array]:
         yield origins.parts(np.arange(start, min(start + _BLOCK, source.size)))
 
 
+def _hint(by: Any, size: int) -> str:
+    "For a `by` that has no value for each row."
+    if isinstance(by, list | tuple) and all(isinstance(each, str) for each in by):
+        return f" If these are names of columns: {_ONE_COLUMN}"
+    values = to_numpy(by) if is_array_like(by) else by
+    is_sequence = isinstance(values, list | tuple | np.ndarray) and len(values)
+    if is_sequence and isinstance(values[-1], int | np.integer) and values[-1] == size:
+        return (
+            " If these are the episodes' ends, pass "
+            f"by=np.searchsorted(ends, np.arange({size}), 'right')."
+        )
+    return ""
+
+
 def _blocks(source: Source, by: object, relative: bool) -> Iterable[Any]:
     if isinstance(by, str) and by == "__file__":
         return _distinct_files(source) if relative else _files(source, False)
@@ -95,8 +109,7 @@ def _blocks(source: Source, by: object, relative: bool) -> Iterable[Any]:
             f"by must be a column's name, an array, '__file__' or '__part__', but got {by!r:.60}."
         )
     if len(by) != source.size:
-        are_names = isinstance(by, list | tuple) and all(isinstance(each, str) for each in by)
-        hint = f" If these are names of columns: {_ONE_COLUMN}" if are_names else ""
+        hint = _hint(by, source.size)
         raise ValueError(
             f"by has {len(by):,} values, but the dataset has {source.size:,} rows.{hint}"
         )

@@ -300,5 +300,10 @@ def test_groups_that_are_no_episodes():
     buffer = {"data": {"action": np.arange(5)}, "meta": {"episode_ends": np.array([2, 5])}}
     with pytest.raises(ValueError, match=r"\['data', 'meta'\] holds the rows, pass it alone"):
         jdl.DataLoader(buffer)
+    ends = buffer["meta"]["episode_ends"]
+    with pytest.raises(ValueError, match=r"searchsorted\(ends, np.arange\(5\), 'right'\)"):
+        jdl.WindowDataset(buffer["data"], 2, by=ends)
+    windows = jdl.WindowDataset(buffer["data"], 2, by=np.searchsorted(ends, np.arange(5), "right"))
+    assert whole(windows)["action"].tolist() == [[0, 1], [2, 3], [3, 4]]
     with pytest.raises(ValueError, match="If each group is an episode"):
         jdl.DataLoader({"demo_0": {"action": np.arange(5)}, "demo_1": {"action": np.arange(2)}})
