@@ -12,7 +12,7 @@ import numpy as np
 from jax_dataloader._base.tasks import Lane
 from jax_dataloader._loader.labels import ClassNumbers
 from jax_dataloader._loader.opener import Opener, Places
-from jax_dataloader._sources.axes import warn_of_reordered_axes
+from jax_dataloader._sources.axes import check_same_axes
 from jax_dataloader._sources.joined import Joined
 from jax_dataloader._steps.mix.mixture import Mixture
 from jax_dataloader._steps.mix.opening import Mixed
@@ -33,7 +33,7 @@ def mix(
     if all(isinstance(stream, Ordered) for stream in streams):
         ordered = cast(list[Ordered], streams)
         joined = Joined([each.source for each in ordered])
-        warn_of_reordered_axes(joined.parts)
+        check_same_axes(joined.parts)
         order = Mixed([each.order for each in ordered], joined.starts, schedule, names is not None)
         source = joined if len(ordered) > 1 else ordered[0].source
         return Ordered(source, order, opener.registry.addresses.add(source))

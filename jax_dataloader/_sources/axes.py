@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 from jax_dataloader._base.checks import is_a
@@ -44,15 +43,13 @@ def _reordering(first: Any, other: Any) -> str | None:
     return None
 
 
-def warn_of_reordered_axes(parts: list[Source]) -> None:
-    "It is no error, since a mirrored or transposed copy may be meant as augmentation."
+def check_same_axes(parts: list[Source]) -> None:
     firsts: dict[Path, Any] = {}
     for part in parts:
         for path, array in _labelled(part).items():
             first = firsts.setdefault(path, array)
             if first is not array and (found := _reordering(first, array)):
-                warnings.warn(
-                    f"xarray data is joined by position, but {field_name(path)} {found}.",
-                    stacklevel=2,
+                raise ValueError(
+                    f"xarray data is joined by position, but {field_name(path)} {found}. To join "
+                    "them as they lie, pass each as {name: data[name].variable for name in data}."
                 )
-                return

@@ -25,7 +25,7 @@ from jax_dataloader._columns.gather import gatherer
 from jax_dataloader._columns.ragged import regular
 from jax_dataloader._columns.tree import Path, tree_map
 from jax_dataloader._sources.arrays import tree_reader
-from jax_dataloader._sources.axes import warn_of_reordered_axes
+from jax_dataloader._sources.axes import check_same_axes
 from jax_dataloader._sources.base import Chunks, Piece, Reader, Source, Want
 from jax_dataloader._sources.held import Columns, whole
 from jax_dataloader._sources.joined import Joined
@@ -204,5 +204,5 @@ class _Concatenated(Joined):
 
 def concatenate(parts: list[Source]) -> Joined:
     "The source of a `ConcatDataset`."
-    warn_of_reordered_axes(parts)
+    check_same_axes(parts)
     return _Concatenated(parts)

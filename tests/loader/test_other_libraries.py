@@ -393,7 +393,6 @@ def test_polars_128_bit_integers_are_named():
     assert whole(frame.cast({"b": pl.Int64}))["b"].tolist() == [2]
 
 
-@pytest.mark.filterwarnings("error:xarray data")
 @pytest.mark.parametrize("join", [jdl.ConcatDataset, lambda parts: jdl.MixedDataset(parts, [1, 1])])
 def test_xarray_axes_in_another_order(join):
     import xarray as xr
@@ -402,8 +401,11 @@ def test_xarray_axes_in_another_order(join):
     data = xr.Dataset({"v": (("time", "lat", "lon"), grid)}, {"lat": [10, 20]})
     flipped = data.isel(lat=[1, 0])
     for other, advice in (flipped, "sortby"), (data.transpose("time", "lon", "lat"), "transpose"):
-        with pytest.warns(UserWarning, match=advice):
+        with pytest.raises(ValueError, match=advice):
             jdl.DataLoader(join([data, other]))
+        bare = [{name: each[name].variable for name in each} for each in (data, other)]
+        (batch,) = first(jdl.DataLoader(join(bare), batch_size=2), 1)
+        assert sorted(batch["v"].tolist()) == sorted(grid.tolist() + other.v.values.tolist())
     for other in flipped.sortby("lat"), data.assign_coords(lat=[40, 30]), data.rename(lat="y"):
         (batch,) = first(jdl.DataLoader(join([data, other]), batch_size=2), 1)
         assert_same_tree(batch["v"], np.concatenate([grid, grid]))
