@@ -62,7 +62,9 @@ Modules:
 - `jax_dataloader._plans.streamed`: Take each step's rows from cursors.
 - `jax_dataloader._runners.auto`: Workers that start only when the loop has had to wait for them.
 - `jax_dataloader._runners.base`: What runs a job's stages on each task, and hands the results back in order.
+- `jax_dataloader._runners.closures`: Tell a closure that importing makes from one that the program has put in its place.
 - `jax_dataloader._runners.desk`: Where the processes that work on one task leave things for each other.
+- `jax_dataloader._runners.files`: Open files, for a worker to open again.
 - `jax_dataloader._runners.generators`: Seed a worker process's random generators anew for each task.
 - `jax_dataloader._runners.link`: What a loader's process shares with its worker processes.
 - `jax_dataloader._runners.memory`: Memory that a loader's process shares with its workers.
@@ -76,6 +78,7 @@ Modules:
 - `jax_dataloader._sources.buffers`: Gather rows of a chunked Arrow column straight from its value and offset buffers.
 - `jax_dataloader._sources.detect`: Which source reads a dataset?
 - `jax_dataloader._sources.episodes`: Find the episodes that windows stay within, and refuse rows that may not belong together.
+- `jax_dataloader._sources.file_order`: Refuse episodes that depend on an order of files that nobody chose.
 - `jax_dataloader._sources.filler`: The filler of packed rows: one row that is all padding.
 - `jax_dataloader._sources.foreign`: Read pandas, polars, Arrow, h5py, Zarr, xarray and SciPy columns a batch at a time.
 - `jax_dataloader._sources.held`: Sources for rows that a stream has given, or that were decoded ahead of use.

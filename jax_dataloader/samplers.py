@@ -209,8 +209,7 @@ class BucketBatchSampler(BatchSampler):
         lengths: Any,  # Each row's length or seconds; or a field's name or a function of the row, with `boundaries`
         batch_size: int | None = None,  # The most rows in a batch
         *,
-        max_tokens: float
-        | None = None,  # The most rows times width in a batch, in tokens or seconds
+        max_tokens: float | None = None,  # The most rows times width, in tokens or seconds
         num_buckets: int = 8,  # At most this many buckets, placed to minimise padding
         boundaries: Any = None,  # Your own bucket widths instead
         shuffle: bool = True,  # Shuffle the rows, and the order of batches
