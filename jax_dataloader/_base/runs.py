@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -34,3 +35,9 @@ def group_by(numbers: Array) -> list[tuple[int, Array]]:
     changes = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
     bounds = [0, *changes.tolist(), len(order)]
     return [(int(ordered[a]), order[a:b]) for a, b in pairwise(bounds) if b > a]
+
+
+def common_start(a: Sequence[object], b: Sequence[object]) -> int:
+    "How many of their first items are equal."
+    differing = (place for place, (x, y) in enumerate(zip(a, b)) if x != y)
+    return next(differing, min(len(a), len(b)))

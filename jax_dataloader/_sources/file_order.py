@@ -6,7 +6,6 @@ random names.
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable
 from itertools import pairwise
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._base.checks import Array
+from jax_dataloader._base.runs import common_start
 from jax_dataloader._sources.origins import Origins
 
 _BLOCK = 2**20
@@ -45,7 +45,7 @@ def _sorted_by_chance(a: Any, b: Any) -> bool:
     "Whether one listing has both files, and their paths first differ within a random id."
     if a is None or b is None or a.store is not b.store:
         return False
-    at = len(os.path.commonprefix([a.path, b.path]))
+    at = common_start(a.path, b.path)
     return all(
         any(found.start() <= at < found.end() for found in _RANDOM_ID.finditer(file.path))
         for file in (a, b)

@@ -152,7 +152,7 @@ def test_keys_that_the_features_lack_are_kept():
 
 
 def test_audio_after_a_filter():
-    pytest.importorskip("torchcodec")
+    pytest.importorskip("torchcodec")  # of the extra `bench`; it needs a system FFmpeg
     with wave.open(file := io.BytesIO(), "wb") as writer:
         writer.setparams((1, 2, 8000, 0, "NONE", ""))
         writer.writeframes(b"\0\x40" * 80)

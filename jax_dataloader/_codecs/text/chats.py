@@ -14,13 +14,13 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.failures import Misuse
+from jax_dataloader._base.runs import common_start
 
 Span: TypeAlias = tuple[int, int]  # of characters
 
@@ -94,7 +94,7 @@ def as_variables(given: Any) -> dict[str, Any]:
 
 
 def _difference(part: str, whole: str) -> str:
-    same = len(commonprefix([part, whole]))
+    same = common_start(part, whole)
     return f"{part[same:][:40]!r} becomes {whole[same:][:40]!r}"
 
 
@@ -158,7 +158,7 @@ class Chat:
             return self._written(number, prompt=True)
         # No template writes an empty chat, so the generation prompt is looked for.
         prompted = self._written(1, prompt=True)
-        header = prompted[len(commonprefix([prompted, through])) :]
+        header = prompted[common_start(prompted, through) :]
         if not header or through.count(header) != 1:
             raise Misuse(
                 "The chat starts with the assistant's turn, and the template doesn't show where "
