@@ -59,30 +59,30 @@ def _megatron(file: File, index: File) -> tuple[str, Runs]:
     return dtype.str, [[0, file.size // dtype.itemsize]]
 
 
-def _declared(file: File) -> tuple[str, Runs] | None:
-    "The dtype and the place of the tokens, if the file says what they are."
-    if Saved.claims(file):
-        entry = save_header(file)
-        if entry["tokens"] is None and entry["counts"]:
-            raise ValueError(
-                "its rows are no token lists, and have none as 'input_ids'. Its fields are "
-                f"{list(entry['fields'])}. If one holds the tokens, rename it with "
-                "select_columns(input_ids=name): before save, or between FileDataset and pack."
-            )
-        tokens = entry["tokens"] or {"dtype": "", "runs": []}
-        return tokens["dtype"], [[entry["start"] + at, count] for at, count in tokens["runs"]]
-    head = file.read(0, min(12, file.size))
-    index = f"{file.path.removesuffix('.bin')}.idx"
-    if head.startswith(NPY_MAGIC):
-        entry = npy_header(file)
-        if len(entry["shape"]) != 1 or np.dtype(entry["dtype"]).kind not in "iu":
-            raise ValueError(
-                f"it holds {np.dtype(entry['dtype'])} values of shape {entry['shape']}, but tokens "
-                "are one axis of integers. FileDataset reads its rows."
-            )
-        return entry["dtype"], [[entry["offset"], entry["shape"][0]]]
-    if file.path.endswith(".bin") and (info := file.store.info(index)):
-        return _megatron(file, file.store.file(index, info))
+def _saved(file: File) -> tuple[str, Runs]:
+    entry = save_header(file)
+    if entry["tokens"] is None and entry["counts"]:
+        raise ValueError(
+            "its rows are no token lists, and have none as 'input_ids'. Its fields are "
+            f"{list(entry['fields'])}. If one holds the tokens, rename it with "
+            "select_columns(input_ids=name): before save, or between FileDataset and pack."
+        )
+    tokens = entry["tokens"] or {"dtype": "", "runs": []}
+    return tokens["dtype"], [[entry["start"] + at, count] for at, count in tokens["runs"]]
+
+
+def _npy(file: File) -> tuple[str, Runs]:
+    entry = npy_header(file)
+    if len(entry["shape"]) != 1 or np.dtype(entry["dtype"]).kind not in "iu":
+        raise ValueError(
+            f"it holds {np.dtype(entry['dtype'])} values of shape {entry['shape']}, but tokens "
+            "are one axis of integers. FileDataset reads its rows."
+        )
+    return entry["dtype"], [[entry["offset"], entry["shape"][0]]]
+
+
+def _llm_c(file: File, head: bytes) -> tuple[str, Runs] | None:
+    "If `head` is a header of llm.c: its magic number, its version and the number of tokens."
     magic = int.from_bytes(head[:4], "little")
     if magic == _LLM_C_EVALUATION and head[4:8] == b"\1\0\0\0":  # version 1
         raise ValueError(
@@ -95,6 +95,19 @@ def _declared(file: File) -> tuple[str, Runs] | None:
             raise ValueError(f"its header promises {expected:,} bytes, but it has {file.size:,}.")
         return dtype, [[1024, count]]
     return None
+
+
+def _declared(file: File) -> tuple[str, Runs] | None:
+    "The dtype and the place of the tokens, if the file says what they are."
+    if Saved.claims(file):
+        return _saved(file)
+    head = file.read(0, min(12, file.size))
+    if head.startswith(NPY_MAGIC):
+        return _npy(file)
+    index = f"{file.path.removesuffix('.bin')}.idx"
+    if file.path.endswith(".bin") and (info := file.store.info(index)):
+        return _megatron(file, file.store.file(index, info))
+    return _llm_c(file, head)
 
 
 def _is_text(file: File) -> bool:
