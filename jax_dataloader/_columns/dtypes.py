@@ -14,7 +14,9 @@ from jax_dataloader._columns.tree import Path, field_name, is_list
 
 
 def native_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    "For numbers, in the machine's byte order. A compiled JAX function misreads any other."
+    "For numbers and records, in the machine's byte order. A compiled JAX function misreads any other."
+    if dtype.names:  # `isnative` overlooks a field that is an array
+        return dtype.newbyteorder("=")
     return dtype if dtype.isnative or dtype.kind not in "iufcMm" else dtype.newbyteorder("=")
 
 
@@ -55,8 +57,7 @@ def _check_times(times: Iterable[Any], dtype: np.dtype[Any], path: Path) -> None
 def exact_array(values: list[Any], path: Path) -> Array:
     "`np.array(values)`, except that no integer or time is changed on the way to a common dtype."
     out = np.array(values)
-    if not out.dtype.isnative:  # NumPy keeps the byte order of a single row
-        out = out.astype(native_dtype(out.dtype))
+    out = out.astype(native_dtype(out.dtype), copy=False)  # NumPy keeps a single row's byte order
     if out.dtype.kind not in "fcOMm" or out.dtype.itemsize < 8:
         return out
     if out.dtype.kind in "Mm":

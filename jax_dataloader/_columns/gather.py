@@ -102,7 +102,7 @@ def gatherer(array: Array, batch_size: int) -> Callable[[Array, int], Array]:
         # `take` would copy the whole array.
         return in_native_order(lambda rows, _: np.ascontiguousarray(array[rows]), array.dtype)
     take = LargeGather(array) if array[:1].nbytes * batch_size >= LARGE else array.take
-    return take if array.dtype.isnative else in_native_order(take, array.dtype)
+    return in_native_order(take, array.dtype)
 
 
 def _unowned(address: int, typestr: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:

@@ -385,6 +385,22 @@ def test_big_endian_numbers_come_in_the_machines_order(backend, tmp_path):
     assert_same_tree(padded, np.float32([[2, 3], [4, 0]]))
 
 
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_the_fields_of_big_endian_records_reach_a_compiled_step(shape, tmp_path):
+    table = np.zeros(6, [("flux", ">f4", shape)])  # as in a FITS file
+    table["flux"].T[...] = np.arange(6)
+    flux = table["flux"].astype("f4")
+    step = jax.jit(lambda x: x + 1)
+    step(flux)
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["x"] = table
+        joined = jdl.ConcatDataset([table[:2], table[2:]])
+        for data in table, joined, file["x"], Rows(6, table.__getitem__):
+            batch = whole(data)["flux"]
+            assert batch.dtype == flux.dtype
+            np.testing.assert_array_equal(step(batch), flux + 1)
+
+
 def test_polars_128_bit_integers_are_named():
     frame = pl.DataFrame({"a": [1], "b": pl.Series([2], dtype=pl.Int128)})
     for data in frame, {"b": frame["b"]}:
