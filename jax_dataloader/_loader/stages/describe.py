@@ -29,7 +29,7 @@ class Describe(Stage):
         return values.reshape(self.microbatches, -1) if self.microbatches else values
 
     def __call__(self, work: Work) -> Work:
-        data = with_pytrees(work.data)
+        data = work.data
         index, origin = self.plan.labels(work.task.rows)
         index = self._filled(index, work)
         if self.plan.source:
@@ -39,9 +39,10 @@ class Describe(Stage):
         work.data = batch = object.__new__(self.kind)  # a frozen dataclass is slow to build
         fields = vars(batch)
         if type(data) is tuple and len(data) == 2:
-            fields["data"], fields["label"] = data
+            fields["data"] = with_pytrees(data[0])
+            fields["label"] = with_pytrees(data[1])
         else:
-            fields["data"] = data
+            fields["data"] = with_pytrees(data)
             fields["label"] = None
         fields["index"] = index if self.plan.traits.indexed else None
         fields["mask"] = real >= 0
