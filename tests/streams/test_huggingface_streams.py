@@ -1,8 +1,10 @@
 """A Hugging Face stream gives the rows of its own iteration."""
 
 import io
+import json
 import os
 import wave
+from contextlib import nullcontext
 
 import datasets
 import numpy as np
@@ -15,9 +17,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import jax_dataloader as jdl
-from jax_dataloader._adapters import huggingface
 from jax_dataloader._sources.arrow import Table
-from tests.support import BACKENDS, assert_same_tree, examples, first, python, saved, whole
+from tests.support import BACKENDS, ROOT, assert_same_tree, examples, first, python, saved, whole
 
 SAMPLES = jdl.on_samples(list)
 
@@ -95,22 +96,25 @@ def test_row_numbers_stay_with_their_rows():
         assert [sorted(batch["i"]) for batch in cut] == [list(range(3, 30))]
 
 
-def test_a_state_with_reordered_row_numbers_finishes_its_epoch(monkeypatch):
-    stream = table().add_column("label", list(range(30)))
-    with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(huggingface, "_numbers_moving_rows", lambda _: False)
-        old = jdl.DataLoader(stream, batch_size=5)
-        old.set_epoch(2)
-        first(old, 2)
-        state = saved(old)
-    stream.set_epoch(2)
-    expected = [row["i"] for row in stream][10:]
-    stream.set_epoch(0)
-    loader = jdl.DataLoader(stream, batch_size=5)
-    with pytest.warns(UserWarning, match="read the stream wrongly"):
-        loader.load_state_dict(state)
-        assert [i for batch in loader for i in batch["i"]] == expected
-    assert [i for batch in loader for i in batch["i"]] == list(range(30))
+MISREAD_BY_0_4 = {
+    "numbered": lambda s: s.add_column("label", list(range(30))),
+    "tail": lambda s: s.map(dict, batched=True, batch_size=4, drop_last_batch=True),
+    "pandas": lambda s: s.with_format("pandas"),
+}
+
+
+@pytest.mark.parametrize("name", MISREAD_BY_0_4)
+def test_an_epoch_that_began_in_0_4_ends_as_it_would_have(name):
+    recorded = json.loads((ROOT / "tests/fixtures/huggingface_stream_states.json").read_text())
+    stream = MISREAD_BY_0_4[name](table())
+    loader = jdl.DataLoader(stream, batch_size=5, shuffle=name == "tail", generator=0)
+    warning = pytest.warns(UserWarning, match="read the stream wrongly")
+    with nullcontext() if name == "pandas" else warning:  # only its shapes have changed
+        loader.load_state_dict(recorded[name]["state"])
+        assert [batch["i"].tolist() for batch in loader] == recorded[name]["rest"]
+    next_epoch = [i for batch in loader for i in batch["i"].tolist()]
+    assert len(set(next_epoch)) == len(next_epoch) == sum(1 for _ in stream)
+    assert name != "numbered" or next_epoch == list(range(30))
 
 
 def test_a_shuffle_above_row_numbers_that_cannot_move_is_new_in_each_epoch():
