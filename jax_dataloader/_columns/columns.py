@@ -141,6 +141,17 @@ def _keeps_lists_whole(column: Column, path: Path) -> bool:
     return column.lists == "fields" and bool(path) and not any(map(_has_arrays, column.values))
 
 
+def with_lists_whole(columns: object) -> Any:
+    "The columns with the rule of a table's rows after a function, where they had that of torch."
+
+    def kept(leaf: object, _: Path) -> object:
+        if isinstance(leaf, Column) and leaf.lists == "structure" and not leaf.as_list:
+            return Column(leaf.values, leaf.rows, lists="fields")
+        return leaf
+
+    return tree_map(kept, columns)
+
+
 def _has_arrays(value: object) -> bool:
     return any(is_array_like(leaf) and not is_number_type(type(leaf)) for leaf, _ in leaves(value))
 

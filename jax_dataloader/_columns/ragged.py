@@ -115,6 +115,22 @@ def lists_of_arrays(column: Column, path: Path) -> Ragged | None:
     return cast(Ragged, _from_values(column.values, path, np.int64)) if len(ranks) == 1 else None
 
 
+def _is_nested_numbers(value: Any) -> bool:
+    if is_list(value):
+        return all(map(_is_nested_numbers, value))
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+
+
+def ragged_again(column: Column, path: Path) -> Ragged | None:
+    "Like `as_ragged`, but also for the nested lists of arrays that `Ragged.tolist` gives."
+    if (ragged := as_ragged(column, path)) is not None:
+        return ragged
+    if not column.as_list and _is_nested_numbers(column.values):
+        with suppress(ValueError):  # they differ in their numbers of axes
+            return cast(Ragged, _from_values(column.values, path, np.int64))
+    return None
+
+
 def regular(ragged: Ragged) -> Array | Ragged:
     "As one array, if all rows have one shape."
     values = regular(ragged.values) if isinstance(ragged.values, Ragged) else ragged.values

@@ -12,7 +12,7 @@ import numpy as np
 from jax_dataloader._base.checks import Array
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.runs import group_by
-from jax_dataloader._columns.columns import Column, convert, focus
+from jax_dataloader._columns.columns import Column, convert, focus, with_lists_whole
 from jax_dataloader._columns.gather import Scattered, in_native_order
 from jax_dataloader._columns.joining import distinct_layouts, join_columns, keep_fields, take_rows
 from jax_dataloader._columns.tree import leaves, tree_map
@@ -49,6 +49,7 @@ class PartsReader:
         self.want = want
         self.each = want.unstacked()
         self.readers: dict[int, Reader] = {}
+        self.lists_differ = len({part.traits.keeps_lists for part in parts}) > 1
         if len(layouts) > 1 and want.exact:
             layouts = without_types(layouts, want.exact)
         self.layouts = layouts if len(layouts) > 1 and want.form != "samples" else []
@@ -66,6 +67,8 @@ class PartsReader:
         if self.want.form == "samples":
             samples = join_reads(pieces, self.want)
             return [samples[i] for i in back.tolist()]
+        if self.lists_differ:
+            pieces = list(map(with_lists_whole, pieces))
         pieces = [keep_fields(piece, self.want.only) for piece in (*pieces, *self.layouts)]
         columns = pieces[0] if len(pieces) == 1 else join_columns(pieces)
         if (back[1:] < back[:-1]).any():

@@ -67,10 +67,11 @@ def first_given(values: Iterable[T | None]) -> T | None:
 
 
 def joint_lists(parts: Sequence[Traits]) -> ListRule:
+    "If one part keeps its lists whole, all do, so that every batch has one layout."
     rules = {part.lists_after_a_function for part in parts}
-    if "structure" in rules:
+    if rules == {"structure"}:
         return "structure"
-    return "all fields" if "all fields" in rules else "fields"
+    return "all fields" if "all fields" in rules and "structure" not in rules else "fields"
 
 
 def joint_traits(parts: Sequence[Traits]) -> Traits:

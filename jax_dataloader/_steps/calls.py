@@ -24,7 +24,7 @@ from jax_dataloader._columns.columns import (
     unstack,
 )
 from jax_dataloader._columns.joining import take_rows
-from jax_dataloader._columns.ragged import as_ragged
+from jax_dataloader._columns.ragged import ragged_again
 from jax_dataloader._columns.tree import Path, leaves, snapshot, tree_map
 from jax_dataloader._sources.base import Reader, Source, Want
 from jax_dataloader._sources.samples import BatchReader
@@ -95,7 +95,7 @@ def _keep_lists(columns: Any, given: object) -> Any:
     def keep(leaf: Any, path: Path) -> Any:
         was = before.get(path)
         if isinstance(leaf, Column) and isinstance(was, Ragged):
-            return as_ragged(leaf, path) or leaf
+            return ragged_again(leaf, path) or leaf
         if isinstance(leaf, Column) and isinstance(was, Column):
             same = was.as_list and set(map(type, leaf.values)) == set(map(type, was.values))
             lists = "values" if was.lists in ("structure", "fields", "all fields") else was.lists

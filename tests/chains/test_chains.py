@@ -483,3 +483,38 @@ def test_functions_keep_a_table_s_lists_of_images_whole():
     data = jdl.as_dataset(datasets.Dataset.from_dict({"o": images}, features))
     for chain in data, data.map(dict).filter(len).map(dict), data.flat_map(lambda row: [row]):
         assert np.array(whole(chain)["o"])[..., 0, 0, 0].tolist() == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize(
+    "boxes",
+    [[[[0, 1], [2, 3]], [[4, 5], [6, 7]]], [[[[0], [1]], [[2], [3]]], [[[4], [5]], [[6], [7]]]]],
+)
+def test_nested_lists_stay_in_their_rows_after_a_batched_map(boxes, tmp_path):
+    table = datasets.Dataset.from_dict({"box": boxes})
+    table.to_parquet(tmp_path / "boxes.parquet")
+    for data in jdl.FileDataset(tmp_path / "boxes.parquet"), table.to_iterable_dataset():
+        batched = jdl.as_dataset(data).map(dict, batched=True)
+        for chain in batched.map(dict), batched.flat_map(lambda row: [row]):
+            assert whole(chain)["box"].tolist() == boxes
+
+
+def test_lists_have_one_layout_in_all_batches_of_a_join():
+    pairs = [[f"q{i}", f"a{i}"] for i in range(8)]
+    table = pa.table({"pair": pairs[:2]})
+    own = [{"pair": pair} for pair in pairs[2:]]
+
+    def check(data, **options):
+        with jdl.DataLoader(data, batch_size=2, **options) as loader:
+            rows = [pair for batch in first(loader, 4) for pair in batch["pair"]]
+        assert len(rows) == 8 and all(pair in pairs for pair in rows)
+
+    with_a_stream = jdl.MixedDataset([table, Items(6, own.__getitem__)], [1, 3])
+    for join in (
+        jdl.ConcatDataset([table, own]),
+        jdl.ConcatDataset([jdl.as_dataset(table).map(dict), own]),
+        jdl.MixedDataset([table, own], [1, 3]),
+        with_a_stream,
+    ):
+        for chain in join, join.map(dict), join.filter(len).map(dict):
+            check(chain)
+    check(with_a_stream.map(dict), num_workers=1, worker_type="process")

@@ -22,6 +22,7 @@ from jax_dataloader._base.tasks import Lane
 from jax_dataloader._columns.joining import distinct_layouts
 from jax_dataloader._sources.traits import first_given
 from jax_dataloader._steps.mix.dealing import Dealer
+from jax_dataloader._steps.mix.lists import KEEP_LISTS, lists_differ
 from jax_dataloader._steps.mix.recipe import Recipe
 from jax_dataloader._streams.base import (
     Blocks,
@@ -239,6 +240,7 @@ class Mixture(Stream[MixtureCheckpoint | int | None]):
         cursors = self._cursors(run, at)
         ordered_until = self._ordered_until(run, at["count"])
         layouts = _layouts_of(cursors)
+        must_keep_lists = lists_differ([c.block for c in cursors.values() if c.has_rows()])
         marks = at["sources"] | {str(i): c.mark() for i, c in cursors.items() if not c.counted}
 
         # A saved block comes again as it was, though the batch size may have changed.
@@ -247,6 +249,8 @@ class Mixture(Stream[MixtureCheckpoint | int | None]):
             checkpoint = MixtureCheckpoint(count=start, sources=marks)
             groups = group_by(dealt)
             block = _take_dealt(cursors, groups)
+            if must_keep_lists:
+                block = block.apply(KEEP_LISTS)
             if start < ordered_until:
                 count = min(ordered_until - start, block.size)
                 block.table[:count, POSITION] = run.positions(start, count)
