@@ -9,13 +9,15 @@ from jax_dataloader._columns.tree import Path, field_name, leaves
 from jax_dataloader._sources.arrays import ArraySource
 from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.foreign import Stored
-from jax_dataloader._sources.views import Selected
+from jax_dataloader._sources.joined import Joined
 
 
 def _labelled(source: Source) -> dict[Path, Any]:
-    "A source's `DataArray`s, by field."
-    while isinstance(source, Selected):
+    "A source's `DataArray`s, by field, unless a function of the user's may have aligned them."
+    while source.traits.code is None and hasattr(source, "inner"):
         source = source.inner
+    if isinstance(source, Joined) and source.parts:  # its own parts have been compared
+        return _labelled(source.parts[0])
     if not isinstance(source, ArraySource):
         return {}
     stored = {path: leaf.values for leaf, path in leaves(source.given) if isinstance(leaf, Stored)}

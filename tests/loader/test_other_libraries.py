@@ -419,6 +419,13 @@ def test_xarray_axes_in_another_order(join):
     for other, advice in (flipped, "sortby"), (data.transpose("time", "lon", "lat"), "transpose"):
         with pytest.raises(ValueError, match=advice):
             jdl.DataLoader(join([data, other]))
+        for view in (
+            lambda part: jdl.WindowDataset(part, 1),
+            lambda part: jdl.WindowDataset(part, offsets={"v": [0, 1]}),
+            lambda part: jdl.ConcatDataset([part, part]),
+        ):
+            with pytest.raises(ValueError, match=advice):
+                jdl.DataLoader(join([view(data), view(other)]))
         bare = [{name: each[name].variable for name in each} for each in (data, other)]
         (batch,) = first(jdl.DataLoader(join(bare), batch_size=2), 1)
         assert sorted(batch["v"].tolist()) == sorted(grid.tolist() + other.v.values.tolist())
