@@ -295,6 +295,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'jax_dataloader/padding.py'),
                                         'jax_dataloader.padding.PadCollate._decided': ( 'padding.html#padcollate._decided',
                                                                                         'jax_dataloader/padding.py'),
+                                        'jax_dataloader.padding.PadCollate._is_within_rules': ( 'padding.html#padcollate._is_within_rules',
+                                                                                                'jax_dataloader/padding.py'),
                                         'jax_dataloader.padding.PadCollate._leaves_alone': ( 'padding.html#padcollate._leaves_alone',
                                                                                              'jax_dataloader/padding.py'),
                                         'jax_dataloader.padding.PadCollate._longest': ( 'padding.html#padcollate._longest',

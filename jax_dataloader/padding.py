@@ -19,6 +19,7 @@ from jax_dataloader._base.checks import (
     check_widths,
 )
 from jax_dataloader._columns.beside_tokens import (
+    NO_LABEL,
     check_all_aligned,
     check_masks_follow,
     check_masks_shaped,
@@ -180,8 +181,10 @@ class PadCollate(Collate):
         "Whether it is neither padded nor cut, whatever the other fields hold."
         if _lookup(self.shapes, path) is not None or not _is_even(field):
             return False
-        if not self._applies(path):
-            return True
+        return not self._applies(path) or self._is_within_rules(field)
+
+    def _is_within_rules(self, field: Ragged) -> bool:
+        "Whether the length options would leave it as wide as its longest row."
         fits = self.max_length is None or field.lengths.max(initial=0) <= self.max_length
         return bool(fits) and self.rule == Widths() and not self.same_length
 
@@ -190,7 +193,9 @@ class PadCollate(Collate):
         if self.max_length is None:  # only that acts on a field with a shape of its own
             fields = {p: field for p, field in fields.items() if _lookup(self.shapes, p) is None}
         if self.fields is None:
-            check_all_aligned(fields, [p for p in fields if self._leaves_alone(fields[p], p)])
+            untouched = [path for path, field in fields.items() if self._is_within_rules(field)]
+            meant = [path for path in fields if self.values.get(dotted(path)) == NO_LABEL]
+            check_all_aligned(fields, untouched + meant)
         else:
             check_masks_follow(fields, list(filter(self._applies, fields)))
 

@@ -22,6 +22,7 @@ from jax_dataloader._columns.tree import Path, dotted
 _TOKENS = "input_ids"
 NO_LABEL = -100
 _ZEROS = ("mask", "masks", "token_type_ids", "position_ids", "offset_mapping")
+_NOT_TOKENS = ("mask", "weight", "segment", "position", "type")  # in names; only for advice
 
 
 def _is_tokens(path: Path) -> bool:
@@ -63,7 +64,7 @@ def _holds_integers(field: Ragged) -> bool:
 
 def _suggested(path: Path, field: Ragged, token: int) -> int:
     name = dotted(path)
-    if "mask" in name or not _holds_integers(field):
+    if any(word in name for word in _NOT_TOKENS) or not _holds_integers(field):
         return 0
     return NO_LABEL if "label" in name or "tags" in name else token
 
@@ -95,11 +96,11 @@ def may_be_classes(path: Path, fields: Mapping[Path, Ragged]) -> bool:
     return innermost(field).dtype.itemsize == 1 and not any(_aligned(field, t) for t in tokens)
 
 
-def check_all_aligned(fields: Mapping[Path, Ragged], untouched: Collection[Path]) -> None:
+def check_all_aligned(fields: Mapping[Path, Ragged], allowed: Collection[Path]) -> None:
     "Refuse to cut or widen all fields where some, such as classes or frames, don't follow the tokens."
     tokens = [field for path, field in fields.items() if _is_tokens(path)]
     aligned = [path for path in fields if any(_aligned(fields[path], each) for each in tokens)]
-    others = [path for path in fields if path not in aligned and path not in untouched]
+    others = [path for path in fields if path not in aligned and path not in allowed]
     if tokens and others:
         raise ValueError(
             f"The length options would also cut or pad {list(map(dotted, others))}, whose lengths "

@@ -93,6 +93,8 @@ def test_labels_are_padded_alike_whatever_their_lengths(backend, token):
         {"prompt_ids": 7, "prompt_mask": 0, "labels": -100},
         {"input_ids": 7, "targets": 7},
         {"input_ids": 7, "ner_tags": -100},
+        {"input_ids": 7, "loss_weights": 0, "segment_ids": 0},
+        {"input_ids_chosen": 7, "token_type_ids_chosen": 0},
     ],
 )
 def test_a_token_for_unknown_fields_is_refused_with_a_dict(expected):
@@ -101,6 +103,23 @@ def test_a_token_for_unknown_fields_is_refused_with_a_dict(expected):
         jdl.PadCollate(7)([fields, fields])  # though this batch needs no padding
     offer = ast.literal_eval(str(caught.value).partition("pass it: ")[2])
     assert padding_of(jdl.PadCollate(offer), **fields) == expected
+
+
+@pytest.mark.parametrize(
+    "pad_value, options",
+    [(50256, {"max_length": 9}), ({"input_ids": 50256, "labels": -100}, {"pad_to_multiple_of": 4})],
+)
+def test_a_translations_labels_are_padded_as_transformers_does(pad_value, options):
+    from transformers import AutoTokenizer, DataCollatorForSeq2Seq
+
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2", pad_token="<|endoftext|>")
+    multiple = options.get("pad_to_multiple_of")
+    theirs = DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=multiple, return_tensors="np")
+    rows = [
+        {"input_ids": [5] * n, "attention_mask": [1] * n, "labels": [6] * m}
+        for n, m in ((3, 1), (6, 2))
+    ]
+    assert_same_tree(jdl.PadCollate(pad_value, **options)(rows), dict(theirs(rows)))
 
 
 def test_a_token_pads_only_tokens():
