@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from jax_dataloader._adapters.passes import Passes
+from jax_dataloader._adapters.steering import epochs_of
 from jax_dataloader._sources.held import whole
 from jax_dataloader._streams.base import Run
 from jax_dataloader._streams.block import Block
 
 _ROWS = 16  # that are read of each trial pass
-_TRIALS = 4  # as a shuffle of a few files often begins with the same one twice
+_TRIALS = 10  # as a shuffle of two files begins with the same one half of the time
 
 
 def _start(passes: Passes, run: Run) -> int | None:
@@ -36,6 +37,17 @@ def _starts_vary(passes: Passes, run: Run) -> bool:
         return False
     first = _start(passes, run)
     return any(_start(passes, run) != first for _ in range(_TRIALS - 1))
+
+
+def check_epoch(passes: Passes) -> None:
+    "The loader leaves such a stream at epoch 0, but the user may not."
+    epoch = max(epochs_of(passes.iterable).values(), default=0)
+    if epoch > 0 and hasattr(passes.iterable, "set_epoch"):
+        raise ValueError(
+            f"The stream under skip is at epoch {epoch}, and in a new order it would share rows with "
+            "take. Don't call its set_epoch, and pass the loader shuffle=True. If it counts epochs "
+            "itself, make a stream for each split."
+        )
 
 
 def check_repeats(passes: Passes, run: Run) -> None:

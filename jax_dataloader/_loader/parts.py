@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import cast
 
 from jax_dataloader._adapters.passes import Passes
-from jax_dataloader._adapters.repeating import check_repeats
+from jax_dataloader._adapters.repeating import check_epoch, check_repeats
 from jax_dataloader._loader.opener import Opener
 from jax_dataloader._steps.take import (
     Buffer,
@@ -19,11 +19,14 @@ from jax_dataloader._streams.base import Blocks, Run, Stream
 
 
 class _CheckedRest(Rest):
-    "Before it first reads, it checks that the user's streams under it repeat themselves."
+    "It checks that the user's streams under it repeat themselves."
 
+    foreign: list[Passes]
     unchecked: list[Passes]
 
     def open(self, run: Run, size: int, state: TakeCheckpoint | None) -> Blocks:
+        for passes in self.foreign:
+            check_epoch(passes)
         while self.unchecked:
             check_repeats(self.unchecked[-1], self._inner_run(run))
             self.unchecked.pop()
@@ -58,5 +61,6 @@ def open_rest(count: int, opener: Opener, dataset: object) -> Stream:
     rows = scope.buffer_rows if must_fit else scope.buffer_for(0)
     rest = _CheckedRest(stream, count, Buffer(rows, limited=not scope.buffer), must_fit)
     foreign = opener.registry.streams[known_streams:] if count else []
-    rest.unchecked = [each.passes for each in foreign]
+    rest.foreign = [each.passes for each in foreign]
+    rest.unchecked = list(rest.foreign)
     return rest

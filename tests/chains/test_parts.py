@@ -298,3 +298,38 @@ def test_a_list_of_one_file_is_not_reshuffled(tmp_path):
     numbers = lines.map(tf.strings.to_number)
     assert flat(jdl.DataLoader(jdl.as_dataset(numbers).skip(2))) == [2, 3]
     assert jdl.DataLoader(numbers, batch_size=2).batch_at(1).tolist() == [2, 3]
+
+
+class ByEpoch:
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(np.random.default_rng(self.epoch).permutation(48).tolist())
+
+
+def test_skip_refuses_the_users_new_epoch():
+    import datasets
+
+    table = datasets.Dataset.from_dict({"i": range(48)})
+    for source in ByEpoch(), table.to_iterable_dataset(4).shuffle(seed=0):
+        loader = jdl.DataLoader(jdl.as_dataset(source).skip(8), batch_size=8)
+        source.set_epoch(0)
+        assert sum(1 for _ in loader) == sum(1 for _ in loader) == 5
+        source.set_epoch(1)
+        with pytest.raises(ValueError, match="at epoch 1.*share rows with take"):
+            next(iter(loader))
+
+
+def test_skip_refuses_a_shuffle_of_two_files():
+    class TwoFiles:
+        def __iter__(self):
+            for first_row in rng.permutation([0, 50]).tolist():
+                yield from range(first_row, first_row + 50)
+
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        with pytest.raises(ValueError, match="share rows with take"):
+            list(jdl.DataLoader(jdl.as_dataset(TwoFiles()).skip(10)))
