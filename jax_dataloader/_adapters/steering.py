@@ -51,7 +51,8 @@ def _holder(iterable: Any) -> Any:
     if hasattr(iterable, "set_epoch") or not is_a(iterable, "torch.utils.data", "BatchSampler"):
         return iterable
     plain = type(iterable).__iter__.__module__.startswith("torch.")  # a subclass may draw too
-    return iterable.sampler if plain else iterable
+    shows_epoch = epochs_of(iterable.sampler) if plain else {}  # or the user's calls wouldn't show
+    return iterable.sampler if shows_epoch else iterable
 
 
 class Steering:

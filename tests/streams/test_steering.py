@@ -259,6 +259,24 @@ def batches_of_a_rank():
     return BatchSampler(DistributedSampler(range(100), 2, 0), 10, False)
 
 
+def test_a_sampler_that_hides_its_epoch_in_a_batch_sampler_is_left_to_the_user():
+    class BySeed:
+        seed = 0
+
+        def set_epoch(self, epoch):
+            self.seed = epoch
+
+        def __iter__(self):
+            return iter(np.random.default_rng(self.seed).permutation(20).tolist())
+
+    batches = BatchSampler(BySeed(), 10, False)
+    loader = jdl.DataLoader(X, batch_sampler=batches)
+    for epoch in 5, 6:
+        batches.sampler.set_epoch(epoch)
+        expected = list(batches)
+        assert rows_of(loader) == expected
+
+
 def test_the_sampler_in_a_batch_sampler_is_told_the_epoch():
     theirs = batches_of_a_rank()
     loader, new = (jdl.DataLoader(X, batch_sampler=batches_of_a_rank()) for _ in range(2))
