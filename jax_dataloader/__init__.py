@@ -89,6 +89,7 @@ Modules:
 - `jax_dataloader._steps.flat_map`: Any number of rows for each row.
 - `jax_dataloader._steps.map`: The rows of a source, passed through a function.
 - `jax_dataloader._steps.mix.dealing`: Which source each draw of a mixture goes to: evenly, and in constant time at any draw.
+- `jax_dataloader._steps.mix.lists`: Stack lists in one way in all batches of a mixture of streams.
 - `jax_dataloader._steps.mix.mixture`: Deal draws to sources that are read in order: files, streams, and filtered or packed data.
 - `jax_dataloader._steps.mix.opening`: Repeat and mix indexed sources without reading them as streams.
 - `jax_dataloader._steps.mix.remix`: Carry a lane's marks over from one mixture to another.

@@ -83,6 +83,7 @@ class ClassNumbers:
                 raise ValueError(
                     f"In field {field!r}, the class {name!r} is {first} in {other} but {number} in "
                     f"{part}. Renumber one with jdl.as_dataset(part).map(fn, field={field!r}), or "
-                    "give folders the same classes=. If you don't need the field, drop it before "
+                    "give folders the same classes=. If the dataset's own map has renumbered it, "
+                    "pass that map the new names as features=. If you don't need the field, drop it before "
                     "joining, with jdl.as_dataset(part).select_columns(...)."
                 )

@@ -86,6 +86,7 @@ def reduce_text_file(file: Any) -> Any:
         if file is getattr(sys, name):
             return getattr, (sys, name)
     raise TypeError(
-        f"Cannot pickle the open text file {getattr(file, 'name', file)!r}. Open it in each call "
-        "that reads it. Threads would share its position, so with those pass num_workers=1."
+        f"Cannot pickle the open text file {getattr(file, 'name', file)!r}, which the dataset "
+        "holds or its code names. Open it in each call that uses it. Threads would share its "
+        "position, so with those pass num_workers=1."
     )

@@ -96,7 +96,8 @@ def orientation_in(tags: Any) -> int:
 def refusal(what: object) -> ValueError:
     return ValueError(
         f"this kind of TIFF isn't read: {what}. Install tifffile, and first map the field with "
-        "lambda data: tifffile.imread(io.BytesIO(data)), which gives the axes as they are stored."
+        "lambda data: tifffile.imread(io.BytesIO(data)), which gives the axes and colours as they "
+        "are stored."
     )
 
 
