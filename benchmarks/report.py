@@ -59,6 +59,7 @@ OPTIONS = [
     ("the tensorflow backend, against jax", "mnist", "jdl tensorflow", "jdl jax"),
     ("`device=` on the CPU, against none", "small-steps", "jdl jax, device=", "NumPy batches"),
     ("`microbatches=64`, against none", "small-steps", "jdl jax, microbatches", "NumPy batches"),
+    ("this loader's crops, against Pillow's under torch", "imagenet", "jdl jax", "Pillow"),
     ("two worker threads, against one", "imagenet", "jdl jax", "one core"),
     ("frames from a `save`, against videos", "robot", "jdl jax, from a save", "jdl jax"),
     ("`count=False`, against counted files", "uncounted", "count=False", "counted"),
