@@ -31,7 +31,7 @@ def windows(_: Path) -> Race:
         "floor": epoch(jdl.WindowDataset(data, LENGTH)),
         "jdl, by= and pad=": epoch(jdl.WindowDataset(data, LENGTH, by=ids, pad=(1, 7))),
         "jdl, Subset": epoch(
-            jdl.WindowDataset(jdl.random_split(data, [0.9, 0.1], by=ids)[0], LENGTH)
+            jdl.WindowDataset(jdl.random_split(data, [0.9, 0.1], by=ids)[0], LENGTH, by=False)
         ),
     }
     return Race(BATCH, contenders)
