@@ -16,7 +16,6 @@ _BITS_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _BLOCKS = b"\xa1\xa3"
 _HOLDERS = (b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75", b"\xa0")  # segment, cluster, block group
 _OVERHEAD = 64  # bytes that may lie between two blocks of Matroska, where a cluster starts
-_TS_PACKET = 188
 
 
 class Framing:
@@ -95,12 +94,40 @@ class _Matroska(Framing):
 
 
 class _TransportStream(Framing):
+    length = 188  # of a packet
+    sync = 0  # where it has the byte "G"
+
+    @classmethod
+    def starts(cls, file: BinaryIO) -> bool:
+        return read_at(file, cls.sync, 2 * cls.length)[:: cls.length] == b"GG"
+
     def check(self, start: int, stop: int) -> None:
-        if stop == self.end and stop % _TS_PACKET:
+        if stop == self.end and stop % self.length:
             raise cut_short()
-        start -= start % _TS_PACKET
-        if read_at(self.file, start, stop - start)[::_TS_PACKET].strip(b"G"):
+        start -= start % self.length
+        if read_at(self.file, start, stop - start)[self.sync :: self.length].strip(b"G"):
             raise damaged_near(start)
+
+
+class _M2ts(_TransportStream):
+    "Cameras and discs put a time before each packet."
+
+    length = 192
+    sync = 4
+
+
+class _Y4m(Framing):
+    "FFmpeg drops a last frame that is short."
+
+    reached = 0
+
+    def see(self, packet: Any) -> None:
+        if packet.size:
+            self.reached = packet.pos + packet.size
+
+    def finish(self) -> None:
+        if 0 < self.reached < self.end:
+            raise cut_short()
 
 
 def framing_of(format: str, file: BinaryIO, header: Header) -> Framing | None:
@@ -108,6 +135,10 @@ def framing_of(format: str, file: BinaryIO, header: Header) -> Framing | None:
         return _Ogg(file, header)
     if format == "matroska,webm" and header.end:
         return _Matroska(file, header)
-    if format == "mpegts" and read_at(file, 0, 2 * _TS_PACKET)[::_TS_PACKET] == b"GG":
+    if format == "mpegts" and _TransportStream.starts(file):
         return _TransportStream(file, header)
+    if format == "mpegts" and _M2ts.starts(file):
+        return _M2ts(file, header)
+    if format == "yuv4mpegpipe":
+        return _Y4m(file, header)
     return None

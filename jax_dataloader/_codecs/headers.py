@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import struct
 from typing import BinaryIO, Literal, NamedTuple
 
 from jax_dataloader._codecs.encoded import read_at, size_of
@@ -182,6 +183,13 @@ def _asf(file: BinaryIO, size: int) -> Header:
     return Header()
 
 
+def _flv(file: BinaryIO, size: int) -> Header:
+    found = re.search(rb"\0\x08filesize\0(.{8})", read_at(file, 0, 8192), re.S)  # in its metadata
+    if found and struct.unpack(">d", found[1])[0] > size:
+        raise cut_short()
+    return Header()
+
+
 def _after_tags(file: BinaryIO) -> int:
     start = 0
     while (tag := read_at(file, start, 10)).startswith(b"ID3"):
@@ -209,6 +217,8 @@ def read_header(file: BinaryIO) -> Header:
         return _flac(file, size, start)
     if head.startswith(b"\x30\x26\xb2\x75"):
         return _asf(file, size)
+    if head.startswith(b"FLV"):
+        return _flv(file, size)
     if head.startswith(b"OggS"):
         return _ogg(file, size)
     if head.startswith(b"\x1a\x45\xdf\xa3"):
