@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -12,7 +12,7 @@ from jax_dataloader._codecs.framing import framing_of
 from jax_dataloader._codecs.headers import Header, cut_short
 
 # Their headers give the duration. Of some others, FFmpeg guesses it from the bit rate.
-_WITH_DURATION = {"matroska,webm", "nistsphere", "wv", "tta", "ape"}
+_WITH_DURATION = {"matroska,webm", "mxf", "nistsphere", "wv", "tta", "ape"}
 
 
 @contextmanager
@@ -55,6 +55,12 @@ def moving_pictures(container: Any) -> list[Any]:
     "Its video streams. FFmpeg lists cover art among them."
     cover = require("av", "video").stream.Disposition.attached_pic
     return [each for each in container.streams.video if not each.disposition & cover]
+
+
+def best_of(container: Any, streams: Sequence[Any]) -> Any:
+    "The track that FFmpeg chooses, unless it finds none or chooses cover art."
+    best = container.streams.best(streams[0].type)
+    return best if best in streams else streams[0]
 
 
 def states_duration(container: Any, header: Header) -> bool:

@@ -262,3 +262,31 @@ def test_too_many_frames_are_refused_at_once():
         EvenClips(1000, 1000)
     with pytest.raises(ValueError, match="60,000 frames of 256 x 256 take 11 GiB"):
         CenterClip(60_000)(video([np.zeros((256, 256, 3), np.uint8)]))
+
+
+@pytest.mark.parametrize("suffix", ["flv", "mxf", "m2ts", "y4m"])
+def test_a_video_that_is_cut_short(suffix, tmp_path):
+    path = tmp_path / f"a.{suffix}"
+    sources = "testsrc2=s=96x64:d=4[out0]" + ("" if suffix == "y4m" else ";sine=d=4:r=48000[out1]")
+    run(
+        Job(sources, path, "-c:v libx264 -c:a aac" if suffix == "flv" else "", "-f lavfi"),
+        stream="",
+    )
+    data = path.read_bytes()
+    transforms = [CenterClip(4, stride=None)] + ([] if suffix == "y4m" else [Decode(8000)])
+    for transform in transforms:
+        transform(data)
+        for share in (0.31, 0.52, 0.73):
+            with pytest.raises(ValueError, match="cut short"):
+                transform(data[: int(len(data) * share) | 1])
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+@pytest.mark.parametrize("default", [0, 1])
+def test_the_default_track_is_read(suffix, default, tmp_path):
+    path = tmp_path / f"a.{suffix}"
+    sources = "color=black:32x32:d=1[out0];color=white:32x32:d=1[out1];sine=300:d=2[out2];sine=900:d=2[out3]"
+    marks = f"-disposition 0 -disposition:v:{default} default -disposition:a:{default} default"
+    run(Job(sources, path, f"-c:a aac {marks}", "-f lavfi"), stream="")
+    assert (CenterClip(1)(path) == [0, 255][default]).all()
+    assert np.abs(np.fft.rfft(Decode(8000)(path)[:8000])).argmax() == [300, 900][default]

@@ -17,7 +17,13 @@ import numpy as np
 from jax_dataloader._base.checks import Array, require
 from jax_dataloader._base.failures import Misuse
 from jax_dataloader._codecs.audio.recording import Recording, check_length
-from jax_dataloader._codecs.containers import is_mp4, moving_pictures, open_container, packets_of
+from jax_dataloader._codecs.containers import (
+    best_of,
+    is_mp4,
+    moving_pictures,
+    open_container,
+    packets_of,
+)
 from jax_dataloader._codecs.headers import Header, cut_short
 
 NEAR = 30.0  # seconds into a file, up to which decoding begins at its start
@@ -86,7 +92,7 @@ class AnyRecording(Recording):
         self.container = open_container(self.file, self.header)
         if not self.container.streams.audio:
             raise ValueError("it has no audio stream.")
-        self.stream = self.container.streams.audio[0]
+        self.stream = best_of(self.container, self.container.streams.audio)
         decoder = self.stream.codec_context
         if decoder is None:
             raise Misuse("PyAV has no decoder for its sound.")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jax_dataloader._base.failures import Misuse
-from jax_dataloader._codecs.containers import moving_pictures
+from jax_dataloader._codecs.containers import best_of, moving_pictures
 from jax_dataloader._codecs.images.picture import Picture
 
 MOST_SECONDS = 24 * 3600
@@ -33,9 +33,10 @@ _own = threading.local()
 def video_stream(container: Any) -> Any:
     "Its decoder has one thread, as the loader's workers run side by side."
     av = sys.modules["av"]
-    stream = next(iter(moving_pictures(container)), None)
-    if stream is None:
+    streams = moving_pictures(container)
+    if not streams:
         raise ValueError("it has no video stream.")
+    stream = best_of(container, streams)
     if stream.codec_context is None:
         raise Misuse("PyAV has no decoder for its video.")
     if stream.width * stream.height > MOST_FRAME_PIXELS:
