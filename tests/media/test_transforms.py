@@ -19,6 +19,13 @@ def decoder(request, monkeypatch):
         monkeypatch.setattr(turbo.Decompressor, "current", lambda: None)
 
 
+def test_grey_is_not_ignored_for_an_array():
+    crop = CenterCrop(4, mode="L")
+    assert crop(np.zeros((8, 8, 1), np.uint8)).shape == (4, 4, 1)
+    with pytest.raises(ValueError, match="can't change the 3 channels"):
+        crop(np.zeros((8, 8, 3), np.uint8))
+
+
 def ycck():
     """The transform in Adobe's marker says how the four channels are to be read."""
     data = bytearray(encoded(photograph().convert("CMYK")))

@@ -271,4 +271,9 @@ def open_picture(image: object, mode: str | None, exif: bool) -> Picture:
         raise ValueError(f"{image!r:.60} is not bytes, a path, a PIL image or an array.")
     pixels = to_numpy(image)
     check_layout(pixels.shape, pixels.dtype)
+    if mode == "L" and pixels.shape[2:] not in ((), (1,)):
+        raise Misuse(
+            f"mode='L' can't change the {pixels.shape[2]} channels of an array. Pass it to the "
+            "transform that decodes the image, or omit it."
+        )
     return of_array(pixels, flat=pixels.ndim == 2)
