@@ -89,7 +89,7 @@ class WindowDataset(DatasetView):
         self._divided_by = (by, gather, needed) if in_memory and is_column else None
         if self._divided_by:
             self._checksum = checksum_of_ends(source, by, Division(self._bounds, self._order))
-        if self._bounds is not None:
+        if source.size:
             _warn_of_short_episodes(self._episodes(source))
 
     def _episodes(self, source: Source) -> Episodes:

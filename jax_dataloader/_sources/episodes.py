@@ -59,21 +59,29 @@ def _check_ascending(origins: Origins, division: Division) -> None:
         )
 
 
+def _rows_that_may_follow_a_gap(origins: Origins, bounds: Array | None) -> Array:
+    "A list may leave one anywhere in an episode, and slices only in one that runs across parts."
+    bounds = np.array([0, origins.source.size]) if bounds is None else bounds
+    firsts, lasts = bounds[:-1], bounds[1:] - 1
+    if not origins.has_listed_rows:
+        across = origins.parts(firsts) != origins.parts(lasts)
+        firsts, lasts = firsts[across], lasts[across]
+    return ranges(firsts + 1, lasts - firsts)
+
+
 def _check_no_gaps(origins: Origins, bounds: Array | None) -> None:
     "A gap is a step within an episode that is longer than its part's shortest. Every nth row has none."
-    if not origins.has_listed_rows:
+    if not (origins.has_listed_rows or origins.leaves_out_rows):
         return
-    rows = np.arange(1, origins.source.size)
-    if bounds is not None:
-        rows = np.delete(rows, bounds[1:-1] - 1)
-    steps = origins.places(rows) - origins.places(rows - 1)
+    rows = _rows_that_may_follow_a_gap(origins, bounds)
+    steps = origins.steps(rows)
     parts = origins.parts(rows)
     shortest = np.full(len(origins.part_starts), origins.size)
     np.minimum.at(shortest, parts, steps)
     if len(gaps := rows[steps > shortest[parts]]):
         across = "by=False" if bounds is None else "gather=True"
         raise ValueError(
-            f"The Subset leaves out rows before its row {gaps[0]:,}, so a window would jump the gap. "
+            f"A Subset or slice leaves out rows before row {gaps[0]:,}, so a window would jump the gap. "
             "Pass by= a column, or a value for each row, that changes at each gap and each episode. "
             f"If windows are meant to run across gaps, pass {across}."
         )

@@ -62,6 +62,10 @@ class Origins:
         return all(each.in_order for each in self.below)
 
     @property
+    def leaves_out_rows(self) -> bool:
+        return self.source.size < self.size
+
+    @property
     def has_listed_rows(self) -> bool:
         "Whether a list picks some of the rows, which may leave gaps that a slice doesn't."
         listed = isinstance(self.source, Selected) and not isinstance(self.source.indices, range)
@@ -129,6 +133,13 @@ class Origins:
     def parts(self, rows: Array) -> Array:
         "The number of each row's part."
         return self.part_starts.searchsorted(self.places(rows), "right") - 1
+
+    def steps(self, rows: Array) -> Array:
+        """How far each row lies after the one before it. A part that begins further in than the last
+        one ended is taken for more of the same data, as in `ConcatDataset([a[:3], a[3:]])`."""
+        steps = self.places(rows) - self.places(rows - 1)
+        between_parts = self.part_starts[self.parts(rows)] - self.part_starts[self.parts(rows - 1)]
+        return np.where(steps > between_parts, steps - between_parts, steps)
 
     def tables(self, rows: Array) -> Array:
         "The number of each row's file or table."

@@ -232,6 +232,24 @@ def test_a_window_does_not_jump_a_gap():
     assert windows(jdl.Subset(data, [0, 3, 6])) == [[0, 3], [3, 6]]
 
 
+def test_a_window_does_not_jump_a_gap_between_joined_slices():
+    data = jdl.as_dataset({"id": np.zeros(10, int), "x": np.arange(10)})
+    for parts in [data[:2], data[7:9]], [data[:2], data], [data, data[7:]]:
+        with pytest.raises(ValueError, match="jump the gap.*gather=True"):
+            jdl.WindowDataset(jdl.ConcatDataset(parts), 2, by="id")
+    folds = jdl.ConcatDataset([data[:2], data[7:9]])
+    assert windows(folds, by="__part__") == [[0, 1], [7, 8]]
+    assert windows(folds, by="id", gather=True) == [[0, 1], [1, 7], [7, 8]]
+    for parts in [data[:2], data[2:4]], [jdl.Subset(data, [0, 1]), jdl.Subset(data, [2, 3])]:
+        assert windows(jdl.ConcatDataset(parts), by="id") == [[0, 1], [1, 2], [2, 3]]
+    assert windows(jdl.ConcatDataset([data[8:], data[:1]]), by="id") == [[8, 9], [9, 0]]
+
+
+def test_a_series_that_is_too_short_is_told():
+    with pytest.warns(UserWarning, match="1 of the 1 episodes are too short"):
+        assert len(jdl.WindowDataset(np.arange(3), 4)) == 0
+
+
 def test_replaced_columns_must_keep_their_episodes():
     data = {"id": np.array([0, 0, 1, 1]), "x": np.arange(4)}
     loader = jdl.DataLoader(jdl.WindowDataset(data, 2, by="id"), batch_size=9)
