@@ -6,8 +6,8 @@ Only a sample of a long list is looked at, so saving a state costs the same for 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from jax_dataloader._loader.registry import Registry
 from jax_dataloader._sources.base import Source
 from jax_dataloader._sources.joined import Joined
 from jax_dataloader._sources.spans import Episodes
-from jax_dataloader._sources.views import Selected
+from jax_dataloader._sources.views import Selected, Wrapper
 from jax_dataloader._sources.windows import Windows
 
 _SAMPLE = 1024  # stored states depend on it
@@ -27,12 +27,29 @@ def _spread(count: int) -> Array:
     return np.arange(0, count, count // (_SAMPLE + 1) + 1, dtype=np.int64)
 
 
+def _first_file(part: Source) -> str:
+    while isinstance(part, Wrapper):
+        part = part.inner
+    if part.rows_are_listed_files and part.size:
+        return str(cast(Array, part.file_names(np.arange(1), False))[0])
+    return part.listed[0].key if part.listed else ""
+
+
+def _order_of_files(parts: Sequence[Source]) -> Array:
+    """Parts of one length are told apart by the order of their paths, which a move of them all keeps.
+    It is empty if they ascend."""
+    numbers = range(len(parts))
+    by_size = sorted(numbers, key=lambda i: parts[i].size)
+    by_path = sorted(numbers, key=lambda i: (parts[i].size, _first_file(parts[i])))
+    return np.array([] if by_path == by_size else by_path, np.int64)
+
+
 def _numbers(dataset: object, source: Source) -> Array | None:
     "What decides which of the inner rows each row is, if the source numbers them anew."
     if isinstance(source, Selected) and hasattr(dataset, "indices"):
         return source.select(_spread(source.size))
     if isinstance(source, Joined) and hasattr(dataset, "datasets"):
-        return source.starts
+        return np.append(source.starts, _order_of_files(source.parts))
     if isinstance(source, Windows) and isinstance(spans := source.spans, Episodes):
         bounds = spans.bounds[_spread(len(spans.bounds))]
         return np.append(bounds, [spans.length, spans.stride, spans.before])

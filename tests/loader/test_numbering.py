@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import jax_dataloader as jdl
 from tests.support import ROOT, saved
@@ -48,6 +49,28 @@ def test_the_same_rows_resume_in_another_form_and_on_more_hosts():
         other = make(dataset, batch_size=2, num_shards=2, shard_index=1)
         other.load_state_dict(state)
         assert next(other).tolist() == expected[2:]
+
+
+@pytest.mark.parametrize("kind", ["saves", "tokens", "images"])
+def test_files_of_one_length_may_move_but_not_change_places(kind, tmp_path):
+    def part(path):
+        if kind == "saves":
+            jdl.as_dataset(X[:8]).save(path)
+            return jdl.FileDataset(path).map(int)
+        path.mkdir(parents=True)
+        if kind == "tokens":
+            np.uint16(X).tofile(path / "train.bin")
+            return jdl.TokenDataset(path / "train.bin", 4, dtype="uint16")
+        for i in range(8):
+            Image.new("L", (2, 2)).save(path / f"{i}.png")
+        return jdl.vision.ImageFolder(path)
+
+    parts, moved = ([part(tmp_path / root / n) for n in ("web", "code")] for root in "ab")
+    loader = make(jdl.ConcatDataset(parts))
+    next(loader)
+    make(jdl.ConcatDataset(moved)).load_state_dict(saved(loader))
+    with pytest.raises(ValueError, match="other rows than it had"):
+        make(jdl.ConcatDataset(parts[::-1])).load_state_dict(saved(loader))
 
 
 def test_the_subset_may_change_between_epochs():
