@@ -59,7 +59,9 @@ def may_be_token(value: object) -> bool:
 
 
 def _holds_integers(field: Ragged) -> bool:
-    return innermost(field).dtype.kind in "iu"
+    "Lists that are all empty may be of any type."
+    values = innermost(field)
+    return values.dtype.kind in "iu" and values.size > 0
 
 
 def _suggested(path: Path, field: Ragged, token: int) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jax_dataloader as jdl
-from tests.support import ROOT, assert_same_tree, notes, whole
+from tests.support import BACKENDS, ROOT, assert_same_tree, notes, whole
 
 END, BREAK = 9, 8
 WAYS = {
@@ -310,3 +310,10 @@ def test_labels_for_each_class_are_left_as_they_are(dtype):
         jdl.PadCollate(buckets=[4])(rows)
     both = jdl.PadCollate(fields=list(rows[0]), buckets=[4])
     assert both(rows)["labels"].tolist() == [[0, 1, 1, -100]] * 2
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_batch_whose_floats_beside_tokens_are_all_empty(backend):
+    rows = [{"input_ids": [1, 2], "rewards": each} for each in ([0.5], [0.25, 1.5], [], [])]
+    loader = jdl.DataLoader(rows, backend, batch_size=2, collate_fn=jdl.PadCollate(9))
+    assert [batch["rewards"].tolist() for batch in loader] == [[[0.5, 0], [0.25, 1.5]], [[], []]]
