@@ -357,6 +357,16 @@ def as_columns(batch: object) -> Any:
     return tree_map(lambda leaf, _: Column(leaf) if is_list(leaf) else leaf, batch, is_leaf=is_list)
 
 
+def _field_names(node: object) -> list[str]:
+    "A list of texts, such as a batch has, counts as one field."
+    paths = (
+        path[:-1] if isinstance(leaf, str | bytes) and isinstance(path[-1], int) else path
+        for leaf, path in leaves(transpose(node))
+        if path
+    )
+    return list(dict.fromkeys(map(dotted, paths)))
+
+
 def focus(node: object, name: str | None) -> tuple[Any, Callable[[Any], Any]]:
     """The field at a dotted path of a sample or of columns, or with no name the whole; and a function
     that gives the node with another value there."""
@@ -370,8 +380,9 @@ def focus(node: object, name: str | None) -> tuple[Any, Callable[[Any], Any]]:
         keys = {str(key): key for key in fields or ()}
         head, _, tail = (rest, "", "") if rest in keys else rest.partition(".")
         if fields is None or head not in keys:
-            known = [dotted(path) for _, path in leaves(transpose(node)) if path]
-            raise ValueError(f"The samples have no field {name!r}. Their fields are {known}.")
+            raise ValueError(
+                f"The samples have no field {name!r}. Their fields are {_field_names(node)}."
+            )
         trail.append((template, fields, keys[head]))
         if head == rest:
             break

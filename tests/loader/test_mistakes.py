@@ -156,3 +156,9 @@ def test_indexing_by_a_column_or_by_several_rows(tmp_path):
     with pytest.raises(TypeError, match=r"jdl\.Subset"):
         dataset[[0, 2]]
     assert whole(jdl.Subset(dataset, [0, 2]))["y"].tolist() == [4, 6]
+
+
+def test_a_list_of_texts_is_named_as_one_field():
+    data = jdl.as_dataset([{"words": ["a", "b", "c"], "pair": (1, 2)}]).map(str, field="word")
+    with pytest.raises(ValueError, match=r"fields are \['words', 'pair.0', 'pair.1'\]"):
+        data[0]
