@@ -28,9 +28,8 @@ from jax_dataloader._formats.tar_headers import plain_members, without_time
 from jax_dataloader._sources.base import Source, Want
 from jax_dataloader._sources.borrowed import Span
 from jax_dataloader._sources.held import Items
+from jax_dataloader._storage.compression import missing_suffix
 from jax_dataloader._storage.storage import File
-
-_MAGICS = {"gz": b"\x1f\x8b", "bz2": b"BZh", "xz": b"\xfd7zXZ", "zst": b"\x28\xb5\x2f\xfd"}
 
 
 class _Watched:
@@ -57,9 +56,8 @@ def _open_archive(watched: _Watched) -> Any:
     try:
         return tarfile.open(None, "r:", cast(Any, watched))
     except tarfile.ReadError:
-        for suffix, magic in _MAGICS.items():
-            if watched.last.startswith(magic):
-                raise ValueError(f"it is compressed. Add .{suffix} to its name.") from None
+        if suffix := missing_suffix(watched.last):
+            raise ValueError(f"it is compressed. Add .{suffix} to its name.") from None
         raise
 
 

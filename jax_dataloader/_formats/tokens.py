@@ -25,6 +25,7 @@ from jax_dataloader._sources.base import ColumnSource, Source, Want
 from jax_dataloader._sources.filler import Padding
 from jax_dataloader._sources.held import Columns
 from jax_dataloader._sources.joined import Joined
+from jax_dataloader._storage.compression import missing_suffix
 from jax_dataloader._storage.listing import Listing
 from jax_dataloader._storage.storage import File
 
@@ -123,13 +124,14 @@ def _is_text(file: File) -> bool:
 
 
 def _check_dtype(file: File, dtype: np.dtype[Any]) -> None:
-    "Tokens that are read at twice or half their width are easy to tell."
+    "Tokens that are read at twice or half their width, or with a sign, are easy to tell."
     tokens = np.frombuffer(file.read(0, min(file.size, 8192)), dtype)
-    if tokens.max() >= _LARGEST_VOCABULARY:
-        raise ValueError(
-            f"as {dtype} it has the token {tokens.max():,}, which no vocabulary has. Pass the dtype "
-            "that it was written with, such as 'uint16'."
-        )
+    for token in int(tokens.min()), int(tokens.max()):
+        if not 0 <= token < _LARGEST_VOCABULARY:
+            raise ValueError(
+                f"as {dtype} it has the token {token:,}, which no vocabulary has. Pass the dtype "
+                "that it was written with, such as 'uint16'."
+            )
     upper_halves = tokens[1::2]
     if dtype.itemsize > 1 and len(tokens) >= 256 and upper_halves.max() <= 4 < 256 < tokens.max():
         raise ValueError(
@@ -139,6 +141,8 @@ def _check_dtype(file: File, dtype: np.dtype[Any]) -> None:
 
 def _undeclared(file: File, dtype: np.dtype[Any] | None) -> np.dtype[Any]:
     "The user's `dtype`, if it suits this file without a header."
+    if suffix := missing_suffix(file.read(0, min(file.size, 8))):
+        raise ValueError(f"it is compressed, as a .{suffix} file is. Decompress it first.")
     if (dtype is None or dtype.itemsize > 1) and _is_text(file):
         raise ValueError(
             "it is text, and no tokens. Read it with FileDataset and format='text' or 'lines', "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 import sys
 import zlib
 from collections.abc import Callable
@@ -24,6 +25,17 @@ COMPRESSIONS = {
     "zz": "zlib",
     "zlib": "zlib",
 }
+_MAGICS = {
+    "gz": rb"\x1f\x8b\x08",
+    "bz2": rb"BZh[1-9]",
+    "xz": rb"\xfd7zXZ",
+    "zst": rb"\x28\xb5\x2f\xfd",
+}
+
+
+def missing_suffix(head: bytes) -> str | None:
+    "The suffix that a file with these first bytes should have, if they are compressed."
+    return next((suffix for suffix, magic in _MAGICS.items() if re.match(magic, head)), None)
 
 
 class _Inflater:

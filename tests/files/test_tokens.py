@@ -1,5 +1,8 @@
 """Token files and .npy files."""
 
+import bz2
+import gzip
+import lzma
 import struct
 
 import numpy as np
@@ -125,6 +128,7 @@ def test_it_mixes_with_pack_in_one_dtype(tmp_path):
         (lambda at: megatron(at, TOKENS[:-1], 8), None, "promises"),
         (lambda at: megatron(at, TOKENS, 7), None, "integer tokens"),
         (lambda at: np.uint32([1, 2**31, 3, 4, 5]).tofile(at / "a.bin"), "u4", "no vocabulary has"),
+        (lambda at: np.uint16([1, 50256, 3, 4, 5]).tofile(at / "a.bin"), "i2", "token -15,280"),
         (lambda at: np.save(at / "a.npy", np.array([{}])), None, "object"),
         (lambda at: np.save(at / "a.npy", np.ones((9, 9), int)), None, "one axis"),
         (lambda at: jdl.as_dataset({"text": ["a"]}).save(at), None, r"\['text'\]"),
@@ -198,6 +202,24 @@ def test_text_is_not_read_as_tokens(tmp_path, name):
         with pytest.raises(ValueError, match="it is text"):
             jdl.TokenDataset(tmp_path / name, 6, dtype=dtype)
     assert jdl.TokenDataset(tmp_path / name, 6, dtype="uint8")[0]["inputs"].tolist() == [*b"Before"]
+
+
+@pytest.mark.parametrize("codec", ["gzip", "bz2", "lzma", "zstd"])
+@pytest.mark.parametrize("dtype", [None, "uint8", "uint16"])
+def test_compressed_bytes_are_not_read_as_tokens(tmp_path, codec, dtype):
+    data = np.tile(TOKENS, 50).tobytes()
+    compress = {"gzip": gzip.compress, "bz2": bz2.compress, "lzma": lzma.compress}.get(codec)
+    packed = compress(data) if compress else pa.compress(data, codec, asbytes=True)
+    (tmp_path / "train.bin").write_bytes(packed + bytes(len(packed) % 2))
+    with pytest.raises(ValueError, match=r"train\.bin.*is compressed"):
+        jdl.TokenDataset(tmp_path, 4, dtype=dtype)
+
+
+@pytest.mark.parametrize("start", [b"\x1f\x8b", b"BZh\0"])
+def test_tokens_may_begin_as_a_compressed_file_does(tmp_path, start):
+    (tmp_path / "train.bin").write_bytes(start + TOKENS.tobytes())
+    inputs = jdl.TokenDataset(tmp_path, 4, dtype="uint16")[0]["inputs"]
+    assert inputs.tolist() == np.fromfile(tmp_path / "train.bin", "uint16", 4).tolist()
 
 
 def test_tokens_under_another_name(tmp_path):
