@@ -262,6 +262,16 @@ def test_a_masks_padding():
         Together(CenterCrop(4), masks="mask", mask_fill=-1)(row)
 
 
+@pytest.mark.parametrize("box_format", ["xyxy", "xywh"])
+def test_fractions_are_not_taken_for_pixels(box_format):
+    move = Together(Resize((80, 160)), boxes="b", box_format=box_format)
+    with pytest.raises(ValueError, match="seems to be from 0 to 1.*Multiply"):
+        move({"image": PICTURE, "b": [[0, 0, 1, 1], [0.5, 0.4, 0.6, 0.7]]})
+    # The first pixel, what a crop leaves in the corner, and a speck beside a true box.
+    for boxes in [[0, 0, 1, 1]], [[0, 0, 0.5, 0.25]], [[0.25, 0.25, 0.5, 0.5], [1, 1, 9, 9]]:
+        assert np.array_equal(move({"image": PICTURE, "b": boxes})["b"], np.multiply(boxes, 2))
+
+
 def test_mistakes():
     exif = Image.Exif()
     exif[0x0112] = 6

@@ -62,15 +62,27 @@ def moved_stack(name: str, masks: Any, placed: Placed, exif: bool, fill: float) 
     return np.stack([moved_mask(name, mask, placed, exif, fill) for mask in masks])
 
 
+def _check_units(name: str, boxes: Array, box_format: str) -> None:
+    "All boxes may lie in the first pixel after a crop, but then they touch its edge."
+    largest = np.abs(boxes).max(initial=0)
+    if box_format == "tfds":
+        if largest > 2:
+            raise Misuse(f"{name!r} seems to be in pixels, but box_format='tfds' is from 0 to 1.")
+    elif largest <= 1 and ((boxes[:, :2] > 0) & (boxes[:, :2] < 1)).all(axis=1).any():
+        raise Misuse(
+            f"{name!r} seems to be from 0 to 1, but box_format={box_format!r} is in pixels. Multiply "
+            "by the image's width and height in a map, or pass 'tfds' if they are y, x, y, x."
+        )
+
+
 def moved_boxes(name: str, given: object, placed: Placed, box_format: str) -> tuple[Array, Array]:
     "The boxes that have an area left, in their format; and for each given box, whether it has."
     boxes = np.array(given, np.float64)
     boxes = boxes.reshape(0, 4) if not boxes.size else boxes
     if boxes.ndim != 2 or boxes.shape[1] != 4 or not np.isfinite(boxes).all():
         raise ValueError(f"{name!r} must have four numbers for each box, but has {given!r:.80}.")
+    _check_units(name, boxes, box_format)
     if box_format == "tfds":
-        if np.abs(boxes).max(initial=0) > 2:
-            raise Misuse(f"{name!r} seems to be in pixels, but box_format='tfds' is from 0 to 1.")
         boxes = (boxes * (placed.shape * 2))[:, [1, 0, 3, 2]]
     elif box_format == "xywh":
         boxes[:, 2:] += boxes[:, :2]
