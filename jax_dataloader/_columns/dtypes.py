@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -121,6 +122,14 @@ def checked_cast(array: Array, dtype: Any, path: Path, fix: str) -> Array:
             f"{array[lost].flat[0]} does not fit. {fix}"
         )
     return out
+
+
+def in_jax_dtype(array: Array, path: Path) -> Array:
+    "In the dtype that JAX would give it, where JAX lets 64-bit values wrap or overflow."
+    dtype = sys.modules["jax"].dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    if dtype == array.dtype:
+        return array
+    return checked_cast(array, dtype, path, 'Set jax.config.update("jax_enable_x64", True).')
 
 
 def holding(tokens: Array, *values: int, copy: bool = True) -> Array:

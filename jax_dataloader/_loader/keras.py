@@ -20,6 +20,8 @@ import jax
 import keras
 
 from jax_dataloader._columns.columns import focus
+from jax_dataloader._columns.dtypes import in_jax_dtype
+from jax_dataloader._columns.tree import is_array, leaves, to_numpy
 from jax_dataloader._loader.base import BaseDataLoader
 from jax_dataloader._loader.epoch import EndlessIterator, EpochIterator
 from jax_dataloader._plans.position import Position
@@ -68,6 +70,15 @@ def _picked(batch: Any, names: Any) -> Any:
     return jax.tree.map(lambda name: focus(batch, name)[0], names)
 
 
+def _check_values(arguments: tuple[Any, ...]) -> None:
+    "Keras hands them to JAX, which would wrap a large integer."
+    for leaf, path in leaves(dict(zip(("x", "y", "sample_weight"), arguments))):
+        if not is_array(leaf) or isinstance(leaf, jax.Array):
+            continue
+        if (array := to_numpy(leaf)).dtype.kind in "iu":
+            in_jax_dtype(array, path)
+
+
 @dataclass(frozen=True)
 class Fields:
     "Which fields of a batch are Keras's three arguments."
@@ -86,6 +97,11 @@ class Fields:
                 )
 
     def of(self, batch: Any) -> tuple[Any, ...]:
+        arguments = self._arguments(batch)
+        _check_values(arguments)
+        return arguments
+
+    def _arguments(self, batch: Any) -> tuple[Any, ...]:
         if isinstance(batch, Batch):
             batch = batch.data if batch.label is None else (batch.data, batch.label)
         if self.x is None and self.y is None and self.sample_weight is None:

@@ -7,6 +7,7 @@ import warnings
 
 os.environ["KERAS_BACKEND"] = "jax"
 
+import jax
 import keras
 import numpy as np
 import pytest
@@ -302,6 +303,19 @@ def refusals_have_a_way_out():
         trained_on(data)
 
 
+def large_integers_are_refused():
+    model = keras.Sequential([keras.Input((1,), dtype="int64"), keras.layers.Identity()])
+    ids = np.int64([[1], [2], [3], [2**31 - 1]])
+    found = model.predict(jdl.DataLoader({"id": ids}, batch_size=2).as_keras("id"), verbose=0)
+    assert found.tolist() == ids.tolist()
+    loader = jdl.DataLoader({"id": ids + 1, "small": ids}, batch_size=2)
+    with pytest.raises(ValueError, match="2147483648 does not fit.*jax_enable_x64"):
+        model.predict(loader.as_keras("id"), verbose=0)
+    assert model.predict(loader.as_keras("small"), verbose=0).tolist() == ids.tolist()
+    with jax.enable_x64(True):
+        assert loader.as_keras("id")[1][0].tolist() == [[4], [2**31]]
+
+
 def damaged_rows_are_skipped():
     def checked(row):
         if 4 <= row[0][0] < 9:  # a whole batch, and one more row
@@ -331,6 +345,7 @@ if __name__ == "__main__":
     a_resumed_run_has_no_empty_epoch()
     fields_are_picked()
     refusals_have_a_way_out()
+    large_integers_are_refused()
     damaged_rows_are_skipped()
     backends_agree()
     same_as_on_arrays()

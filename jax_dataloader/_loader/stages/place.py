@@ -20,7 +20,7 @@ import numpy as np
 from jax_dataloader._base.checks import Array, is_a
 from jax_dataloader._base.draws import Visit
 from jax_dataloader._base.failures import Failure, attempt, unwrap
-from jax_dataloader._columns.dtypes import checked_cast
+from jax_dataloader._columns.dtypes import in_jax_dtype
 from jax_dataloader._columns.tree import Path, field_name, to_numpy, tree_map
 from jax_dataloader._loader.stages.base import Stage, Work
 from jax_dataloader._loader.stages.flatten import Build, flatten
@@ -155,12 +155,6 @@ class Place(Stage):
                 "each row from collate_fn, and reduce them in the training step."
             )
 
-    def _in_jax_dtype(self, array: Array, path: Path) -> Array:
-        dtype = sys.modules["jax"].dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
-        if dtype == array.dtype:
-            return array
-        return checked_cast(array, dtype, path, 'Set jax.config.update("jax_enable_x64", True).')
-
     def _shardings(self, found: list[tuple[Any, Path]]) -> list[Any]:
         return self.target.shardings([path for _, path in found], self.described)
 
@@ -171,7 +165,7 @@ class Place(Stage):
         if isinstance(leaf, jax.Array) and not self.target.is_global:
             return jax.device_put(leaf, sharding)
         given = to_numpy(leaf)
-        array = self._in_jax_dtype(given, path)
+        array = in_jax_dtype(given, path)
         self._check(array, path)
         if self.copy and array is given:
             array = array.copy()
@@ -194,7 +188,7 @@ class Place(Stage):
         part = _parting(tuple(shardings), len(blocks[0][0]))
         with _as_a_transfer():
             return cast(
-                "list[list[Any]]", part([self._in_jax_dtype(*each) for each in blocks], self.tables)
+                "list[list[Any]]", part([in_jax_dtype(*each) for each in blocks], self.tables)
             )
 
     def _send(self, batches: list[list[tuple[Any, Path]]], count: int) -> list[list[Any]]:
