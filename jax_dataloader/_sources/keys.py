@@ -124,7 +124,8 @@ def read_keys(source: Source, by: object, relative: bool) -> Iterator[Array]:
         keys = keys[:, 0] if keys.shape[1:] == (1,) else keys
         if keys.ndim != 1 or np.ndim(keys[0]):
             raise ValueError(
-                f"by must give each row one value, but gives {keys[0]!r:.60}. {_ONE_COLUMN}"
+                f"by must give each row one value, but gives {keys[0]!r:.60}. If the rows are "
+                f"windows, use it on the data before you take them. {_ONE_COLUMN}"
             )
         # pandas' NA can't be compared, so objects are looked at one by one.
         if keys.dtype == object:

@@ -307,3 +307,12 @@ def test_groups_that_are_no_episodes():
     assert whole(windows)["action"].tolist() == [[0, 1], [2, 3], [3, 4]]
     with pytest.raises(ValueError, match="If each group is an episode"):
         jdl.DataLoader({"demo_0": {"action": np.arange(5)}, "demo_1": {"action": np.arange(2)}})
+
+
+def test_episodes_are_split_before_windows_are_taken():
+    data = {"x": np.arange(40), "episode": np.arange(40) // 10}
+    with pytest.raises(ValueError, match="windows, use it on the data before"):
+        jdl.random_split(jdl.WindowDataset(data, 3, by="episode"), [0.5, 0.5], by="episode")
+    parts = jdl.random_split(data, [0.5, 0.5], by="episode")
+    starts = [whole(jdl.WindowDataset(part, 3, by="episode"))["x"][:, 0] for part in parts]
+    assert sorted(np.concatenate(starts)) == [x for x in range(40) if x % 10 < 8]
