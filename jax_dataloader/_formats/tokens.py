@@ -111,9 +111,8 @@ def _declared(file: File) -> tuple[str, Runs] | None:
     return _llm_c(file, head)
 
 
-def _is_text(file: File) -> bool:
+def _is_text(file: File, head: bytes) -> bool:
     "Tokens of several bytes are no UTF-8 for long, and have many bytes below 32."
-    head = file.read(0, min(file.size, 8192))
     if _CONTROL_BYTE.search(head):
         return False
     try:
@@ -123,9 +122,9 @@ def _is_text(file: File) -> bool:
     return len(head) >= 64 or file.suffix == "txt"
 
 
-def _check_dtype(file: File, dtype: np.dtype[Any]) -> None:
+def _check_dtype(head: bytes, dtype: np.dtype[Any]) -> None:
     "Tokens that are read at twice or half their width, or with a sign, are easy to tell."
-    tokens = np.frombuffer(file.read(0, min(file.size, 8192)), dtype)
+    tokens = np.frombuffer(head, dtype)
     for token in int(tokens.min()), int(tokens.max()):
         if not 0 <= token < _LARGEST_VOCABULARY:
             raise ValueError(
@@ -141,9 +140,10 @@ def _check_dtype(file: File, dtype: np.dtype[Any]) -> None:
 
 def _undeclared(file: File, dtype: np.dtype[Any] | None) -> np.dtype[Any]:
     "The user's `dtype`, if it suits this file without a header."
-    if suffix := missing_suffix(file.read(0, min(file.size, 8))):
+    head = file.read(0, min(file.size, 8192))
+    if suffix := missing_suffix(head):
         raise ValueError(f"it is compressed, as a .{suffix} file is. Decompress it first.")
-    if (dtype is None or dtype.itemsize > 1) and _is_text(file):
+    if (dtype is None or dtype.itemsize > 1) and _is_text(file, head):
         raise ValueError(
             "it is text, and no tokens. Read it with FileDataset and format='text' or 'lines', "
             "tokenize it with map, and call save. To learn from its bytes, pass dtype='uint8'."
@@ -155,7 +155,7 @@ def _undeclared(file: File, dtype: np.dtype[Any] | None) -> np.dtype[Any]:
         )
     if file.size % dtype.itemsize:
         raise ValueError(f"its {file.size:,} bytes are no whole number of {dtype} tokens.")
-    _check_dtype(file, dtype)
+    _check_dtype(head, dtype)
     return dtype
 
 
