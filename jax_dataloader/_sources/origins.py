@@ -130,15 +130,21 @@ class Origins:
             rows = source.select(rows)
         return self.below[0].places(rows) if self.below else rows
 
+    def _parts_at(self, places: Array) -> Array:
+        return self.part_starts.searchsorted(places, "right") - 1
+
     def parts(self, rows: Array) -> Array:
         "The number of each row's part."
-        return self.part_starts.searchsorted(self.places(rows), "right") - 1
+        return self._parts_at(self.places(rows))
 
     def steps(self, rows: Array) -> Array:
         """How far each row lies after the one before it. A part that begins further in than the last
         one ended is taken for more of the same data, as in `ConcatDataset([a[:3], a[3:]])`."""
-        steps = self.places(rows) - self.places(rows - 1)
-        between_parts = self.part_starts[self.parts(rows)] - self.part_starts[self.parts(rows - 1)]
+        here = self.places(rows)
+        before = self.places(rows - 1)
+        steps = here - before
+        starts = self.part_starts
+        between_parts = starts[self._parts_at(here)] - starts[self._parts_at(before)]
         return np.where(steps > between_parts, steps - between_parts, steps)
 
     def tables(self, rows: Array) -> Array:
